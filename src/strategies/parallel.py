@@ -1,0 +1,257 @@
+"""The base class of strategies with one process for each device: launching, ranks and collectives."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import MisconfigurationException, RankError
+from ..messages import is_interactive, set_process_rank, unknown_choice
+from ..plugins.accelerators import Accelerator
+from ..plugins.checkpoint_io import CheckpointIO
+from ..plugins.environments import ClusterEnvironment, LightningEnvironment
+from ..plugins.precision import Precision
+from .bulletin import Bulletin
+from .gathering import all_gather_nested
+from .script_launcher import ScriptLauncher
+from .spawn_launcher import SpawnLauncher
+from .strategy import Strategy
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+class ParallelStrategy(Strategy):
+    """One process for each device, joined in a `torch.distributed` group.
+
+    Args:
+        parallel_devices: This node's devices. By default the Trainer's `devices` choose them.
+        cluster_environment: Who starts the processes. By default it is detected.
+        process_group_backend: The default is NCCL on CUDA and gloo elsewhere.
+        timeout: How long a collective waits for the other ranks.
+        start_method: `"popen"` runs the script again for each rank. `"spawn"`, `"fork"` and `"forkserver"` start
+            the ranks for one call of the Trainer and bring the results back.
+    """
+
+    _host_groups: ClassVar[dict[Any, Any]] = {}
+    _runs_started = 0
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = DEFAULT_TIMEOUT,
+        start_method: str = "popen",
+    ) -> None:
+        super().__init__(accelerator, checkpoint_io, precision_plugin)
+        start_methods = ["popen", *multiprocessing.get_all_start_methods()]
+        if start_method not in start_methods:
+            raise unknown_choice("start_method", start_method, start_methods)
+        self.parallel_devices = [torch.device(device) for device in parallel_devices or []]
+        self.cluster_environment = cluster_environment
+        self.process_group_backend = process_group_backend
+        self.timeout = timeout
+        self.start_method = start_method
+        self._run_number = 0
+
+    @property
+    def world_size(self) -> int:
+        return self.cluster_environment.world_size() if self.cluster_environment else 1
+
+    @property
+    def global_rank(self) -> int:
+        return self.cluster_environment.global_rank() if self.cluster_environment else 0
+
+    @property
+    def local_rank(self) -> int:
+        return self.cluster_environment.local_rank() if self.cluster_environment else 0
+
+    @property
+    def node_rank(self) -> int:
+        return self.cluster_environment.node_rank() if self.cluster_environment else 0
+
+    @property
+    def num_processes(self) -> int:
+        """The number of processes on this node."""
+        return len(self.parallel_devices)
+
+    @property
+    def is_distributed(self) -> bool:
+        return dist.is_initialized() and self.world_size > 1
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int] | None:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @property
+    def host_group(self) -> Any:
+        """A gloo group for flags and objects, which then neither wait for the device nor mix with gradients."""
+        world = dist.group.WORLD
+        if world not in self._host_groups:
+            self._host_groups.clear()
+            self._host_groups[world] = dist.new_group(backend="gloo", timeout=self.timeout)
+        return self._host_groups[world]
+
+    def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
+        if devices[0].type == "mps":
+            raise MisconfigurationException(
+                f"{type(self).__name__} cannot run on MPS. Use strategy='auto', or accelerator='cpu'."
+            )
+        if self.sync_batchnorm and devices[0].type != "cuda":
+            raise MisconfigurationException(
+                f"sync_batchnorm=True needs CUDA, but the devices are {devices[0].type!r}. Remove the flag."
+            )
+        if self.start_method != "fork" and is_interactive() and not environment.creates_processes_externally:
+            raise MisconfigurationException(
+                f"The start method {self.start_method!r} needs a script that new processes can run, but this is a "
+                "notebook or a prompt. Use strategy='ddp_notebook', or pass start_method='fork' to the strategy."
+            )
+        environment.validate_settings(len(devices), num_nodes)
+        self.parallel_devices, self.num_nodes, self.cluster_environment = devices, num_nodes, environment
+        self.process_group_backend = self.process_group_backend or ("nccl" if devices[0].type == "cuda" else "gloo")
+        self._set_ranks(environment)
+        if self.start_method == "popen" or environment.creates_processes_externally:
+            self.launcher = ScriptLauncher(len(devices), environment)
+        else:
+            self.launcher = SpawnLauncher(self.start_method, len(devices), environment)
+
+    def setup_environment(self) -> None:
+        environment = self.cluster_environment = self.cluster_environment or LightningEnvironment()
+        self._set_ranks(environment)
+        super().setup_environment()
+        if "OMP_NUM_THREADS" not in os.environ:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // max(self.num_processes, 1))))
+        if not dist.is_initialized():
+            os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
+            if environment.main_address in ("127.0.0.1", "localhost") and sys.platform == "linux":
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's own name need not resolve
+            dist.init_process_group(
+                self.process_group_backend, rank=self.global_rank, world_size=self.world_size, timeout=self.timeout
+            )
+        elif dist.get_world_size() != self.world_size:
+            raise MisconfigurationException(
+                f"This script runs as {dist.get_world_size()} processes already, but this Trainer asks for "
+                f"{self.world_size}. Give every Trainer of a script the same devices and num_nodes."
+            )
+        self.bulletin = Bulletin(self.host_group)
+        self._run_number = ParallelStrategy._runs_started = ParallelStrategy._runs_started + 1
+
+    def _set_ranks(self, environment: ClusterEnvironment) -> None:
+        processes = max(self.num_processes, 1)
+        environment.set_world_size(self.num_nodes * processes)
+        environment.set_global_rank(environment.node_rank() * processes + environment.local_rank())
+        set_process_rank(environment.global_rank())
+
+    def teardown(self) -> None:
+        self.bulletin = Bulletin()  # a process group cannot be pickled
+        super().teardown()
+
+    def join_backward(self, loss: Tensor | None, sends_bulletin: bool = False) -> Tensor | None:
+        if sends_bulletin:
+            self.bulletin.post()
+        return loss
+
+    def barrier(self, name: str | None = None) -> None:
+        if self.is_distributed:
+            try:
+                dist.barrier(self.host_group)
+            except RuntimeError as error:
+                raise RuntimeError(f"Not all ranks reached the barrier {name or ''}: {error}") from error
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        box = [obj]
+        if self.is_distributed:
+            dist.broadcast_object_list(box, src, group=self.host_group)
+        return box[0]
+
+    def all_gather_object(self, obj: T) -> list[T]:
+        if not self.is_distributed:
+            return [obj]
+        gathered = [obj] * self.world_size
+        dist.all_gather_object(gathered, obj, group=self.host_group)
+        return gathered
+
+    def gather_object(self, obj: T) -> list[T]:
+        if not self.is_distributed:
+            return [obj]
+        gathered = [obj] * self.world_size if self.is_global_zero else None
+        dist.gather_object(obj, gathered, dst=0, group=self.host_group)
+        return gathered or [obj]
+
+    def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        if not dist.is_initialized():
+            return super().all_gather(tensor, group, sync_grads)
+        gathered = all_gather_nested(tensor, group, self.host_group, self.root_device, sync_grads, not self.is_filling)
+        if self.filling is not None:
+            self.filling(gathered)
+        return gathered
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not self.is_distributed:
+            return tensor
+        if not isinstance(tensor, Tensor):
+            return self.reduce(torch.tensor(tensor, dtype=torch.float64), group, reduce_op).tolist()
+        operations = {"mean": "SUM", "avg": "SUM", "sum": "SUM", "max": "MAX", "min": "MIN", "product": "PRODUCT"}
+        name = reduce_op.lower() if isinstance(reduce_op, str) else "sum" if reduce_op is None else None
+        if name is not None and name not in operations:
+            raise unknown_choice("reduce_op", reduce_op, operations)
+        result = tensor.detach().to(self.root_device, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(result, getattr(dist.ReduceOp, operations[name]) if name else reduce_op, group)
+        if name in ("mean", "avg"):
+            result = result / dist.get_world_size(group)
+        can_hold_it = result.dtype == tensor.dtype and not tensor.requires_grad and not tensor.is_inference()
+        return tensor.copy_(result) if can_hold_it else result.to(tensor.device)
+
+    def sum_on_host(self, *numbers: float) -> list[float]:
+        if not self.is_distributed:
+            return list(numbers)
+        message = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        dist.all_reduce(message, group=self.host_group)
+        return message.tolist()
+
+    def all_arrive(self, place: str, seconds: float) -> bool:
+        if not self.is_distributed:
+            return True
+        store, key = self.host_group.get_group_store(), f"fulmen/{self._run_number}/{place}"
+        deadline = time.monotonic() + seconds
+        arrived = store.add(key, 1)
+        while arrived < self.world_size and time.monotonic() < deadline:
+            time.sleep(0.002)
+            arrived = store.add(key, 0)
+        # The first verdict stands, so a rank that comes late cannot disagree with one that gave up.
+        return bool(store.compare_set(f"{key}/verdict", "", str(arrived == self.world_size)) == b"True")
+
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
+        result: Any = None
+        if self.is_global_zero:
+            try:
+                result = action()
+            except Exception as error:
+                self.broadcast((None, _sendable(error)))
+                raise
+        result, failure = self.broadcast((result, None))
+        if failure is not None:
+            raise failure
+        return result  # type: ignore[no-any-return]
+
+
+def _sendable(error: Exception) -> Exception:
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RankError(f"Rank 0 raised {error!r}")
+    return error

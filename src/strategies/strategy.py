@@ -1,0 +1,382 @@
+"""The base class of strategies. On its own it runs one process on one device."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..errors import MisconfigurationException
+from ..plugins.accelerators import Accelerator
+from ..plugins.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from ..plugins.environments import ClusterEnvironment
+from ..plugins.precision import PRECISIONS, Precision
+from ..plugins.registry import Registry
+from ..plugins.storage import Path
+from .bulletin import Bulletin
+from .launcher import Launcher
+from .state_dicts import clean_state_dict, load_clean_state_dict
+from .transfer import move_data_to_device
+
+T = TypeVar("T")
+
+
+class Strategy:
+    """Decides where a module runs and how processes work together.
+
+    A run calls `launcher.launch`, and then in each process `setup_environment`, `prepare`, `setup_optimizer`, the
+    step methods, and `teardown`.
+
+    Args:
+        accelerator: The kind of device. The default is the Trainer's.
+        checkpoint_io: How checkpoints are stored. The default is the Trainer's.
+        precision_plugin: The precision. The default is the Trainer's.
+    """
+
+    sync_batchnorm = False
+    """Whether batch statistics are to be shared between processes. The Trainer sets it."""
+
+    filling: Callable[[Any], None] | None = None
+    """Set during a step that only keeps other ranks company. It is told what `all_gather` returns."""
+
+    allows_inference_mode = True
+    """Whether evaluation may run under `torch.inference_mode` rather than `torch.no_grad`."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        self.accelerator = accelerator
+        self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
+        self.precision_plugin = precision_plugin or Precision()
+        self.has_own_checkpoint_io = checkpoint_io is not None
+        self.has_own_precision = precision_plugin is not None
+        self.parallel_devices: list[torch.device] = []
+        self.cluster_environment: ClusterEnvironment | None = None
+        self.num_nodes = 1
+        self.launcher = Launcher()
+        self.bulletin = Bulletin()
+        self.lightning_module: Any = None
+        self.model: Any = None
+        self.optimizers: list[Optimizer] = []
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Registry) -> None:
+        """Add this class's names to the registry."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "optimizers": []}  # each run builds its own
+
+    # Where this process stands
+
+    @property
+    def root_device(self) -> torch.device:
+        """The device of this process."""
+        return self.parallel_devices[self.local_rank] if self.parallel_devices else torch.device("cpu")
+
+    @root_device.setter
+    def root_device(self, device: torch.device) -> None:
+        self.parallel_devices = [device]
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes."""
+        return 1
+
+    @property
+    def global_rank(self) -> int:
+        """This process's index among all processes."""
+        return 0
+
+    @property
+    def local_rank(self) -> int:
+        """This process's index on its node."""
+        return 0
+
+    @property
+    def node_rank(self) -> int:
+        """The index of this process's node."""
+        return 0
+
+    @property
+    def is_global_zero(self) -> bool:
+        """Whether this is the process that writes logs and checkpoints."""
+        return self.global_rank == 0
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether this process is one of several right now. The parent of spawned ranks is not."""
+        return False
+
+    @property
+    def is_filling(self) -> bool:
+        """Whether this rank's step only keeps other ranks company, so that its results are dropped."""
+        return self.filling is not None
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int] | None:
+        """`num_replicas` and `rank` for splitting a data set, or `None` to leave it whole."""
+        return None
+
+    @property
+    def data_ranks(self) -> list[int]:
+        """One global rank for each part of the data. Ranks that are left out repeat another's batches."""
+        return list(range(self.world_size))
+
+    # Setting up
+
+    def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
+        """Take the hardware that the Trainer's flags ask for, or raise if this strategy cannot use it."""
+        if len(devices) > 1 or num_nodes > 1:
+            raise MisconfigurationException(
+                f"{type(self).__name__} runs on one device, but devices={len(devices)} and num_nodes={num_nodes}. "
+                "Use devices=1, or a strategy such as 'ddp'."
+            )
+        self.parallel_devices, self.cluster_environment = devices, environment
+
+    def precision_named(self, name: str) -> Precision:
+        """Build the plugin that `precision=name` means under this strategy."""
+        return PRECISIONS[name](self.root_device.type)
+
+    def check_precision(self, precision: Precision) -> None:
+        """Raise if this strategy cannot work with the plugin."""
+
+    def setup_environment(self) -> None:
+        """Claim the device and meet the other processes."""
+        if self.accelerator is not None:
+            self.accelerator.setup_device(self.root_device)
+
+    def connect(self, model: nn.Module) -> None:
+        """Name the module that the next run is about."""
+        self.lightning_module = self.model = model
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+        """The context in which new tensors are made on the device, in the precision's dtype."""
+        return _nested(self.root_device, self.precision_plugin.tensor_init_context(), _skipping_init(bool(empty_init)))
+
+    def model_sharded_context(self) -> AbstractContextManager[Any]:
+        """The context in which `configure_model` builds layers."""
+        return _nested(self.root_device, self.precision_plugin.module_init_context())
+
+    def prepare(self, module: nn.Module, training: bool = True) -> None:
+        """Convert, move and wrap the module. Optimizers are built after this."""
+        self.connect(self.precision_plugin.convert_module(module))
+        self.module_to_device(self.lightning_module)
+        self.model = self.setup_module(self.lightning_module)
+
+    def module_to_device(self, module: nn.Module) -> None:
+        """Move the module to this process's device."""
+        module.to(self.root_device)
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        """Return the module, or a wrapper through whose `forward` the step methods are then entered."""
+        return module
+
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
+        """Adapt an optimizer in place, so that its schedulers stay bound to it."""
+
+    def teardown(self) -> None:
+        """Unwrap the module, and give back the device."""
+        self.model = self.lightning_module
+        if self.lightning_module is not None and self.root_device.type != "cpu":
+            self.lightning_module.cpu()
+            for optimizer in self.optimizers:
+                for parameter, state in optimizer.state.items():
+                    optimizer.state[parameter] = move_data_to_device(state, "cpu")
+        self.precision_plugin.teardown()
+        if self.accelerator is not None:
+            self.accelerator.teardown()
+        if self.cluster_environment is not None:
+            self.cluster_environment.teardown()
+
+    # Steps
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        """Move a batch to `device`, by default this process's."""
+        return move_data_to_device(batch, device or self.root_device)
+
+    def run_step(self, method: str, *args: Any) -> Any:
+        """Call a step method of the module, through its wrapper and in the precision's context."""
+        step = getattr(self.lightning_module, method)
+        with self.precision_plugin.forward_context():
+            output = step(*args) if self.model is self.lightning_module else self.enter_wrapper(step, *args)
+        return self.precision_plugin.convert_output(output)
+
+    def enter_wrapper(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Call `self.model` so that it runs `step` where it would run the module's `forward`."""
+        attributes = vars(self.lightning_module)
+        own_forward = {"forward": attributes["forward"]} if "forward" in attributes else {}
+
+        def put_back() -> None:
+            attributes.pop("forward", None)
+            attributes.update(own_forward)
+
+        def detour(*inputs: Any) -> Any:
+            put_back()  # the step itself may call `forward`
+            return step(*inputs)
+
+        attributes["forward"] = detour
+        try:
+            return self.model(*args)
+        finally:
+            put_back()
+
+    def training_step(self, *args: Any) -> Any:
+        """Run the module's `training_step`."""
+        return self.run_step("training_step", *args)
+
+    def skip_training_step(self) -> None:
+        """Stand in for `training_step` where there is no batch, but gradients still have to be synced."""
+
+    def validation_step(self, *args: Any) -> Any:
+        """Run the module's `validation_step`."""
+        return self.run_step("validation_step", *args)
+
+    def test_step(self, *args: Any) -> Any:
+        """Run the module's `test_step`."""
+        return self.run_step("test_step", *args)
+
+    def predict_step(self, *args: Any) -> Any:
+        """Run the module's `predict_step`."""
+        return self.run_step("predict_step", *args)
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """The context of a whole validation, test or prediction pass."""
+        return nullcontext()
+
+    def block_backward_sync(self) -> AbstractContextManager[Any]:
+        """The context in which a forward and backward pass keep their gradients in this process."""
+        return nullcontext()
+
+    def join_backward(self, loss: Tensor | None, sends_bulletin: bool = False) -> Tensor | None:
+        """Return what to call backward on so that this rank takes part in gradient sync, even without a loss."""
+        return loss
+
+    def collect_bulletin(self) -> list[int]:
+        """After backward: the sums of what `join_backward` sent."""
+        return self.bulletin.collect()
+
+    def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str) -> None:
+        """Clip the gradients of the whole model, wherever their parts are."""
+        self.precision_plugin.clip_gradients(optimizer, clip_val, algorithm)
+
+    # Collectives
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for all processes. `name` shows in the error if some never come."""
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        """Return rank `src`'s object in every process."""
+        return obj
+
+    def all_gather_object(self, obj: T) -> list[T]:
+        """Return the objects of all processes, in the order of their ranks."""
+        return [obj]
+
+    def gather_object(self, obj: T) -> list[T]:
+        """As `all_gather_object`, but ranks other than zero get only their own object."""
+        return [obj]
+
+    def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Stack the tensors of all processes along a new first dimension. One process gets its tensors back."""
+        return tensor if sync_grads else apply_to_collection(tensor, Tensor, Tensor.detach)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Combine a tensor over all processes by `"mean"`, `"sum"`, `"max"`, `"min"` or a `ReduceOp`."""
+        return tensor
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Another name for `reduce`."""
+        return self.reduce(tensor, group, reduce_op)
+
+    def sum_on_host(self, *numbers: float) -> list[float]:
+        """Sum a few Python numbers over all processes, without waiting for the device."""
+        return list(numbers)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Whether all processes say yes, or with `all=False` whether any does."""
+        if not self.is_distributed:
+            return bool(decision)
+        (ayes,) = self.sum_on_host(bool(decision))
+        return ayes == self.world_size if all else ayes > 0
+
+    def all_arrive(self, place: str, seconds: float) -> bool:
+        """Whether all processes call this for `place` in time. Unlike a collective, it is safe if only some do."""
+        return True
+
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank zero. Every process gets its result, or raises its error."""
+        return action()
+
+    # State
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        """The whole module's state, with no wrapper prefixes. Every process calls it; rank zero's result is saved."""
+        return clean_state_dict(module)
+
+    def load_module_state_dict(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Load what `get_module_state_dict` returned under any strategy."""
+        load_clean_state_dict(module, state_dict, strict)
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The optimizer's state as one process would have it. Every process calls it; rank zero's result is saved."""
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """Load what `get_optimizer_state` returned under any strategy."""
+        optimizer.load_state_dict(state)
+
+    @property
+    def gradient_layout(self) -> str:
+        """Names how gradients lie on the ranks. `load_gradients` takes only those of the same layout."""
+        return "whole"
+
+    def get_gradients(self, module: nn.Module) -> dict[int, Tensor]:
+        """This process's gradients, by the parameter's position in the module."""
+        return {index: p.grad for index, p in enumerate(module.parameters()) if p.grad is not None}
+
+    def load_gradients(self, module: nn.Module, gradients: Mapping[int, Tensor]) -> None:
+        """Load what `get_gradients` returned in the same rank of the same set-up."""
+        for index, parameter in enumerate(module.parameters()):
+            parameter.grad = gradients[index].to(parameter, copy=True) if index in gradients else None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
+        """Write a checkpoint. Every process calls it, and a failure raises in all."""
+        self.on_rank_zero(lambda: self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options))
+
+    def load_checkpoint(self, checkpoint_path: Path, weights_only: bool | None = None) -> dict[str, Any]:
+        """Read a checkpoint onto the CPU. Every process calls it."""
+        # Plugins written before `weights_only` existed do not take it.
+        options: dict[str, Any] = {} if weights_only is None else {"weights_only": weights_only}
+        return self.checkpoint_io.load_checkpoint(checkpoint_path, **options)
+
+    def remove_checkpoint(self, filepath: Path) -> None:
+        """Delete a checkpoint, from rank zero."""
+        if self.is_global_zero:
+            self.checkpoint_io.remove_checkpoint(filepath)
+
+
+@contextmanager
+def _nested(*contexts: AbstractContextManager[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
+def _skipping_init(skips: bool) -> AbstractContextManager[Any]:
+    return _SkipInitialisers() if skips else nullcontext()
+
+
+class _SkipInitialisers(torch.overrides.TorchFunctionMode):
+    """Leaves new weights unfilled, for a model that is about to be loaded anyway."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,42 @@
+"""Moving batches to a device."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+
+class _Movable(ABC):
+    """Anything with a `to` method: tensors, graphs, tokenizer outputs."""
+
+    @abstractmethod
+    def to(self, device: torch.device) -> Any: ...
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return callable(getattr(other, "to", None))
+
+
+def move_data_to_device(batch: Any, device: torch.device | str) -> Any:
+    """Move the tensors, and other objects with a `to` method, in any nesting of containers and dataclasses."""
+    device = torch.device(device) if isinstance(device, str) else device
+    # A copy to the CPU or to MPS that does not block may be read before it has arrived.
+    return _move(batch, device, device.type == "cuda")
+
+
+def _move(data: Any, device: torch.device, non_blocking: bool) -> Any:
+    kind = type(data)  # the usual kinds come first, as this runs at every step
+    if kind is Tensor:
+        return data if data.device == device else data.to(device, non_blocking=non_blocking)
+    if kind is list or kind is tuple:
+        return kind([_move(item, device, non_blocking) for item in data])
+    if kind is dict:
+        return {key: _move(item, device, non_blocking) for key, item in data.items()}
+
+    def move_one(item: _Movable) -> Any:
+        moved = item.to(device, non_blocking=non_blocking) if isinstance(item, Tensor) else item.to(device)
+        return item if moved is None else moved  # some move themselves in place
+
+    return apply_to_collection(data, _Movable, move_one, allow_frozen=True)

@@ -1,0 +1,1 @@
+"""The Trainer, the classes that users subclass, and all that runs a loop."""

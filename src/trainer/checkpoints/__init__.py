@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and how a run is taken up from one."""

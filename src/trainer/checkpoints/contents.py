@@ -1,0 +1,134 @@
+"""What goes into a checkpoint, and putting it back: the same for every strategy."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from ...errors import CheckpointError
+from ...messages import rank_zero_warn
+from ...version import LIGHTNING_API_VERSION, __version__
+from ..callbacks.callback import Callback
+from .format import FORMAT_VERSION, OWN_KEY, STAMP_PREFIX, mismatch
+from .lightning_format import to_loops
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+_SCALER_KEYS = ("MixedPrecision", "FSDPPrecision", "MixedPrecisionPlugin")
+
+
+def dump(trainer: Trainer, weights_only: bool = False) -> dict[str, Any]:
+    """Everything that a checkpoint holds. Every rank has to call this; rank zero's result is the whole one."""
+    module, datamodule, strategy = trainer.lightning_module, trainer.datamodule, trainer.strategy
+    own = {"format": FORMAT_VERSION, "release": __version__, "module": type(module).__qualname__}
+    checkpoint: dict[str, Any] = {
+        OWN_KEY: {**own, "stamp": f"{STAMP_PREFIX}{time.time_ns()}"},
+        "epoch": trainer.current_epoch,
+        "global_step": trainer.global_step,
+        "pytorch-lightning_version": LIGHTNING_API_VERSION,
+        "state_dict": strategy.get_module_state_dict(module),
+        "loops": to_loops(trainer.fit_loop.progress, module.automatic_optimization),
+    }
+    if not weights_only:
+        checkpoint["callbacks"] = callback_states(trainer)
+        checkpoint["optimizer_states"] = [strategy.get_optimizer_state(optimizer) for optimizer in trainer.optimizers]
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+        checkpoint[OWN_KEY]["resume"] = trainer.fit_loop.resume_point.state_dict()
+        if state := trainer.precision_plugin.state_dict():
+            checkpoint[type(trainer.precision_plugin).__qualname__] = state
+    for owner in (module, datamodule):
+        if owner is not None and owner.hparams:
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = _picklable(owner.hparams)
+    if datamodule is not None and (state := datamodule.state_dict()):
+        checkpoint[type(datamodule).__qualname__] = state
+    (trainer._hooks.only_module if weights_only else trainer._hooks.everyone)("on_save_checkpoint")(checkpoint)
+    return checkpoint
+
+
+def _picklable(hparams: Any) -> Any:
+    if not isinstance(hparams, dict):
+        return hparams
+    kept = {}
+    for name, value in hparams.items():
+        try:
+            if not isinstance(value, Tensor | nn.Module):
+                pickle.dumps(value)
+            kept[name] = value
+        except Exception as error:
+            rank_zero_warn(
+                f"The hyperparameter {name!r} is left out of checkpoints, as it cannot be pickled ({error}). To say "
+                f"that this is meant, call save_hyperparameters(ignore=[{name!r}])."
+            )
+    return kept
+
+
+def _keyed_callbacks(trainer: Trainer) -> Iterator[tuple[str, Callback]]:
+    """Callbacks that share a `state_key` are told apart by their order."""
+    seen: Counter[str] = Counter()
+    for callback in trainer.callbacks:
+        seen[key := callback.state_key] += 1
+        yield key if seen[key] == 1 else f"{key} #{seen[key]}", callback
+
+
+def callback_states(trainer: Trainer) -> dict[str, Any]:
+    """The states of the callbacks that have any."""
+    return {key: state for key, callback in _keyed_callbacks(trainer) if (state := callback.state_dict())}
+
+
+def load_callback_states(trainer: Trainer, states: Mapping[str, Any]) -> None:
+    """The inverse of `callback_states`."""
+    for key, callback in _keyed_callbacks(trainer):
+        if states.get(key):
+            callback.load_state_dict(states[key])
+
+
+def restore_module(trainer: Trainer, checkpoint: dict[str, Any], path: str) -> None:
+    """Load the weights and the data module's state."""
+    module, datamodule = trainer.lightning_module, trainer.datamodule
+    trainer._hooks.only_module("on_load_checkpoint")(checkpoint)
+    try:
+        trainer.strategy.load_module_state_dict(module, checkpoint["state_dict"], module.strict_loading)
+    except RuntimeError as error:
+        raise mismatch(path, f"this {type(module).__name__}", error) from error
+    if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
+        datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
+
+
+def restore_callbacks(trainer: Trainer, checkpoint: dict[str, Any], path: str) -> None:
+    """Load the callbacks' states."""
+    states = checkpoint.get("callbacks") or {}
+    if absent := sorted(map(str, states.keys() - dict(_keyed_callbacks(trainer)).keys())):
+        rank_zero_warn(f"{path} holds the state of callbacks that this Trainer lacks: {absent}. Add them to go on as before.")
+    trainer._hooks.only_callbacks("on_load_checkpoint")(checkpoint)
+    load_callback_states(trainer, states)
+
+
+def restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any], path: str) -> None:
+    """Load the states of the optimizers, the schedulers and the gradient scaler."""
+    if "optimizer_states" not in checkpoint:
+        raise CheckpointError(
+            f"{path} holds only weights, so training cannot resume from it. Start from its weights with "
+            "load_from_checkpoint, or save with save_weights_only=False."
+        )
+    states, schedulers = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
+    for kind, saved, present in (("optimizers", states, trainer.optimizers), ("schedulers", schedulers, trainer.lr_scheduler_configs)):
+        if saved and len(saved) != len(present):
+            rank_zero_warn(f"{path} holds the states of {len(saved)} {kind}, but the module has {len(present)}.")
+    try:
+        for optimizer, state in zip(trainer.optimizers, states, strict=False):
+            trainer.strategy.load_optimizer_state(optimizer, state)
+    except (ValueError, KeyError) as error:
+        raise mismatch(path, "the optimizer from configure_optimizers", error) from error
+    for config, state in zip(trainer.lr_scheduler_configs, schedulers, strict=False):
+        config.scheduler.load_state_dict(state)
+    precision = trainer.precision_plugin
+    keys = [type(precision).__qualname__, *(_SCALER_KEYS if getattr(precision, "scaler", None) else ())]
+    if state := next((checkpoint[key] for key in keys if key in checkpoint), None):
+        precision.load_state_dict(state)

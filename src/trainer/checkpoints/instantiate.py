@@ -1,0 +1,115 @@
+"""`load_from_checkpoint`: building a module or data module from a checkpoint's hyperparameters."""
+
+import ast
+import csv
+import inspect
+import io
+import os
+from typing import IO, Any
+
+import torch
+
+from ...errors import MisconfigurationException
+from ...messages import nearest, rank_zero_warn
+from ...plugins import serialization
+from ...plugins.storage import Path, get_filesystem
+from ...strategies.state_dicts import load_clean_state_dict
+from .format import checked, mismatch
+
+Source = Path | IO[bytes]
+
+
+def load_module(
+    cls: Any, source: Source, map_location: Any, hparams_file: Path | None, strict: bool | None, weights_only: bool | None, kwargs: dict[str, Any]
+) -> Any:
+    """See `LightningModule.load_from_checkpoint`."""
+    checkpoint = _read(source, map_location, weights_only)
+    module = _build(cls, checkpoint, hparams_file, kwargs)
+    if strict is not None and "strict_loading" in vars(module) and strict != module.strict_loading:
+        raise MisconfigurationException(f"strict={strict} contradicts the module's strict_loading. Set only one of them.")
+    module.configure_model()
+    module.on_load_checkpoint(checkpoint)
+    state = checkpoint["state_dict"]
+    try:
+        keys = load_clean_state_dict(module, state, module.strict_loading if strict is None else strict)
+    except RuntimeError as error:
+        raise mismatch(source, f"this {cls.__name__}", error) from error
+    if getattr(keys, "missing_keys", None):
+        rank_zero_warn(f"{source} has no values for {keys.missing_keys}, so these stay as they were built.")
+    if getattr(keys, "unexpected_keys", None):
+        rank_zero_warn(f"{cls.__name__} has no place for {keys.unexpected_keys} of {source}, so these are left out.")
+    return module.to(next((value.device for value in state.values() if isinstance(value, torch.Tensor)), "cpu"))
+
+
+def load_datamodule(
+    cls: Any, source: Source, map_location: Any, hparams_file: Path | None, weights_only: bool | None, kwargs: dict[str, Any]
+) -> Any:
+    """See `LightningDataModule.load_from_checkpoint`."""
+    checkpoint = _read(source, map_location, weights_only)
+    datamodule = _build(cls, checkpoint, hparams_file, kwargs)
+    if cls.__qualname__ in checkpoint:
+        datamodule.load_state_dict(checkpoint[cls.__qualname__])
+    return datamodule
+
+
+def _read(source: Source, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
+    map_location = _on_saved_device_if_present if map_location is None else map_location
+    if isinstance(source, str | os.PathLike):
+        return checked(serialization.load(source, map_location, weights_only), source)
+    return checked(serialization.load_stream(source, repr(source), map_location, weights_only), source)
+
+
+def _on_saved_device_if_present(storage: Any, location: str) -> Any:
+    try:
+        return torch.serialization.default_restore_location(storage, location)
+    except RuntimeError:
+        return storage
+
+
+def _build(cls: Any, checkpoint: dict[str, Any], hparams_file: Path | None, given: dict[str, Any]) -> Any:
+    if hparams_file is not None:
+        checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = read_hparams_file(hparams_file)
+    saved = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    parameters = dict(list(inspect.signature(cls.__init__).parameters.items())[1:])
+    named = [name for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    for name in () if takes_any else given.keys() - {*named, *saved}:
+        rank_zero_warn(f"{cls.__name__} has no argument {name!r}, so it has no effect.{nearest(name, named)}")
+    saved.update(given)
+    arguments = {name: value for name, value in saved.items() if takes_any or name in named}
+    container = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
+    if container in named and container not in given:  # `save_hyperparameters(config)` kept the items of one argument
+        kind = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE)
+        arguments = {name: value for name, value in arguments.items() if name in named or name in given}
+        arguments[container] = kind(saved) if callable(kind) else saved
+    missing = [name for name in named if name not in arguments and parameters[name].default is inspect.Parameter.empty]
+    if missing:
+        raise _MissingArguments(
+            f"{cls.__name__} needs the arguments {missing}, which the checkpoint does not hold. Pass them to "
+            "load_from_checkpoint. To have them saved, call self.save_hyperparameters() in __init__."
+        )
+    return cls(**arguments)
+
+
+class _MissingArguments(MisconfigurationException, TypeError):
+    """Also a `TypeError`, as the call itself would raise."""
+
+
+def read_hparams_file(path: Path) -> dict[str, Any]:
+    """The hyperparameters in a YAML file, or in a CSV file of names and values."""
+    import yaml
+
+    name = os.fspath(path)
+    if not name.lower().endswith((".yaml", ".yml", ".csv")):
+        raise MisconfigurationException(f"hparams_file={name!r} must be a .yaml, .yml or .csv file.")
+    text = get_filesystem(name).cat_file(name).decode("utf-8-sig")
+    if name.lower().endswith(".csv"):
+        return {key: _literal(value) for key, value in list(csv.reader(io.StringIO(text)))[1:]}
+    return dict(yaml.full_load(text) or {})
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

@@ -1,0 +1,63 @@
+"""Putting the loaders back where a saved run had them, or as near to that as a changed set-up allows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..data.feed import Feed
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+def restore_positions(trainer: Trainer, point: dict[str, Any]) -> list[str]:
+    """Returns what has changed since the run was saved, as phrases for a warning."""
+    resume_point, progress, strategy = trainer.fit_loop.resume_point, trainer.fit_loop.progress, trainer.strategy
+    if (saved := resume_point.saved_data("val")) is not None and trainer.enable_validation:
+        feeds = trainer._data["val"].load_as_before(saved)
+        for feed, state in zip(feeds, saved["feeds"], strict=False):
+            if not _differences(feed, state):
+                feed.load_state_dict(state)
+
+    (feed,) = trainer._data["train"].feeds or ()
+    feed.set_epoch(progress.epoch)
+    saved = resume_point.saved_data("train")
+    if saved is None:
+        return _skip_batches(trainer, feed) if progress.in_epoch else []
+    changes = _differences(feed, saved["feeds"][0])
+    if len(point["ranks"]) != trainer.world_size or point["data_ranks"] != strategy.data_ranks:
+        changes = [change for change in changes if "number of batches" not in change]
+        changes.insert(0, f"the world size was {len(point['ranks'])} and is {trainer.world_size}")
+    changes = max(strategy.all_gather_object(changes), key=len)
+    if not changes:
+        feed.load_state_dict(saved["feeds"][0])
+        return []
+    if progress.in_epoch:
+        states = [point["ranks"][rank]["train"]["feeds"][0] for rank in point["data_ranks"]]
+        state, uses_each_once = feed.state_for_new_layout(states, progress.batches)
+        feed.load_state_dict(state)
+        rest = "goes on with the samples that it has not used" if uses_each_once else "may repeat or leave out samples"
+        changes.append(f"the epoch {rest}")
+    return changes
+
+
+def _differences(feed: Feed, state: dict[str, Any]) -> list[str]:
+    if len(feed.sources) != len(state["sources"]):
+        return [f"the number of loaders was {len(state['sources'])} and is {len(feed.sources)}"]
+    return [
+        f"the {name} was {saved['layout'][name]} and is {value}"
+        for source, saved in zip(feed.sources, state["sources"], strict=True)
+        for name, value in source.layout.items()
+        if value != saved["layout"][name]
+    ]
+
+
+def _skip_batches(trainer: Trainer, feed: Feed) -> list[str]:
+    """For a checkpoint of Lightning's, which knows only how many batches the epoch has had."""
+    progress = trainer.fit_loop.progress
+    source = {"consumed": progress.batches, "seen": None, "moments": {}}
+    position = {"is_open": True, "is_complete": progress.is_last_batch, "sources": [source]}
+    feed.load_state_dict(feed.state_for_new_layout([position] * len(trainer.strategy.data_ranks), progress.batches)[0])
+    if progress.is_last_batch:
+        return []
+    return [f"the checkpoint holds no random state, so the epoch goes on after {progress.batches} batches of a new order"]

@@ -1,0 +1,188 @@
+"""The exact point that a run has reached: progress, and each rank's random state, data position and metrics."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...messages import rank_zero_warn
+from ...plugins.random_state import RandomState
+from ...strategies.transfer import move_data_to_device
+from ..progress import Progress
+from . import contents
+from .format import OWN_KEY
+from .lightning_format import progress_from
+from .metric_states import get_metric_states, load_metric_states
+from .positions import restore_positions
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+class ResumePoint:
+    """Saves the point that a run has reached, and takes a saved one up again.
+
+    Attributes:
+        frozen: The point at which training stopped. Later checkpoints hold it, whatever has run since.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.frozen: dict[str, Any] | None = None
+        self._pending: dict[str, Any] | None = None
+        self._before_validation: dict[str, Any] = {}
+        self._is_newest = False
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        """The point that a checkpoint saved now resumes from. Every rank has to call this."""
+        return self._pending or self.frozen or self._capture()
+
+    def freeze(self) -> None:
+        """Keep the present point for all later checkpoints."""
+        self.frozen = self.state_dict()
+
+    @contextmanager
+    def repeatable(self) -> Iterator[None]:
+        """A checkpoint saved inside this validation pass resumes at its start."""
+        self._before_validation = self._what_validation_changes()
+        try:
+            yield
+        except BaseException:
+            if not self._trainer.strategy.is_distributed:
+                self.freeze()
+            raise
+        finally:
+            self._before_validation = {}
+
+    def _what_validation_changes(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            "random": RandomState(device=trainer.strategy.root_device).state_dict(),
+            "val": trainer._data["val"].state_dict(),
+            "torchmetrics": get_metric_states(trainer.lightning_module, trainer._metrics.logged_in_evaluation()),
+            "evaluation_steps": dict(trainer.fit_loop.progress.evaluation_steps),
+            "logs": [logger.bookmark() for logger in trainer.loggers] if trainer.is_global_zero else [],
+        }
+
+    def _capture(self) -> dict[str, Any]:
+        trainer, progress = self._trainer, self._trainer.fit_loop.progress
+        strategy, module = trainer.strategy, trainer.lightning_module
+        rank = dict((not progress.notified and self._before_validation) or self._what_validation_changes())
+        counters = {field.name: copy.copy(getattr(progress, field.name)) for field in fields(Progress)}
+        counters["evaluation_steps"], logs = rank.pop("evaluation_steps"), rank.pop("logs")
+        keeps_gradients = progress.window_batches or not module.automatic_optimization
+        rank |= {
+            "train": trainer._data["train"].state_dict(progress.batches if progress.in_epoch else None),
+            "metrics": trainer._metrics.state_dict(),
+            "window_absent": progress.window_absent,
+            "gradients": move_data_to_device(strategy.get_gradients(module), "cpu") if keeps_gradients else {},
+        }
+        if rank["train"] is not None and rank["train"]["feeds"][0]["repeats"]:  # saved in the middle of a batch
+            counters["is_last_batch"] = False
+        return {
+            "progress": move_data_to_device(counters, "cpu"),
+            "logs": logs,
+            "strategy": strategy.gradient_layout,
+            "data_ranks": strategy.data_ranks if strategy.is_distributed else [0],
+            "ranks": strategy.gather_object(rank),
+        }
+
+    # Resuming
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a checkpoint was loaded, and training has not got under way yet."""
+        return self._pending is not None
+
+    def clear(self) -> None:
+        """Forget the last run's point."""
+        self.frozen = self._pending = None
+
+    def expect(self, checkpoint: dict[str, Any], is_newest: bool) -> None:
+        """Note the point that `take_up` will go to. `is_newest` says that no later checkpoint of that run exists."""
+        self._is_newest = is_newest
+        self._pending = checkpoint.get(OWN_KEY, {}).get("resume")
+        if self._pending is None or "loops" not in checkpoint:  # users drop that entry to start the counters over
+            progress = progress_from(checkpoint)
+            counters = {field.name: getattr(progress, field.name) for field in fields(Progress)}
+            self._pending = {"progress": counters, "logs": [], "strategy": None, "data_ranks": [], "ranks": []}
+
+    def restore_progress(self) -> None:
+        """Set the counters."""
+        assert self._pending is not None
+        for name, value in self._pending["progress"].items():
+            setattr(self._trainer.fit_loop.progress, name, copy.copy(value))
+
+    def saved_data(self, kind: str) -> dict[str, Any] | None:
+        """This rank's saved state of the `"train"` or `"val"` data, while a point is pending."""
+        ranks = self._pending["ranks"] if self._pending else []
+        return ranks[self._trainer.global_rank % len(ranks)][kind] if ranks else None
+
+    def take_up(self) -> None:
+        """Go to the pending point. Training goes on straight after this, so nothing can shift the random state."""
+        if self._pending is None:
+            return
+        trainer, point, progress = self._trainer, self._pending, self._trainer.fit_loop.progress
+        strategy, module, ranks = trainer.strategy, trainer.lightning_module, point["ranks"]
+        if trainer.is_global_zero:
+            for logger, bookmark in zip(trainer.loggers, point["logs"], strict=False):
+                logger.rewind(bookmark, also_elsewhere=self._is_newest)
+        if progress.in_epoch:
+            self._repeat_epoch_start()
+        changes = restore_positions(trainer, point)
+
+        is_same = len(ranks) == trainer.world_size and point["data_ranks"] == strategy.data_ranks
+        own = ranks[trainer.global_rank % len(ranks)] if ranks else None
+        split = strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
+        inherited = [own] if is_same else [ranks[rank] for rank in point["data_ranks"][split["rank"] :: split["num_replicas"]]]
+        trainer._metrics.load_state_dict(*(rank["metrics"] for rank in inherited))
+        load_metric_states(module, [rank["torchmetrics"] for rank in inherited])
+        if own is not None and is_same and point["strategy"] == strategy.gradient_layout:
+            strategy.load_gradients(module, own["gradients"])
+            progress.window_absent = own["window_absent"]
+        elif progress.window_batches:
+            changes.append(f"the gradients of an unfinished accumulation window ({progress.window_batches} batches) are lost")
+            progress.empty_window()
+        if own is not None:
+            RandomState.from_state_dict(own["random"]).restore(device=strategy.root_device)
+        if changes:
+            rank_zero_warn(f"This run cannot be exactly the one that was saved: {'; '.join(changes)}.")
+        self._pending = None
+
+    def _repeat_epoch_start(self) -> None:
+        """Call `on_train_epoch_start` again for what it sets up, and undo its changes to what was just restored."""
+        trainer = self._trainer
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        states = [{parameter: dict(state) for parameter, state in each.state.items()} for each in trainer.optimizers]
+        saved_schedulers = copy.deepcopy([scheduler.state_dict() for scheduler in schedulers])
+        saved_callbacks = copy.deepcopy(contents.callback_states(trainer))
+        has_user_hooks = any(not _is_ours(listener) for listener in trainer._hooks.on_train_epoch_start)
+
+        trainer._hooks.on_train_epoch_start()
+
+        if not has_user_hooks:
+            return
+        for group, before in groups:
+            group.update(before)
+        for optimizer, state in zip(trainer.optimizers, states, strict=True):
+            optimizer.state.update(state)
+        for scheduler, state in zip(schedulers, saved_schedulers, strict=True):
+            scheduler.load_state_dict(state)
+        contents.load_callback_states(trainer, saved_callbacks)
+        assert trainer.ckpt_path is not None
+        with torch.no_grad():
+            checkpoint = trainer._read_checkpoint(trainer.ckpt_path)
+            contents.restore_module(trainer, checkpoint, trainer.ckpt_path)
+
+
+def _is_ours(listener: Any) -> bool:
+    listener = getattr(listener, "__wrapped__", listener)
+    return str(getattr(listener, "func", listener).__module__).startswith("fulmen.")

@@ -1,0 +1,128 @@
+"""Standing between a map-style loader and its sampler for one pass, to skip, seed and remember batches."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from .workers import SeededIndices
+
+_STATE_METHODS = ("state_dict", "load_state_dict")
+_LARGEST_TRACKED = 1 << 28
+
+
+class IndexStream:
+    """Acts as the sampler of one pass.
+
+    Args:
+        sampler: The loader's own sampler or batch sampler.
+        seed: If given, each batch's indices carry a seed for the worker that loads them.
+        start: The number of batches that were consumed before, in an earlier run.
+        skips: Whether to pass over those, rather than leave that to a loader with a state of its own.
+        ahead: The indices that workers had been given beyond those.
+    """
+
+    def __init__(self, sampler: Any, seed: int | None, start: int = 0, skips: bool = True, ahead: Iterable[Any] = ()) -> None:
+        self.sampler, self.seed, self.start, self.skips, self.ahead = sampler, seed, start, skips, list(ahead)
+        self.current: _IndexIterator | None = None
+        for name in filter(lambda name: hasattr(sampler, name), _STATE_METHODS):
+            setattr(self, name, getattr(sampler, name))  # protocols are checked without `__getattr__`
+
+    def __iter__(self) -> Iterator[Any]:
+        self.current = _IndexIterator(self)
+        return self.current
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("sampler"), name)
+
+
+class _IndexIterator:
+    def __init__(self, stream: IndexStream) -> None:
+        self.issued: deque[Any] = deque()
+        self._seed, self._start, self._ahead = stream.seed, stream.start, deque(stream.ahead)
+        self._to_skip = stream.start if stream.skips else 0
+        self._position = 0
+        self._own = self._indices = iter(stream.sampler)
+        if all(hasattr(self._own, name) for name in _STATE_METHODS):
+            self.state_dict, self.load_state_dict = self._own.state_dict, self._load_state_dict
+
+    def _load_state_dict(self, state: Any) -> None:
+        self._own.load_state_dict(state)
+        self._position = self._start
+
+    def catch_up(self) -> None:
+        """Skip what was consumed before. A sampler draws its order on the first of these."""
+        deque(islice(self._indices, self._to_skip), maxlen=0)
+        self._position, self._to_skip = self._position + self._to_skip, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if self._to_skip:
+            self.catch_up()
+        indices = next(self._indices)
+        if self._position >= self._start:
+            # A sampler that draws as it goes would now draw other ones.
+            indices = self._ahead.popleft() if self._ahead else indices
+            self.issued.append(indices)
+        self._position += 1
+        return indices if self._seed is None else SeededIndices(indices, (self._seed, self._position))
+
+
+def plain_indices(indices: Any) -> list[int] | int | None:
+    """A batch's indices as Python integers, or `None` if they are anything else."""
+    if isinstance(indices, Integral):
+        return int(indices)
+    is_plain = isinstance(indices, list) and all(isinstance(index, Integral) for index in indices)
+    return [int(index) for index in indices] if is_plain else None
+
+
+class SeenSamples:
+    """Which samples a pass has used, so that it can go on with another batch size or number of ranks."""
+
+    def __init__(self, size: int) -> None:
+        self._seen = np.zeros(size, dtype=bool) if size <= _LARGEST_TRACKED else None
+
+    def add(self, indices: Any) -> None:
+        """Mark a batch. Indices that are not positions end the tracking."""
+        if self._seen is not None:
+            try:
+                self._seen[indices] = True
+            except (IndexError, TypeError, ValueError):
+                self._seen = None
+
+    def packed(self, also: Any = None) -> torch.Tensor | None:
+        """One bit for each sample, with the batch `also` marked too."""
+        marked = self
+        if also is not None and self._seen is not None:
+            marked = SeenSamples(0)
+            marked._seen = self._seen.copy()
+            marked.add(also)
+        return None if marked._seen is None else torch.from_numpy(np.packbits(marked._seen))
+
+    @classmethod
+    def from_packed(cls, size: int, *parts: torch.Tensor | None) -> "SeenSamples":
+        """The samples that are marked in any of `parts`."""
+        seen = cls(size)
+        for part in parts:
+            if part is None or seen._seen is None:
+                seen._seen = None
+            else:
+                seen._seen |= np.unpackbits(part.numpy(), count=size).astype(bool)
+        return seen
+
+    def unseen(self, orders: list[list[int]]) -> list[int]:
+        """The unmarked samples, in the order in which ranks with these `orders` would have taken them."""
+        assert self._seen is not None
+        dealt = list(chain.from_iterable(zip(*orders, strict=False)))
+        if len(dealt) - len(orders) < len(self._seen) <= len(dealt):
+            del dealt[len(self._seen) :]  # the padding
+        return [index for index in dealt if not self._seen[index]]

@@ -1,0 +1,74 @@
+"""When training pauses for validation."""
+
+from __future__ import annotations
+
+import math
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from ...errors import MisconfigurationException
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+class ValidationTiming:
+    """Reads `val_check_interval` and `check_val_every_n_epoch`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.every_batches: int | float = math.inf
+        self._is_enabled = False
+        self._every_seconds: float | None = None
+        self._latest = 0.0
+
+    def measure(self) -> None:
+        """Turn the interval into batches or seconds, for the loaders as they are now."""
+        trainer = self._trainer
+        interval, length = trainer.val_check_interval, trainer.num_training_batches
+        self._is_enabled, self._every_seconds, self.every_batches = trainer.enable_validation, None, math.inf
+        if isinstance(interval, timedelta):
+            self._every_seconds = interval.total_seconds()
+        elif isinstance(interval, int):
+            self.every_batches = interval
+            if self._is_enabled and 0 < length < interval and trainer.check_val_every_n_epoch is not None:
+                raise MisconfigurationException(
+                    f"val_check_interval={interval} is more than the {length} batches of an epoch, so validation would "
+                    "never run. Lower it, or pass check_val_every_n_epoch=None to count batches across epochs."
+                )
+        elif length != math.inf:
+            self.every_batches = max(int(length * interval), 1)
+        elif interval != 1 and self._is_enabled:
+            raise MisconfigurationException(
+                f"val_check_interval={interval} is a fraction of an epoch, but the training loader has no length. "
+                "Give a number of batches, or 1.0."
+            )
+
+    def restart_clock(self) -> None:
+        """Count a timed interval from now."""
+        self._latest = time.monotonic()
+
+    @property
+    def is_on_this_epoch(self) -> bool:
+        """Whether the running epoch validates at all."""
+        every = self._trainer.check_val_every_n_epoch
+        return self._is_enabled and (every is None or (self._trainer.current_epoch + 1) % every == 0)
+
+    @property
+    def follows_each_epoch(self) -> bool:
+        """Whether validation comes once an epoch, after its last batch."""
+        interval = self._trainer.val_check_interval
+        return isinstance(interval, float) and interval == 1
+
+    def is_due(self) -> bool:
+        """Whether validation follows the batch that has just ended."""
+        if not self._is_enabled or not self.is_on_this_epoch:
+            return False
+        trainer, progress = self._trainer, self._trainer.fit_loop.progress
+        if self._every_seconds is not None:
+            return trainer._agreement.is_time(time.monotonic() - self._latest >= self._every_seconds)
+        if progress.is_last_batch and (self.follows_each_epoch or trainer.num_training_batches == math.inf):
+            return True
+        count = progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batches
+        return count % self.every_batches == 0
