@@ -72,7 +72,9 @@ def unknown_choice(setting: str, given: object, choices: Iterable[object]) -> Mi
     """The error for a value that is none of the allowed ones."""
     choices = list(choices)
     listed = ", ".join(map(repr, choices))
-    return MisconfigurationException(f"{setting}={given!r} is not known.{nearest(given, choices)} Use one of: {listed}.")
+    return MisconfigurationException(
+        f"{setting}={given!r} is not known.{nearest(given, choices)} Use one of: {listed}."
+    )
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

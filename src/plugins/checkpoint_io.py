@@ -53,7 +53,9 @@ class TorchCheckpointIO(CheckpointIO):
             message = f"The checkpoint {os.fspath(path)} could not be written: {cause.strerror or cause}"
             raise (OSError(cause.errno, message) if cause.errno else type(cause)(message)) from error
 
-    def load_checkpoint(self, path: Path, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(
+        self, path: Path, map_location: Any = "cpu", weights_only: bool | None = None
+    ) -> dict[str, Any]:
         checkpoint: dict[str, Any] = serialization.load(path, map_location, weights_only)
         return checkpoint
 

@@ -74,7 +74,9 @@ class Precision:
         """The parameters that the optimizer updates."""
         return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
-    def clip_gradients(self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm") -> None:
+    def clip_gradients(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
+    ) -> None:
         """Clip unscaled gradients by `"norm"` or by `"value"`."""
         if clip_val > 0:
             clip = self.clip_grad_by_value if gradient_clip_algorithm == "value" else self.clip_grad_by_norm
@@ -196,7 +198,11 @@ class ScaledPrecision(Precision):
         return self.scaler.scale(tensor)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        if self.scaler is not None and id(optimizer) not in self._unscaled and self._first_gradient(optimizer) is not None:
+        if (
+            self.scaler is not None
+            and id(optimizer) not in self._unscaled
+            and self._first_gradient(optimizer) is not None
+        ):
             self._unscaled.add(id(optimizer))
             self.scaler.unscale_(optimizer)
 

@@ -76,7 +76,9 @@ class RandomState:
     def __init__(self, own: Sequence[Any] = (), device: torch.device | None = None) -> None:
         self._states = [_state_of(generator) for generator in (torch.default_generator, random, np.random, *own)]
         on_device = device is not None and device.type != "cpu"
-        self._device_states = {device.type: _device_module(device).get_rng_state(device)} if device and on_device else {}
+        self._device_states = (
+            {device.type: _device_module(device).get_rng_state(device)} if device and on_device else {}
+        )
 
     def restore(self, own: Sequence[Any] = (), device: torch.device | None = None) -> None:
         """Put the generators back to this state."""

@@ -33,7 +33,9 @@ def load(path: Path, map_location: Any = None, weights_only: bool | None = None)
     """Read what `torch.save` wrote. Pickled code runs only with `weights_only=False`."""
     name = os.fspath(path)
     if name.startswith(("http://", "https://")):
-        return torch.hub.load_state_dict_from_url(name, map_location=map_location, weights_only=weights_only is not False)
+        return torch.hub.load_state_dict_from_url(
+            name, map_location=map_location, weights_only=weights_only is not False
+        )
     filesystem = get_filesystem(name)
     filesystem.invalidate_cache()
     if not filesystem.isfile(name):

@@ -210,7 +210,9 @@ class DDPStrategy(ParallelStrategy):
         try:
             self.model.reducer._check_reducer_finalized()
         except RuntimeError as error:
-            unused = [name for name, p in self.lightning_module.named_parameters() if p.requires_grad and p.grad is None]
+            unused = [
+                name for name, p in self.lightning_module.named_parameters() if p.requires_grad and p.grad is None
+            ]
             raise MisconfigurationException(
                 f"These parameters took no part in the loss, so DDP could not average the gradients: {unused[:8]}. "
                 "Freeze them, or use strategy='ddp_find_unused_parameters_true' or "
@@ -284,7 +286,9 @@ class _WithCounts(torch.autograd.Function):
 
 def _zero_loss(module: nn.Module, only_one: bool = False) -> Tensor:
     """A loss of zero that gives trainable parameters a gradient of zero."""
-    sparse = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse}
+    sparse = {
+        layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
+    }
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     nothing = [
         F.embedding(p.new_zeros(0, dtype=torch.long), p, sparse=True) if p in sparse else p.reshape(-1)[:0]

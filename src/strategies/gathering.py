@@ -14,7 +14,9 @@ _Place = tuple[Any, ...]
 _Layout = tuple[tuple[int, ...], torch.dtype]
 
 
-def all_gather_nested(data: Any, group: Any, host_group: Any, device: torch.device, sync_grads: bool, counts: bool) -> Any:
+def all_gather_nested(
+    data: Any, group: Any, host_group: Any, device: torch.device, sync_grads: bool, counts: bool
+) -> Any:
     """Gather every tensor in a nesting of dicts, lists and tuples.
 
     Equal shapes are stacked to `(ranks, *shape)`. Where the first dimension differs, the rows are joined to
@@ -24,7 +26,9 @@ def all_gather_nested(data: Any, group: Any, host_group: Any, device: torch.devi
     tensors = dict(_tensors_in(data, ()))
     own = {place: (tuple(tensor.shape), tensor.dtype) for place, tensor in tensors.items()}
     everyone: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, (own, counts, _map(data, lambda place, _: torch.empty(0), ())), group=group or host_group)
+    dist.all_gather_object(
+        everyone, (own, counts, _map(data, lambda place, _: torch.empty(0), ())), group=group or host_group
+    )
     gathered = {}
     for place in dict.fromkeys(place for layouts, _, _ in everyone for place in layouts):
         layouts = [layouts.get(place) if rank_counts else None for layouts, rank_counts, _ in everyone]
@@ -53,7 +57,9 @@ def _map(data: Any, function: Any, place: _Place) -> Any:
     return data
 
 
-def _gather(tensor: Tensor | None, layouts: list[_Layout | None], group: Any, device: torch.device, sync_grads: bool) -> Tensor:
+def _gather(
+    tensor: Tensor | None, layouts: list[_Layout | None], group: Any, device: torch.device, sync_grads: bool
+) -> Tensor:
     present = [layout for layout in layouts if layout is not None]
     filled = [layout for layout in present if math.prod(layout[0])] or present
     if len({(shape[1:], len(shape), dtype) for shape, dtype in filled}) > 1:

@@ -90,7 +90,12 @@ class _Family:
         self._children = []
         os.environ.update(variables, LOCAL_RANK="0", RANK=str(self._first_rank))
         for local_rank, report in enumerate(self._reports, start=1):
-            own = {"LOCAL_RANK": local_rank, "RANK": self._first_rank + local_rank, _PARENT: self._pid, _REPORT: report.fileno()}
+            own = {
+                "LOCAL_RANK": local_rank,
+                "RANK": self._first_rank + local_rank,
+                _PARENT: self._pid,
+                _REPORT: report.fileno(),
+            }
             self._children.append(
                 subprocess.Popen(
                     [sys.executable, *sys.orig_argv[1:]],

@@ -19,7 +19,14 @@ from ..errors import MisconfigurationException, Preempted, RankError
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.random_state import RandomState
 from . import shipping
-from .launcher import GRACE_SECONDS, Launcher, describe_failure, exit_with_parent, host_meeting_point, is_lost_connection
+from .launcher import (
+    GRACE_SECONDS,
+    Launcher,
+    describe_failure,
+    exit_with_parent,
+    host_meeting_point,
+    is_lost_connection,
+)
 
 T = TypeVar("T")
 

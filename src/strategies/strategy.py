@@ -347,7 +347,9 @@ class Strategy:
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
         """Write a checkpoint. Every process calls it, and a failure raises in all."""
-        self.on_rank_zero(lambda: self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options))
+        self.on_rank_zero(
+            lambda: self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+        )
 
     def load_checkpoint(self, checkpoint_path: Path, weights_only: bool | None = None) -> dict[str, Any]:
         """Read a checkpoint onto the CPU. Every process calls it."""

@@ -47,7 +47,12 @@ class LightningDataModule(DataHooks, HyperparametersMixin):
         sizes = {"batch_size": batch_size, "num_workers": num_workers}
         accepted = inspect.signature(cls).parameters
         datamodule = cls(**{name: value for name, value in sizes.items() if name in accepted}, **datamodule_kwargs)
-        for stage, data in {"train": train_dataset, "val": val_dataset, "test": test_dataset, "predict": predict_dataset}.items():
+        for stage, data in {
+            "train": train_dataset,
+            "val": val_dataset,
+            "test": test_dataset,
+            "predict": predict_dataset,
+        }.items():
             if data is not None:
                 setattr(datamodule, f"{stage}_dataloader", partial(_loaders_of, data, stage == "train", **sizes))
         return datamodule

@@ -79,12 +79,17 @@ class Metrics:
         known = self._series.setdefault((self.hook, name, self.dataloader_idx), series)
         settings = ("on_step", "on_epoch", "reduction", "prog_bar", "logger", "syncs_steps", "stays_local", "suffix")
         if known.arguments is not None and any(getattr(known, each) != getattr(series, each) for each in settings):
-            changed = [each for each, old, new in zip(ARGUMENT_NAMES, known.arguments, arguments, strict=True) if old != new]
+            changed = [
+                each for each, old, new in zip(ARGUMENT_NAMES, known.arguments, arguments, strict=True) if old != new
+            ]
             raise MisconfigurationException(
                 f"self.log({name!r}) was called twice in {self.hook} with different {' and '.join(changed)}. "
                 "Use the same arguments each time, or two names."
             )
-        if any(other is not known and key[:2] == (self.hook, name) and other.suffix == known.suffix for key, other in self._series.items()):
+        if any(
+            other is not known and key[:2] == (self.hook, name) and other.suffix == known.suffix
+            for key, other in self._series.items()
+        ):
             raise MisconfigurationException(
                 f"self.log({name!r}, add_dataloader_idx=False) was called for two loaders, so one value would hide the "
                 "other. Give each loader a name of its own, or leave add_dataloader_idx on."
@@ -141,7 +146,11 @@ class Metrics:
                     series.is_new = False
 
     def _show(self, series: Series, level: str, value: Any) -> Tensor:
-        tensor = value.to(series.dtype) if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=series.dtype, device="cpu")
+        tensor = (
+            value.to(series.dtype)
+            if isinstance(value, Tensor)
+            else torch.scalar_tensor(value, dtype=series.dtype, device="cpu")
+        )
         label = series.label(level)
         if self._set_aside is None or level == "epoch":
             self.for_callbacks[series.name + series.suffix] = self.for_callbacks[label] = tensor
@@ -181,7 +190,9 @@ class Metrics:
         """Reduce the step values logged with `sync_dist` over ranks, by name. Returns whether there were any."""
         gathered = self._everyones({key: series for key, series in self._series.items() if series.is_unsynced})
         for key, of_ranks in gathered.items():
-            merged = _merge(of_ranks, [(part.latest * part.latest_weight, part.latest_weight) for part in of_ranks.values()])
+            merged = _merge(
+                of_ranks, [(part.latest * part.latest_weight, part.latest_weight) for part in of_ranks.values()]
+            )
             own = self._series.setdefault(key, _merge(of_ranks, []))
             own.latest, own.is_new, own.is_unsynced = merged.epoch_value(), True, False
         self.has_unsynced_steps = False
@@ -231,13 +242,17 @@ class Metrics:
         """The epoch's values for loggers: all of them, or those of some loaders."""
         self.publish()
         chosen = [(series, value) for series, value in self._epoch_values.values() if series.logger]
-        return {series.label("epoch"): value for series, value in chosen if not loaders or series.dataloader_idx in loaders}
+        return {
+            series.label("epoch"): value for series, value in chosen if not loaders or series.dataloader_idx in loaders
+        }
 
     def monitored(self, name: str, user: str, strict: bool = True) -> Tensor | None:
         """A metric to decide on, the same on every rank. All ranks have to call this."""
         self.publish()
         own = self.for_callbacks.get(name)
-        everyones = self.trainer.strategy.all_gather_object(None if own is None else torch.as_tensor(own).detach().cpu())
+        everyones = self.trainer.strategy.all_gather_object(
+            None if own is None else torch.as_tensor(own).detach().cpu()
+        )
         values = [value for value in everyones if value is not None]
         if values:
             return values[0] if all(torch.equal(value, values[0]) for value in values) else torch.stack(values).mean()
@@ -302,7 +317,9 @@ class Metrics:
         shown = (self.for_callbacks, self.for_loggers, self.for_progress_bar)
         return {
             "series": [(key, series.state_dict()) for key, series in training.items()],
-            "published": [{name: torch.as_tensor(value).detach().cpu() for name, value in each.items()} for each in shown],
+            "published": [
+                {name: torch.as_tensor(value).detach().cpu() for name, value in each.items()} for each in shown
+            ],
         }
 
     def load_state_dict(self, *states: dict[str, Any]) -> None:
@@ -313,7 +330,9 @@ class Metrics:
                 series = Series(**saved)
                 if self._series.setdefault(key, series) is not series and series.total is not None:
                     self._series[key].absorb(series.total, series.weight)
-            for shown, saved in zip((self.for_callbacks, self.for_loggers, self.for_progress_bar), state["published"], strict=True):
+            for shown, saved in zip(
+                (self.for_callbacks, self.for_loggers, self.for_progress_bar), state["published"], strict=True
+            ):
                 shown.update(saved)
 
 
@@ -329,4 +348,7 @@ def to_floats(values: Mapping[str, Any]) -> dict[str, float]:
     """The values as Python numbers. Those on a device come to the host together."""
     away = {name: value.detach() for name, value in values.items() if isinstance(value, Tensor) and not value.is_cpu}
     fetched = dict(zip(away, torch.stack(list(away.values())).tolist(), strict=True)) if away else {}
-    return {name: fetched[name] if name in fetched else value.item() if isinstance(value, Tensor) else value for name, value in values.items()}
+    return {
+        name: fetched[name] if name in fetched else value.item() if isinstance(value, Tensor) else value
+        for name, value in values.items()
+    }

@@ -96,7 +96,9 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     def trainer(self) -> Trainer:
         """The Trainer that runs this module, or last did."""
         if self._trainer is None:
-            raise RuntimeError(f"This {type(self).__name__} has no Trainer yet. Pass it to fit, validate, test or predict.")
+            raise RuntimeError(
+                f"This {type(self).__name__} has no Trainer yet. Pass it to fit, validate, test or predict."
+            )
         return self._trainer
 
     @trainer.setter
@@ -212,7 +214,19 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
             name,
             value,
             batch_size,
-            (prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group, add_dataloader_idx, metric_attribute, rank_zero_only),
+            (
+                prog_bar,
+                logger,
+                on_step,
+                on_epoch,
+                reduce_fx,
+                enable_graph,
+                sync_dist,
+                sync_dist_group,
+                add_dataloader_idx,
+                metric_attribute,
+                rank_zero_only,
+            ),
         )
 
     def log_dict(
@@ -298,7 +312,10 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         trainer = self.trainer
         check_clipping(gradient_clip_val, gradient_clip_algorithm)
         settings = []
-        for flag, given in (("gradient_clip_val", gradient_clip_val), ("gradient_clip_algorithm", gradient_clip_algorithm)):
+        for flag, given in (
+            ("gradient_clip_val", gradient_clip_val),
+            ("gradient_clip_algorithm", gradient_clip_algorithm),
+        ):
             fixed = getattr(trainer, flag)
             if given is not None and fixed is not None and given != fixed:
                 raise MisconfigurationException(

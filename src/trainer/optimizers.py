@@ -99,12 +99,16 @@ class _NoOptimizer(Optimizer):
 def check_clipping(value: object, algorithm: object) -> None:
     """Raise unless these are valid settings for gradient clipping."""
     if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0):
-        raise MisconfigurationException(f"gradient_clip_val={value!r} is not valid. Give a number of at least 0, or None.")
+        raise MisconfigurationException(
+            f"gradient_clip_val={value!r} is not valid. Give a number of at least 0, or None."
+        )
     if algorithm not in (None, "norm", "value"):
         raise unknown_choice("gradient_clip_algorithm", algorithm, ("norm", "value"))
 
 
-def read_optimizers(returned: Any, automatic: bool, steps_own_schedulers: bool) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+def read_optimizers(
+    returned: Any, automatic: bool, steps_own_schedulers: bool
+) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
     """Check what `configure_optimizers` returned, and bring it into one form."""
     if returned is None:
         rank_zero_warn("configure_optimizers returned None, so no weights will be updated.")
@@ -165,7 +169,9 @@ def _check_scheduler(config: LRSchedulerConfig, optimizers: list[Optimizer], aut
     needed = ["state_dict", "load_state_dict", *(["step"] if automatic and not steps_own else [])]
     for method in needed:
         if not hasattr(config.scheduler, method):
-            raise MisconfigurationException(f"The scheduler {name} from configure_optimizers needs a {method}() method.")
+            raise MisconfigurationException(
+                f"The scheduler {name} from configure_optimizers needs a {method}() method."
+            )
     if not any(getattr(config.scheduler, "optimizer", optimizer) is optimizer for optimizer in optimizers):
         raise MisconfigurationException(
             f"The scheduler {name} belongs to an optimizer that configure_optimizers did not return. Return that one."
@@ -180,7 +186,9 @@ def _check_scheduler(config: LRSchedulerConfig, optimizers: list[Optimizer], aut
     if config.interval not in ("step", "epoch"):
         raise unknown_choice(f"{name}: interval", config.interval, ("step", "epoch"))
     if not isinstance(config.frequency, int) or config.frequency < 1:
-        raise MisconfigurationException(f"{name}: frequency={config.frequency!r} is not valid. Give a whole number from 1.")
+        raise MisconfigurationException(
+            f"{name}: frequency={config.frequency!r} is not valid. Give a whole number from 1."
+        )
     if config.reduce_on_plateau and config.monitor is None:
         raise MisconfigurationException(
             f"{name} needs a metric to monitor. Return "

@@ -30,7 +30,9 @@ _EVALUATION_STEP_HOOKS = {
     *("test_step", "on_test_batch_start", "on_test_batch_end"),
 }
 _EPOCH_HOOKS = {
-    f"on_{stage}_{moment}" for stage in ("train", "validation", "test") for moment in ("start", "epoch_start", "epoch_end")
+    f"on_{stage}_{moment}"
+    for stage in ("train", "validation", "test")
+    for moment in ("start", "epoch_start", "epoch_end")
 }
 
 
@@ -100,7 +102,9 @@ class Series:
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and values on the host, for other ranks and for checkpoints."""
-        state = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in ("metric", "arguments")}
+        state = {
+            field.name: getattr(self, field.name) for field in fields(self) if field.name not in ("metric", "arguments")
+        }
         return {name: value.item() if isinstance(value, Tensor) else value for name, value in state.items()}
 
 
@@ -108,7 +112,9 @@ def new_series(name: str, value: Any, hook: str, dataloader_idx: int | None, arg
     """Check the first call of `self.log` for a name, and fill in the defaults of its hook."""
     given = dict(zip(ARGUMENT_NAMES, arguments, strict=True))
     if not isinstance(name, str):
-        raise MisconfigurationException(f"self.log needs a string as the name, but got {name!r}. For a dict, use log_dict.")
+        raise MisconfigurationException(
+            f"self.log needs a string as the name, but got {name!r}. For a dict, use log_dict."
+        )
     if hook not in _TRAINING_STEP_HOOKS | _EVALUATION_STEP_HOOKS | _EPOCH_HOOKS:
         raise MisconfigurationException(
             f"self.log({name!r}) was called in {hook}, where no step or epoch collects it. Log in a training, validation "
@@ -120,7 +126,9 @@ def new_series(name: str, value: Any, hook: str, dataloader_idx: int | None, arg
     if on_step and hook in _EPOCH_HOOKS:
         raise MisconfigurationException(f"self.log({name!r}) in {hook} belongs to no step. Remove on_step=True.")
     if not on_step and not on_epoch:
-        raise MisconfigurationException(f"self.log({name!r}) with on_step=False and on_epoch=False records nothing. Set one.")
+        raise MisconfigurationException(
+            f"self.log({name!r}) with on_step=False and on_epoch=False records nothing. Set one."
+        )
     reduction = str(getattr(given["reduce_fx"], "__name__", given["reduce_fx"])).lower().replace("avg", "mean")
     if reduction not in COMBINE:
         raise unknown_choice(f"self.log({name!r}): reduce_fx", reduction, COMBINE)

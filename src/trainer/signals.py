@@ -55,7 +55,9 @@ class Signals:
 
 def _requeue_signal(trainer: Trainer) -> signal.Signals | None:
     environment = trainer.strategy.cluster_environment
-    return environment.requeue_signal if isinstance(environment, SLURMEnvironment) and environment.auto_requeue else None
+    return (
+        environment.requeue_signal if isinstance(environment, SLURMEnvironment) and environment.auto_requeue else None
+    )
 
 
 def preempt(trainer: Trainer, number: int) -> NoReturn:
@@ -65,9 +67,13 @@ def preempt(trainer: Trainer, number: int) -> NoReturn:
     if savers and not trainer.fast_dev_run:
         path = next((saver for saver in savers if saver.save_last), savers[0]).save_interrupted(trainer)
         strategy.on_rank_zero(strategy.checkpoint_io.teardown)
-        rank_zero_info(f"{name} stopped training at step {trainer.global_step}. To go on, pass ckpt_path='last' or {path!r}.")
+        rank_zero_info(
+            f"{name} stopped training at step {trainer.global_step}. To go on, pass ckpt_path='last' or {path!r}."
+        )
     else:
-        rank_zero_info(f"{name} stopped training at step {trainer.global_step}. Checkpointing is off, so nothing was saved.")
+        rank_zero_info(
+            f"{name} stopped training at step {trainer.global_step}. Checkpointing is off, so nothing was saved."
+        )
     trainer.fit_loop.resume_point.freeze()
     if number == _requeue_signal(trainer):
         assert isinstance(strategy.cluster_environment, SLURMEnvironment)

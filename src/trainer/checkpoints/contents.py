@@ -105,7 +105,9 @@ def restore_callbacks(trainer: Trainer, checkpoint: dict[str, Any], path: str) -
     """Load the callbacks' states."""
     states = checkpoint.get("callbacks") or {}
     if absent := sorted(map(str, states.keys() - dict(_keyed_callbacks(trainer)).keys())):
-        rank_zero_warn(f"{path} holds the state of callbacks that this Trainer lacks: {absent}. Add them to go on as before.")
+        rank_zero_warn(
+            f"{path} holds the state of callbacks that this Trainer lacks: {absent}. Add them to go on as before."
+        )
     trainer._hooks.only_callbacks("on_load_checkpoint")(checkpoint)
     load_callback_states(trainer, states)
 
@@ -118,7 +120,10 @@ def restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any], path: str) 
             "load_from_checkpoint, or save with save_weights_only=False."
         )
     states, schedulers = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
-    for kind, saved, present in (("optimizers", states, trainer.optimizers), ("schedulers", schedulers, trainer.lr_scheduler_configs)):
+    for kind, saved, present in (
+        ("optimizers", states, trainer.optimizers),
+        ("schedulers", schedulers, trainer.lr_scheduler_configs),
+    ):
         if saved and len(saved) != len(present):
             rank_zero_warn(f"{path} holds the states of {len(saved)} {kind}, but the module has {len(present)}.")
     try:

@@ -20,13 +20,21 @@ Source = Path | IO[bytes]
 
 
 def load_module(
-    cls: Any, source: Source, map_location: Any, hparams_file: Path | None, strict: bool | None, weights_only: bool | None, kwargs: dict[str, Any]
+    cls: Any,
+    source: Source,
+    map_location: Any,
+    hparams_file: Path | None,
+    strict: bool | None,
+    weights_only: bool | None,
+    kwargs: dict[str, Any],
 ) -> Any:
     """See `LightningModule.load_from_checkpoint`."""
     checkpoint = _read(source, map_location, weights_only)
     module = _build(cls, checkpoint, hparams_file, kwargs)
     if strict is not None and "strict_loading" in vars(module) and strict != module.strict_loading:
-        raise MisconfigurationException(f"strict={strict} contradicts the module's strict_loading. Set only one of them.")
+        raise MisconfigurationException(
+            f"strict={strict} contradicts the module's strict_loading. Set only one of them."
+        )
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
     state = checkpoint["state_dict"]
@@ -42,7 +50,12 @@ def load_module(
 
 
 def load_datamodule(
-    cls: Any, source: Source, map_location: Any, hparams_file: Path | None, weights_only: bool | None, kwargs: dict[str, Any]
+    cls: Any,
+    source: Source,
+    map_location: Any,
+    hparams_file: Path | None,
+    weights_only: bool | None,
+    kwargs: dict[str, Any],
 ) -> Any:
     """See `LightningDataModule.load_from_checkpoint`."""
     checkpoint = _read(source, map_location, weights_only)

@@ -22,7 +22,10 @@ def to_loops(progress: Progress, is_automatic: bool) -> dict[str, Any]:
     fit_loop = {
         "state_dict": {},
         "epoch_loop.state_dict": {"_batches_that_stepped": progress.windows},
-        "epoch_loop.batch_progress": {**_counter(progress.total_batches, progress.batches), "is_last_batch": progress.is_last_batch},
+        "epoch_loop.batch_progress": {
+            **_counter(progress.total_batches, progress.batches),
+            "is_last_batch": progress.is_last_batch,
+        },
         "epoch_loop.scheduler_progress": _counter(0, 0, False),
         "epoch_loop.automatic_optimization.state_dict": {},
         "epoch_loop.automatic_optimization.optim_progress": {

@@ -63,7 +63,9 @@ def _best_path(trainer: Trainer) -> str:
 
 
 def _folders(trainer: Trainer) -> list[str]:
-    return list(dict.fromkeys(saver.dirpath for saver in _savers(trainer) or [_default_saver(trainer)] if saver.dirpath))
+    return list(
+        dict.fromkeys(saver.dirpath for saver in _savers(trainer) or [_default_saver(trainer)] if saver.dirpath)
+    )
 
 
 def _default_saver(trainer: Trainer) -> ModelCheckpoint:
@@ -128,7 +130,9 @@ def _newest(trainer: Trainer, must_resume: bool) -> Found | None:
             _check_same_experiment(trainer, checkpoint, path, is_in_named_folder)
             return path, checkpoint
         else:
-            rank_zero_warn(f"{path} holds only weights, so training cannot resume from it. The checkpoint before it is tried.")
+            rank_zero_warn(
+                f"{path} holds only weights, so training cannot resume from it. The checkpoint before it is tried."
+            )
     return None
 
 
@@ -152,4 +156,6 @@ def _check_same_experiment(trainer: Trainer, checkpoint: dict[str, Any], path: s
 
 
 def _described(value: Any) -> str:
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(sorted(value, key=repr) if isinstance(value, set | frozenset) else value))
+    return re.sub(
+        r" at 0x[0-9a-f]+", "", repr(sorted(value, key=repr) if isinstance(value, set | frozenset) else value)
+    )

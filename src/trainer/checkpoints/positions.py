@@ -60,4 +60,6 @@ def _skip_batches(trainer: Trainer, feed: Feed) -> list[str]:
     feed.load_state_dict(feed.state_for_new_layout([position] * len(trainer.strategy.data_ranks), progress.batches)[0])
     if progress.is_last_batch:
         return []
-    return [f"the checkpoint holds no random state, so the epoch goes on after {progress.batches} batches of a new order"]
+    return [
+        f"the checkpoint holds no random state, so the epoch goes on after {progress.batches} batches of a new order"
+    ]

@@ -141,14 +141,18 @@ class ResumePoint:
         is_same = len(ranks) == trainer.world_size and point["data_ranks"] == strategy.data_ranks
         own = ranks[trainer.global_rank % len(ranks)] if ranks else None
         split = strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
-        inherited = [own] if is_same else [ranks[rank] for rank in point["data_ranks"][split["rank"] :: split["num_replicas"]]]
+        inherited = (
+            [own] if is_same else [ranks[rank] for rank in point["data_ranks"][split["rank"] :: split["num_replicas"]]]
+        )
         trainer._metrics.load_state_dict(*(rank["metrics"] for rank in inherited))
         load_metric_states(module, [rank["torchmetrics"] for rank in inherited])
         if own is not None and is_same and point["strategy"] == strategy.gradient_layout:
             strategy.load_gradients(module, own["gradients"])
             progress.window_absent = own["window_absent"]
         elif progress.window_batches:
-            changes.append(f"the gradients of an unfinished accumulation window ({progress.window_batches} batches) are lost")
+            changes.append(
+                f"the gradients of an unfinished accumulation window ({progress.window_batches} batches) are lost"
+            )
             progress.empty_window()
         if own is not None:
             RandomState.from_state_dict(own["random"]).restore(device=strategy.root_device)

@@ -17,7 +17,9 @@ _MODES = ("min_size", "max_size_cycle", "max_size", "sequential")
 
 
 def _is_loader(value: Any) -> bool:
-    is_data = isinstance(value, Tensor | np.ndarray | str | bytes | Mapping | list | tuple | set) or hasattr(value, "to")
+    is_data = isinstance(value, Tensor | np.ndarray | str | bytes | Mapping | list | tuple | set) or hasattr(
+        value, "to"
+    )
     return isinstance(value, Iterable) and not is_data
 
 
@@ -28,7 +30,9 @@ def holds_loaders(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(_is_loader(item) or holds_loaders(item) for item in value)
 
 
-def _map_leaves(function: Callable[[Any], Any], value: Any, is_branch: Callable[[Any], bool], is_top_branch: bool) -> Any:
+def _map_leaves(
+    function: Callable[[Any], Any], value: Any, is_branch: Callable[[Any], bool], is_top_branch: bool
+) -> Any:
     if not is_top_branch:
         return function(value)
     if isinstance(value, Mapping):
@@ -64,7 +68,9 @@ class CombinedLoader(Iterable[tuple[Any, int, int]]):
         if isinstance(data, cls):
             combined._loaders, combined._positions = data.flattened, data._positions
         else:
-            combined._positions = _map_leaves(combined._add, data, holds_loaders, isinstance(data, Mapping) or holds_loaders(data))
+            combined._positions = _map_leaves(
+                combined._add, data, holds_loaders, isinstance(data, Mapping) or holds_loaders(data)
+            )
         return combined
 
     def _add(self, loader: Any) -> int:
@@ -88,7 +94,9 @@ class CombinedLoader(Iterable[tuple[Any, int, int]]):
     @flattened.setter
     def flattened(self, loaders: list[Any]) -> None:
         if len(loaders) != len(self._loaders):
-            raise MisconfigurationException(f"{len(self._loaders)} loaders are combined here, but {len(loaders)} were given.")
+            raise MisconfigurationException(
+                f"{len(self._loaders)} loaders are combined here, but {len(loaders)} were given."
+            )
         self._loaders = list(loaders)
 
     @property
@@ -118,4 +126,8 @@ class CombinedLoader(Iterable[tuple[Any, int, int]]):
         lengths = [length for length in map(length_of, self._loaders) if length is not None]
         if len(lengths) < len(self._loaders):
             raise TypeError("This CombinedLoader has no length, because one of its loaders has none.")
-        return sum(lengths) if self._mode == "sequential" else (min if self._mode == "min_size" else max)(lengths, default=0)
+        return (
+            sum(lengths)
+            if self._mode == "sequential"
+            else (min if self._mode == "min_size" else max)(lengths, default=0)
+        )

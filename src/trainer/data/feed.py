@@ -27,7 +27,9 @@ class Feed:
         is_resumable: Whether `state_dict` will be needed.
     """
 
-    def __init__(self, sources: list[Source], mode: str, assemble: Callable[[list[Any]], Any], is_resumable: bool = False) -> None:
+    def __init__(
+        self, sources: list[Source], mode: str, assemble: Callable[[list[Any]], Any], is_resumable: bool = False
+    ) -> None:
         self.sources, self._mode, self._assemble, self._is_resumable = sources, mode, assemble, is_resumable
         self._only = sources[0] if len(sources) == 1 and assemble([END]) is END else None
         self.limit: int | None = None
@@ -162,14 +164,26 @@ class Feed:
         """The nearest position to that of ranks with another layout, and whether it uses each sample once."""
         first = states[0]
         has_more = first["is_open"] and not first["is_complete"]
-        by_source = [[state["sources"][min(index, len(state["sources"]) - 1)] for state in states] for index in range(len(self.sources))]
+        by_source = [
+            [state["sources"][min(index, len(state["sources"]) - 1)] for state in states]
+            for index in range(len(self.sources))
+        ]
         leaves_out = has_more and len(self.sources) == 1 and self.sources[0].can_leave_out(by_source[0])
-        sources = [source.state_for_new_layout(saved, leaves_out) for source, saved in zip(self.sources, by_source, strict=True)]
+        sources = [
+            source.state_for_new_layout(saved, leaves_out)
+            for source, saved in zip(self.sources, by_source, strict=True)
+        ]
         for source in sources:
             source["passes"] = int(has_more)
             source["moments"].setdefault("open", RandomState().state_dict())
         offset = finished - max(source["consumed"] for source in sources)
-        state = {**first, "delivered": finished, "offset": offset if has_more else 0, "next_batch": None, "sources": sources}
+        state = {
+            **first,
+            "delivered": finished,
+            "offset": offset if has_more else 0,
+            "next_batch": None,
+            "sources": sources,
+        }
         return state, leaves_out or not has_more
 
 
@@ -179,7 +193,9 @@ def _fingerprint(batch: Any) -> int:
 
     def add(tensor: torch.Tensor) -> None:
         if tensor.layout == torch.strided and not tensor.is_nested:
-            checksums.append(zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()))
+            checksums.append(
+                zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+            )
 
     apply_to_collection(batch, torch.Tensor, add, allow_frozen=True)
     return zlib.crc32(repr(checksums).encode())

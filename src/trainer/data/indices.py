@@ -26,7 +26,9 @@ class IndexStream:
         ahead: The indices that workers had been given beyond those.
     """
 
-    def __init__(self, sampler: Any, seed: int | None, start: int = 0, skips: bool = True, ahead: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, sampler: Any, seed: int | None, start: int = 0, skips: bool = True, ahead: Iterable[Any] = ()
+    ) -> None:
         self.sampler, self.seed, self.start, self.skips, self.ahead = sampler, seed, start, skips, list(ahead)
         self.current: _IndexIterator | None = None
         for name in filter(lambda name: hasattr(sampler, name), _STATE_METHODS):

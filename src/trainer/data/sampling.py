@@ -97,7 +97,9 @@ def split_over_ranks(loader: Any, trains: bool, shuffles: bool, seed: int, num_r
     sampler = _sampler_in_use(loader)
     if type(sampler) is DistributedSampler and not trains:
         own = sampler
-        return _with_sampler(loader, UnpaddedSampler(own.dataset, own.num_replicas, own.rank, own.shuffle, own.seed, own.drop_last))
+        return _with_sampler(
+            loader, UnpaddedSampler(own.dataset, own.num_replicas, own.rank, own.shuffle, own.seed, own.drop_last)
+        )
     if any(isinstance(each, DistributedSampler | RankShare) for each in samplers_of(loader)):
         return loader
     if not hasattr(loader.batch_sampler if sampler is None else sampler, "__len__"):

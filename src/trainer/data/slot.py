@@ -70,7 +70,9 @@ class DataSlot:
         if data is None:
             data = Hook(self._hook_name, trainer._metrics, {"provider": getattr(self._provider(), self._hook_name)})()
         is_nothing = data is None or (isinstance(data, list | tuple) and not data)
-        combined = CombinedLoader.of({} if is_nothing and not trains else data, "max_size_cycle" if trains else "sequential")
+        combined = CombinedLoader.of(
+            {} if is_nothing and not trains else data, "max_size_cycle" if trains else "sequential"
+        )
         if trains and combined._mode == "sequential":
             raise MisconfigurationException(
                 "Training takes one batch from every loader at each step, so CombinedLoader's mode cannot be "
@@ -112,7 +114,9 @@ class DataSlot:
 
     def _check_iterable(self, loader: Any) -> None:
         if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset) and not hasattr(loader, "__len__"):
-            raise MisconfigurationException(f"The {self.kind} data is a Dataset without an end. Wrap it in a DataLoader.")
+            raise MisconfigurationException(
+                f"The {self.kind} data is a Dataset without an end. Wrap it in a DataLoader."
+            )
         try:
             if not isinstance(loader, Iterator):
                 iter(loader)

@@ -113,7 +113,11 @@ class Source:
         if self._seeds_batches:
             own = [generator for generator in self._generators if generator is self.loader.generator]
             peek = (own[0] if own else torch.default_generator).clone_state()  # drawing would shift the run's stream
-            seed = mix(int(torch.randint(1 << 62, (), generator=peek, device=peek.device)), self.passes, self._strategy.global_rank)
+            seed = mix(
+                int(torch.randint(1 << 62, (), generator=peek, device=peek.device)),
+                self.passes,
+                self._strategy.global_rank,
+            )
         sampler = self.loader._index_sampler if sampler is None else sampler
         return IndexStream(sampler, seed, self.consumed, not self._has_own_state, ahead)
 
@@ -193,7 +197,11 @@ class Source:
         self._moments = {name: moment for name, moment in moments.items() if name != "now"}
         is_open = (is_open or self.is_one_shot) and "open" in moments
         self.passes, self.consumed, self.has_ended = state["passes"] - is_open, 0, state["has_ended"]
-        if self.passes and isinstance(self.loader, DataLoader) and (self._is_persistent or not is_open and state["own"]):
+        if (
+            self.passes
+            and isinstance(self.loader, DataLoader)
+            and (self._is_persistent or (not is_open and state["own"]))
+        ):
             self._run_up(None if is_open else state["own"])
         elif state["own"] is not None and not is_open:
             self.loader.load_state_dict(state["own"])
@@ -253,7 +261,15 @@ class Source:
 
     def state_for_new_layout(self, states: list[dict[str, Any]], leaves_out: bool) -> dict[str, Any]:
         """The nearest thing to the position that ranks with another layout had reached."""
-        fresh = {"passes": 1, "has_ended": False, "moments": {}, "own": None, "ahead": [], "seen": None, "left_out": None}
+        fresh = {
+            "passes": 1,
+            "has_ended": False,
+            "moments": {},
+            "own": None,
+            "ahead": [],
+            "seen": None,
+            "left_out": None,
+        }
         if leaves_out:
             seen = SeenSamples.from_packed(self._sample_count or 0, *(state["seen"] for state in states)).packed()
             return {**fresh, "consumed": 0, "seen": seen, "left_out": seen}

@@ -75,7 +75,11 @@ class WorkerSetup:
 def _seed_each_pass(dataset: Any, first_pass: int) -> None:
     """Make a pass's randomness follow from its number and not from the passes before it."""
     # Each generator's seed comes from its own first state, so workers that the user seeded alike stay alike.
-    origins = [mix(torch.get_rng_state().numpy().tobytes()), mix(random.getstate()), mix(np.random.get_state()[1].tobytes())]  # type: ignore[index]
+    origins = [
+        mix(torch.get_rng_state().numpy().tobytes()),
+        mix(random.getstate()),
+        mix(np.random.get_state()[1].tobytes()),
+    ]  # type: ignore[index]
     numbers, kind = itertools.count(first_pass), type(dataset)
 
     def __iter__(self: Any) -> Any:

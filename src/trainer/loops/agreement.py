@@ -75,7 +75,9 @@ class Agreement:
     def confer(self) -> None:
         """Agree on stopping now, at the price of a blocking collective."""
         if self.is_shared:
-            wishes = self._strategy.all_gather_object((bool(self._trainer.should_stop), self._trainer._signals.received))
+            wishes = self._strategy.all_gather_object(
+                (bool(self._trainer.should_stop), self._trainer._signals.received)
+            )
             self._trainer.should_stop = self._has_agreed_to_stop = any(stops for stops, _ in wishes)
             self._signal = next((number for _, number in wishes if number is not None), None)
             self._has_asked_to_stop = False

@@ -44,4 +44,6 @@ class EpochEnd:
     def _warn(self, finding: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            rank_zero_warn(f"{finding}, so each epoch ends with the shortest, and the others' further batches are left out.")
+            rank_zero_warn(
+                f"{finding}, so each epoch ends with the shortest, and the others' further batches are left out."
+            )

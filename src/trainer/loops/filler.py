@@ -53,7 +53,9 @@ class _Gathered(torch.overrides.TorchFunctionMode):
         self.values: dict[int, Any] = {}
 
     def add(self, result: Any) -> None:
-        self.values.update({id(leaf): leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor | float | np.ndarray)})
+        self.values.update(
+            {id(leaf): leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor | float | np.ndarray)}
+        )
 
     def holds(self, value: Any) -> bool:
         return bool(self.values) and any(id(leaf) in self.values for leaf in tree_leaves(value))
@@ -69,8 +71,12 @@ def _undoing(owner: Any, shared: _Gathered) -> Iterator[Callable[[], Any]]:
     attributes = getattr(owner, "__dict__", {})
     own = {name: value for name, value in attributes.items() if name not in _TORCH_ATTRIBUTES}
     # Other attributes may be caches that the step fills once, so only those that count or collect are put back.
-    counters = {name: value for name, value in own.items() if isinstance(value, int | float | Tensor | np.ndarray | list)}
-    yield lambda: attributes.update({name: old for name, old in counters.items() if not shared.holds(attributes.get(name))})
+    counters = {
+        name: value for name, value in own.items() if isinstance(value, int | float | Tensor | np.ndarray | list)
+    }
+    yield lambda: attributes.update(
+        {name: old for name, old in counters.items() if not shared.holds(attributes.get(name))}
+    )
     for value in own.values():
         yield from _undoing_changes_in(value, shared, _NESTING, is_metric(owner))
 

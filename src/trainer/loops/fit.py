@@ -13,11 +13,11 @@ from ..optimizers import LightningOptimizer
 from ..progress import Progress
 from ..signals import preempt
 from ..states import RunningStage
-from .transfer import batch_transfer
 from .epoch_end import EpochEnd
 from .evaluation import EvaluationPass, sanity_check
 from .schedulers import step_schedulers
 from .step import NO_BATCH, AutomaticStep, ManualStep, Step, wrap_optimizers
+from .transfer import batch_transfer
 from .validation_timing import ValidationTiming
 
 if TYPE_CHECKING:
@@ -49,7 +49,9 @@ class FitLoop:
         self._epoch_end = EpochEnd(trainer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _RUN_STATE} | {"wrapped_optimizers": []}
+        return {name: value for name, value in vars(self).items() if name not in _RUN_STATE} | {
+            "wrapped_optimizers": []
+        }
 
     @property
     def _feed(self) -> Feed:
@@ -180,7 +182,10 @@ class FitLoop:
     def _optimize(self, batch: Any, batch_idx: int) -> Any:
         """Run the step, and at the end of an accumulation window the schedulers."""
         trainer, progress = self.trainer, self.progress
-        planned, length = trainer.accumulate_grad_batches, self._feed.length if trainer.accumulate_grad_batches > 1 else None
+        planned, length = (
+            trainer.accumulate_grad_batches,
+            self._feed.length if trainer.accumulate_grad_batches > 1 else None,
+        )
         if length is not None:
             planned = max(min(planned, length - batch_idx + progress.window_batches), 1)
         closes = progress.is_last_batch or progress.window_batches + 1 >= planned
@@ -201,7 +206,11 @@ class FitLoop:
         if progress.window_batches:
             self._optimize(NO_BATCH, progress.batches)
         step_schedulers(self.trainer, "epoch", False, progress.epoch + 1)
-        if self.validation.follows_each_epoch and self.validation.is_on_this_epoch and progress.validated_after != progress.total_batches:
+        if (
+            self.validation.follows_each_epoch
+            and self.validation.is_on_this_epoch
+            and progress.validated_after != progress.total_batches
+        ):
             self._do("_validate")
 
     def _refuse_empty_epoch(self) -> None:
@@ -210,7 +219,9 @@ class FitLoop:
                 "The training loader gives no batches. Check that the data set is not empty, and with drop_last=True "
                 "that each rank has at least batch_size samples."
             )
-        rank_zero_warn("The training data is an iterator and is used up, so training ends. For more epochs, pass a DataLoader.")
+        rank_zero_warn(
+            "The training data is an iterator and is used up, so training ends. For more epochs, pass a DataLoader."
+        )
         self.progress.is_last_batch, self.max_epochs = True, self.progress.epoch + 1
 
     def _skip_rest_of_epoch(self) -> None:
@@ -231,7 +242,11 @@ class FitLoop:
             # A later run with a higher limit goes on from here, as if what follows had not happened.
             progress.was_cut_short = True
             self.resume_point.freeze()
-        if self._should_stop and self.validation.is_on_this_epoch and progress.validated_after != progress.total_batches:
+        if (
+            self._should_stop
+            and self.validation.is_on_this_epoch
+            and progress.validated_after != progress.total_batches
+        ):
             progress.due.append("_validate")
         plateau = ["_step_epoch_plateau"] if progress.is_last_batch else []
         self._do("_notify_epoch_end", "_monitor_epoch", *plateau, "_close_epoch")
@@ -269,7 +284,9 @@ class FitLoop:
         trainer._agreement.confer()
 
     def _save_after_batch(self) -> None:
-        self.trainer._hooks.save_after_batch.call_rest(self.progress.notified, *self._batch_result, self.progress.batches - 1)
+        self.trainer._hooks.save_after_batch.call_rest(
+            self.progress.notified, *self._batch_result, self.progress.batches - 1
+        )
 
     def _close_batch(self) -> None:
         trainer, progress = self.trainer, self.progress
@@ -292,7 +309,9 @@ class FitLoop:
             with self.resume_point.repeatable():
                 if not progress.window_batches:
                     trainer._hooks.always("on_validation_model_zero_grad")()
-                EvaluationPass(trainer, RunningStage.VALIDATING).run(progress.windows - (not progress.window_batches), progress.notified)
+                EvaluationPass(trainer, RunningStage.VALIDATING).run(
+                    progress.windows - (not progress.window_batches), progress.notified
+                )
         trainer.state.stage = RunningStage.TRAINING
         progress.validated_after = progress.total_batches
         self.validation.restart_clock()

@@ -66,7 +66,9 @@ class Pass:
         """No gradients, and the module in evaluation mode."""
         trainer = self.trainer
         # Tensors made under inference mode cannot be trained on afterwards.
-        infers = trainer.inference_mode and trainer.strategy.allows_inference_mode and trainer.state.fn != TrainerFn.FITTING
+        infers = (
+            trainer.inference_mode and trainer.strategy.allows_inference_mode and trainer.state.fn != TrainerFn.FITTING
+        )
         back_to_training = self.hook("model_train")
         modes = nullcontext() if back_to_training else restoring_modes(trainer.lightning_module)
         with trainer.strategy.evaluating(), torch.inference_mode() if infers else torch.no_grad(), modes:

@@ -72,7 +72,10 @@ class PredictionPass(Pass):
             return shares[0][0]
         if not deals_out_samples(self.feeds[index].sources[0].loader):
             return _in_turn([outputs for outputs, _ in shares])
-        rows = [[row for output, indices in zip(*share, strict=True) for row in _rows(output, len(indices))] for share in shares]
+        rows = [
+            [row for output, indices in zip(*share, strict=True) for row in _rows(output, len(indices))]
+            for share in shares
+        ]
         size = max(len(indices) for _, batches in shares for indices in batches) if any(rows) else 1
         ordered = _in_turn(rows)
         return [_join(ordered[start : start + size]) for start in range(0, len(ordered), size)]

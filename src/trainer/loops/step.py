@@ -52,7 +52,9 @@ class Step:
 
         def mean_loss() -> Any:
             loss = closure()
-            return self.strategy.reduce(torch.zeros((), device=self.module.device) if loss is None else loss.detach().clone())
+            return self.strategy.reduce(
+                torch.zeros((), device=self.module.device) if loss is None else loss.detach().clone()
+            )
 
         return mean_loss
 
@@ -90,8 +92,13 @@ class AutomaticStep(Step):
         (self.optimizer,) = trainer.optimizers
         self._is_weighted: bool | None = None
         # torch's own optimizers, LBFGS aside, call a closure once before all else, so they can do without.
-        is_plain_optimizer = type(self.optimizer).step.__module__.startswith("torch.optim.") and not isinstance(self.optimizer, LBFGS)
-        is_plain_precision = type(self.precision).optimizer_step in (Precision.optimizer_step, ScaledPrecision.optimizer_step)
+        is_plain_optimizer = type(self.optimizer).step.__module__.startswith("torch.optim.") and not isinstance(
+            self.optimizer, LBFGS
+        )
+        is_plain_precision = type(self.precision).optimizer_step in (
+            Precision.optimizer_step,
+            ScaledPrecision.optimizer_step,
+        )
         self._needs_closure = bool(self.hooks.optimizer_step) or not (is_plain_optimizer and is_plain_precision)
 
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
@@ -147,7 +154,9 @@ class AutomaticStep(Step):
         """The loss, its weight, and the outputs for hooks, from what `training_step` returned."""
         if output is None:
             return None, None, {}
-        outputs = {"loss": output} if isinstance(output, Tensor) else dict(output) if isinstance(output, Mapping) else None
+        outputs = (
+            {"loss": output} if isinstance(output, Tensor) else dict(output) if isinstance(output, Mapping) else None
+        )
         if outputs is None or "loss" not in outputs:
             got = f"a {type(output).__name__}." if outputs is None else f"a dict with the keys {list(outputs)}."
             raise MisconfigurationException(
@@ -168,7 +177,9 @@ class AutomaticStep(Step):
         has_weight, lacks_weight = weight is not None, weight is None and loss is not None
         weight = mean_weight = scalar("loss_weight", weight) if has_weight else 0.0
         if isinstance(weight, float) and not 0 <= weight < float("inf"):
-            raise MisconfigurationException(f"training_step returned loss_weight={weight}. It must be finite and at least 0.")
+            raise MisconfigurationException(
+                f"training_step returned loss_weight={weight}. It must be finite and at least 0."
+            )
         if self.agreement.is_shared and self._is_weighted is not False:
             total, *seen = self.strategy.sum_on_host(float(weight), has_weight, lacks_weight)
             mean_weight, (has_weight, lacks_weight) = total / self.strategy.world_size, map(bool, seen)
@@ -211,7 +222,9 @@ class AutomaticStep(Step):
             hooks.on_before_optimizer_step(optimizer)
         if hooks.configure_gradient_clipping:
             hooks.configure_gradient_clipping(
-                optimizer, gradient_clip_val=trainer.gradient_clip_val, gradient_clip_algorithm=trainer.gradient_clip_algorithm
+                optimizer,
+                gradient_clip_val=trainer.gradient_clip_val,
+                gradient_clip_algorithm=trainer.gradient_clip_algorithm,
             )
         elif trainer.gradient_clip_val:
             self.module.clip_gradients(optimizer)
@@ -235,7 +248,9 @@ class AutomaticStep(Step):
             return loss
 
         if self.hooks.optimizer_step:
-            self.hooks.optimizer_step(self.progress.epoch, batch_idx, self.trainer.fit_loop.wrapped_optimizers[0], closure)
+            self.hooks.optimizer_step(
+                self.progress.epoch, batch_idx, self.trainer.fit_loop.wrapped_optimizers[0], closure
+            )
         else:
             self.update(self.optimizer, closure)
         if not results:
@@ -297,7 +312,9 @@ def _or_one(weight: Any) -> Any:
 
 def _bad_loss(loss: Any) -> MisconfigurationException:
     if not isinstance(loss, Tensor):
-        return MisconfigurationException(f"The loss from training_step is a {type(loss).__name__}. Return the tensor itself.")
+        return MisconfigurationException(
+            f"The loss from training_step is a {type(loss).__name__}. Return the tensor itself."
+        )
     if loss.numel() != 1:
         return MisconfigurationException(
             f"The loss from training_step has the shape {tuple(loss.shape)}. Reduce it to a scalar, for example with .mean()."

@@ -22,7 +22,9 @@ def batch_transfer(trainer: Trainer) -> Callable[[Any, int], Any]:
                 return Hook(name, trainer._metrics, {"owner": getattr(owner, name)})
         return None
 
-    before, move, after = map(overriding, ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"))
+    before, move, after = map(
+        overriding, ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    )
     device, to_device = strategy.root_device, strategy.batch_to_device
 
     def transfer(batch: Any, dataloader_idx: int) -> Any:
