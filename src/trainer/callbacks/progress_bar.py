@@ -1,0 +1,142 @@
+"""The base class of progress bars."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from .callback import Callback
+
+if TYPE_CHECKING:
+    from ..module import LightningModule
+    from ..trainer import Trainer
+
+
+class ProgressBar(Callback):
+    """Knows what there is to show. A subclass draws it."""
+
+    _trainer: Trainer | None = None
+    _enabled = True
+    _current_eval_dataloader_idx: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trainer": None}
+
+    @property
+    def trainer(self) -> Trainer:
+        """The Trainer of the latest run."""
+        if self._trainer is None:
+            raise RuntimeError(
+                f"{type(self).__name__} has no Trainer before a run. If it overrides setup, call super().setup(...)."
+            )
+        return self._trainer
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._trainer = trainer
+        if not trainer.is_global_zero:
+            self.disable()
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether anything is drawn."""
+        return self._enabled
+
+    @property
+    def is_disabled(self) -> bool:
+        """Whether nothing is drawn."""
+        return not self.is_enabled
+
+    def enable(self) -> None:
+        """Draw the bars that begin from now on."""
+        self._enabled = True
+
+    def disable(self) -> None:
+        """Draw nothing, as on all ranks but zero."""
+        self._enabled = False
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print without breaking the bar."""
+        print(*args, **kwargs)
+
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        """What is shown beside the bar: the loggers' version as `v_num`, and what was logged with `prog_bar=True`."""
+        versions = dict.fromkeys(logger.version for logger in trainer.loggers if logger.version not in (None, ""))
+        version = "_".join(map(str, versions))[-4:] if len(versions) > 1 else next(iter(versions), None)
+        own = {} if version is None else {"v_num": version[-4:] if isinstance(version, str) else version}
+        return own | trainer.progress_bar_metrics
+
+    # Titles
+
+    @property
+    def sanity_check_description(self) -> str:
+        """The title of the sanity check's bar."""
+        return "Sanity Checking"
+
+    @property
+    def train_description(self) -> str:
+        """The title of the training bar before the first epoch."""
+        return "Training"
+
+    @property
+    def validation_description(self) -> str:
+        """The title of the validation bar."""
+        return "Validation"
+
+    @property
+    def test_description(self) -> str:
+        """The title of the test bar."""
+        return "Testing"
+
+    @property
+    def predict_description(self) -> str:
+        """The title of the prediction bar."""
+        return "Predicting"
+
+    # Lengths, which are infinite where they are not known
+
+    @property
+    def total_train_batches(self) -> float:
+        """The batches of this epoch. With only `max_steps` as the limit, those up to there."""
+        trainer, progress = self.trainer, self.trainer.fit_loop.progress
+        if (
+            trainer.max_epochs in (-1, None)
+            and trainer.max_steps > 0
+            and trainer.lightning_module.automatic_optimization
+        ):
+            left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches - progress.window_batches
+            return min(trainer.num_training_batches, progress.batches + left)
+        return trainer.num_training_batches
+
+    @property
+    def total_val_batches(self) -> float:
+        """The batches of all validation loaders, or 0 in an epoch without validation."""
+        return sum(self.trainer.num_val_batches) if self.trainer.fit_loop.validation.is_on_this_epoch else 0
+
+    @property
+    def total_val_batches_current_dataloader(self) -> float:
+        """The batches of the validation loader that is running."""
+        trainer = self.trainer
+        return self._of_loader(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
+
+    @property
+    def total_test_batches_current_dataloader(self) -> float:
+        """The batches of the test loader that is running."""
+        return self._of_loader(self.trainer.num_test_batches)
+
+    @property
+    def total_predict_batches_current_dataloader(self) -> float:
+        """The batches of the prediction loader that is running."""
+        return self._of_loader(self.trainer.num_predict_batches)
+
+    def _of_loader(self, lengths: list[Any]) -> float:
+        index = self._current_eval_dataloader_idx or 0
+        return lengths[index] if index < len(lengths) else math.inf
+
+    def has_dataloader_changed(self, dataloader_idx: int) -> bool:
+        """Note which loader is running, and tell whether it is another than at the last call."""
+        before, self._current_eval_dataloader_idx = self._current_eval_dataloader_idx, dataloader_idx
+        return before != dataloader_idx
+
+    def reset_dataloader_idx_tracker(self) -> None:
+        """Forget which loader was running."""
+        self._current_eval_dataloader_idx = None
