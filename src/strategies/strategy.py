@@ -45,6 +45,9 @@ class Strategy:
     allows_inference_mode = True
     """Whether evaluation may run under `torch.inference_mode` rather than `torch.no_grad`."""
 
+    restores_after_prepare = False
+    """Whether a checkpoint's weights are loaded after `prepare` rather than before it."""
+
     def __init__(
         self,
         accelerator: Accelerator | None = None,
@@ -314,6 +317,10 @@ class Strategy:
         return action()
 
     # State
+
+    def whole_state(self) -> AbstractContextManager[Any]:
+        """The context in which rank zero gets whole state dicts, even if checkpoints are sharded."""
+        return nullcontext()
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         """The whole module's state, with no wrapper prefixes. Every process calls it; rank zero's result is saved."""
