@@ -1,0 +1,50 @@
+"""Fulmen: a small, fast PyTorch trainer with PyTorch Lightning's API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .version import __version__
+
+if TYPE_CHECKING:
+    from .plugins.random_state import seed_everything
+    from .trainer.callbacks.callback import Callback
+    from .trainer.datamodule import LightningDataModule
+    from .trainer.module import LightningModule
+    from .trainer.trainer import Trainer
+
+__all__ = ["Callback", "LightningDataModule", "LightningModule", "Trainer", "__version__", "seed_everything"]
+
+_HOMES = {
+    "Callback": ".trainer.callbacks.callback",
+    "LightningDataModule": ".trainer.datamodule",
+    "LightningModule": ".trainer.module",
+    "Trainer": ".trainer.trainer",
+    "seed_everything": ".plugins.random_state",
+}
+_MODULES = (
+    "accelerators",
+    "callbacks",
+    "cli",
+    "compat",
+    "errors",
+    "loggers",
+    "plugins",
+    "profilers",
+    "strategies",
+    "tuner",
+    "utilities",
+)
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `fulmen --help` answers without importing torch.
+    if name in _MODULES:
+        return importlib.import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

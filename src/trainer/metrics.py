@@ -246,6 +246,11 @@ class Metrics:
             series.label("epoch"): value for series, value in chosen if not loaders or series.dataloader_idx in loaders
         }
 
+    def has_on_any_rank(self, name: str) -> bool:
+        """Whether a metric has been logged. All ranks have to call this."""
+        self.publish()
+        return self.trainer.strategy.reduce_boolean_decision(name in self.for_callbacks, all=False)
+
     def monitored(self, name: str, user: str, strict: bool = True) -> Tensor | None:
         """A metric to decide on, the same on every rank. All ranks have to call this."""
         self.publish()
@@ -287,6 +292,12 @@ class Metrics:
             if self._metric_of(series) is not None:
                 series.metric.reset()
         self._series, self._epoch_values, self._is_epoch_over = {}, {}, False
+
+    def reset(self) -> None:
+        """Begin a run with nothing logged."""
+        self._series, self._epoch_values, self._is_epoch_over, self._set_aside = {}, {}, False, None
+        self.batch = self.dataloader_idx = None
+        self.clear()
 
     def clear(self) -> None:
         """Forget what was published."""

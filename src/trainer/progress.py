@@ -41,6 +41,11 @@ class Progress:
     evaluation_steps: dict[str, int] = field(default_factory=dict)
     """For each stage and loader, the batches so far. These are the steps of values that evaluation logs per step."""
 
+    def forget_unfinished_work(self) -> None:
+        """Before another `fit`: an epoch that an exception broke off begins anew."""
+        self.due, self.notified, self.in_epoch = [], [], False
+        self.empty_window()
+
     def empty_window(self) -> None:
         """Begin a new accumulation window."""
         self.window_batches, self.window_absent, self.window_weight, self.window_divisor = 0, 0, 0.0, None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...errors import CheckpointError
 from ...messages import rank_zero_warn
 from ...version import LIGHTNING_API_VERSION, __version__
-from ..callbacks.callback import Callback
+from ..callbacks.callback import Callback, Checkpoint
 from .format import FORMAT_VERSION, OWN_KEY, STAMP_PREFIX, mismatch
 from .lightning_format import to_loops
 
@@ -101,10 +101,13 @@ def restore_module(trainer: Trainer, checkpoint: dict[str, Any], path: str) -> N
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
 
 
-def restore_callbacks(trainer: Trainer, checkpoint: dict[str, Any], path: str) -> None:
-    """Load the callbacks' states."""
+def restore_callbacks(trainer: Trainer, checkpoint: dict[str, Any], path: str, resumes: bool) -> None:
+    """Load the callbacks' states. Unless the run `resumes`, those that save keep what they know of later files."""
     states = checkpoint.get("callbacks") or {}
-    if absent := sorted(map(str, states.keys() - dict(_keyed_callbacks(trainer)).keys())):
+    present = dict(_keyed_callbacks(trainer))
+    if not resumes:
+        states = {key: state for key, state in states.items() if not isinstance(present.get(key), Checkpoint)}
+    elif absent := sorted(map(str, states.keys() - present.keys())):
         rank_zero_warn(
             f"{path} holds the state of callbacks that this Trainer lacks: {absent}. Add them to go on as before."
         )

@@ -14,6 +14,7 @@ from ...errors import CheckpointError, DamagedCheckpointError, MisconfigurationE
 from ...messages import rank_zero_info, rank_zero_warn
 from ...plugins import storage
 from ...plugins.storage import Path
+from ..callbacks.checkpoint_names import default_folder
 from ..callbacks.model_checkpoint import ModelCheckpoint
 from ..states import TrainerFn
 from .format import OWN_KEY, STAMP_PREFIX
@@ -70,7 +71,7 @@ def _folders(trainer: Trainer) -> list[str]:
 
 def _default_saver(trainer: Trainer) -> ModelCheckpoint:
     saver = ModelCheckpoint()
-    saver.dirpath = saver.default_dirpath(trainer)
+    saver._default_dirpath = default_folder(trainer)
     return saver
 
 

@@ -29,6 +29,7 @@ class ResumePoint:
 
     Attributes:
         frozen: The point at which training stopped. Later checkpoints hold it, whatever has run since.
+        is_newest: Whether the run resumed from a checkpoint that `"last"` found.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -36,7 +37,7 @@ class ResumePoint:
         self.frozen: dict[str, Any] | None = None
         self._pending: dict[str, Any] | None = None
         self._before_validation: dict[str, Any] = {}
-        self._is_newest = False
+        self.is_newest = False
 
     # Saving
 
@@ -103,11 +104,11 @@ class ResumePoint:
 
     def clear(self) -> None:
         """Forget the last run's point."""
-        self.frozen = self._pending = None
+        self.frozen, self._pending, self.is_newest = None, None, False
 
     def expect(self, checkpoint: dict[str, Any], is_newest: bool) -> None:
         """Note the point that `take_up` will go to. `is_newest` says that no later checkpoint of that run exists."""
-        self._is_newest = is_newest
+        self.is_newest = is_newest
         self._pending = checkpoint.get(OWN_KEY, {}).get("resume")
         if self._pending is None or "loops" not in checkpoint:  # users drop that entry to start the counters over
             progress = progress_from(checkpoint)
@@ -133,7 +134,7 @@ class ResumePoint:
         strategy, module, ranks = trainer.strategy, trainer.lightning_module, point["ranks"]
         if trainer.is_global_zero:
             for logger, bookmark in zip(trainer.loggers, point["logs"], strict=False):
-                logger.rewind(bookmark, also_elsewhere=self._is_newest)
+                logger.rewind(bookmark, also_elsewhere=self.is_newest)
         if progress.in_epoch:
             self._repeat_epoch_start()
         changes = restore_positions(trainer, point)

@@ -77,6 +77,11 @@ class FitLoop:
         is_past_last_epoch = self.max_epochs is not None and 0 <= self.max_epochs <= self.progress.epoch
         return is_past_last_epoch or self._has_reached_max_steps or self._should_stop
 
+    @property
+    def awaits_first_validation(self) -> bool:
+        """Whether validation is on but has not run yet, so that its metrics cannot be missed."""
+        return self.trainer.enable_validation and self.progress.validated_after < 0 and not self.trainer.validating
+
     # The loop
 
     def setup(self) -> None:

@@ -61,6 +61,12 @@ class ValidationTiming:
         interval = self._trainer.val_check_interval
         return isinstance(interval, float) and interval == 1
 
+    @property
+    def keeps_epoch_rhythm(self) -> bool:
+        """Whether each epoch ends with all the metrics that it will have: there is one validation in each, or none."""
+        trainer = self._trainer
+        return not trainer.enable_validation or (self.follows_each_epoch and trainer.check_val_every_n_epoch == 1)
+
     def is_due(self) -> bool:
         """Whether validation follows the batch that has just ended."""
         if not self._is_enabled or not self.is_on_this_epoch:

@@ -1,0 +1,49 @@
+"""Where checkpoints go by default, and what their files are called."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ...errors import MisconfigurationException
+from ...plugins import storage
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+def default_folder(trainer: Trainer) -> str:
+    """`checkpoints` in the first logger's folder for this run, or else in `default_root_dir`."""
+    if not trainer.loggers:
+        return storage.absolute(os.path.join(trainer.default_root_dir, "checkpoints"))
+    logger = trainer.loggers[0]
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
+    return storage.absolute(os.path.join(root, str(logger.name or ""), version, "checkpoints"))
+
+
+def fill_in(template: str, metrics: Mapping[str, Any], equals: str | None) -> str:
+    """Replace each `{name:format}` by the metric's value, or 0, after `name` and `equals` if that is given."""
+
+    def value_of(field: re.Match[str]) -> str:
+        name, style = field[1], field[2] or ""
+        try:
+            return ("" if equals is None else name + equals) + format(metrics.get(name, 0), style)
+        except ValueError as error:
+            raise MisconfigurationException(
+                f"ModelCheckpoint: {field[0]} in filename={template!r} cannot show {metrics.get(name, 0)}: {error}. "
+                f"Use a format such as {{{name}:.3f}}."
+            ) from error
+
+    return re.sub(r"\{([^{}:]+)(?::([^{}]*))?\}", value_of, template)
+
+
+def link(path: str, target: str) -> None:
+    """Make `path` a relative link to `target`, in one step."""
+    partial = storage.partial_path(path)
+    os.symlink(os.path.relpath(target, os.path.dirname(path)), partial)
+    if os.path.isdir(path) and not os.path.islink(path):
+        storage.remove(path)
+    os.replace(partial, path)

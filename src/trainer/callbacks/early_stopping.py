@@ -1,0 +1,151 @@
+"""Ending training when a metric has stopped improving."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ...errors import MisconfigurationException
+from ...messages import log, unknown_choice
+from ..states import TrainerFn
+from .callback import Callback
+
+if TYPE_CHECKING:
+    from ..module import LightningModule
+    from ..trainer import Trainer
+
+
+class EarlyStoppingReason(Enum):
+    """Why `EarlyStopping` ended the run."""
+
+    NOT_STOPPED = 0
+    STOPPING_THRESHOLD = 1
+    DIVERGENCE_THRESHOLD = 2
+    PATIENCE_EXHAUSTED = 3
+    NON_FINITE_METRIC = 4
+
+
+class EarlyStopping(Callback):
+    """Stops training when a logged metric has not improved for `patience` checks.
+
+    Args:
+        monitor: The metric's name.
+        min_delta: The least change that counts as an improvement.
+        patience: The number of checks without improvement after which training stops.
+        verbose: Whether to report each improvement, and the stop.
+        mode: `"min"` or `"max"`: which way is better.
+        strict: Whether a metric that was never logged is an error rather than a warning.
+        check_finite: Whether NaN or infinity stops training.
+        stopping_threshold: Stop as soon as the metric is better than this.
+        divergence_threshold: Stop as soon as the metric is worse than this.
+        check_on_train_epoch_end: Whether to check after each epoch rather than after each validation. By default
+            it does, unless validation has another rhythm.
+        log_rank_zero_only: Whether only rank zero reports.
+    """
+
+    def __init__(
+        self,
+        monitor: str,
+        min_delta: float = 0.0,
+        patience: int = 3,
+        verbose: bool = False,
+        mode: str = "min",
+        strict: bool = True,
+        check_finite: bool = True,
+        stopping_threshold: float | None = None,
+        divergence_threshold: float | None = None,
+        check_on_train_epoch_end: bool | None = None,
+        log_rank_zero_only: bool = False,
+    ) -> None:
+        if mode not in ("min", "max"):
+            raise unknown_choice("EarlyStopping: mode", mode, ("min", "max"))
+        if not patience >= 0:
+            raise MisconfigurationException(f"EarlyStopping: patience={patience!r} is not valid. Give 0 or more.")
+        self.monitor, self.patience, self.mode, self.strict = monitor, patience, mode, strict
+        self.min_delta = min_delta if mode == "max" else -min_delta
+        self.verbose, self.log_rank_zero_only = verbose, log_rank_zero_only
+        self.check_finite = check_finite
+        self.stopping_threshold, self.divergence_threshold = stopping_threshold, divergence_threshold
+        self._check_on_train_epoch_end = check_on_train_epoch_end
+        self.wait_count = self.stopped_epoch = 0
+        self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
+        self.stopping_reason_message: str | None = None
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(monitor=self.monitor, mode=self.mode)
+
+    @property
+    def monitor_op(self) -> Any:
+        """Tells whether its first argument is better than its second."""
+        return torch.lt if self.mode == "min" else torch.gt
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("wait_count", "stopped_epoch", "best_score", "patience", "stopping_reason_message")
+        return {name: getattr(self, name) for name in names} | {"stopping_reason": self.stopping_reason.value}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # The patience stays as given, so that raising it lets a stopped run go on.
+        self.wait_count, self.stopped_epoch = state_dict["wait_count"], state_dict["stopped_epoch"]
+        self.best_score = state_dict["best_score"]
+        self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
+        self.stopping_reason_message = state_dict.get("stopping_reason_message")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED and self.wait_count < self.patience:
+            self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
+        if trainer.ckpt_path is not None and self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED:
+            trainer.should_stop = True
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._checks_each_epoch(trainer) and not self._should_skip_check(trainer):
+            self._run_early_stopping_check(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._checks_each_epoch(trainer) and not self._should_skip_check(trainer):
+            self._run_early_stopping_check(trainer)
+
+    def _checks_each_epoch(self, trainer: Trainer) -> bool:
+        chosen = self._check_on_train_epoch_end
+        return trainer.fit_loop.validation.keeps_epoch_rhythm if chosen is None else chosen
+
+    def _should_skip_check(self, trainer: Trainer) -> bool:
+        return trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking or bool(trainer.fast_dev_run)
+
+    def _run_early_stopping_check(self, trainer: Trainer) -> None:
+        if trainer.fit_loop.awaits_first_validation and not trainer._metrics.has_on_any_rank(self.monitor):
+            return
+        current = trainer._metrics.monitored(self.monitor, type(self).__name__, self.strict)
+        if current is None:
+            return
+        stops, message = self._evaluate_stopping_criteria(current)
+        if stops:
+            trainer.should_stop = True
+            self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
+        if message and self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):
+            log.info(f"[rank {trainer.global_rank}] {message}" if trainer.world_size > 1 else message)
+
+    def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:
+        """Whether to stop at this value, and what to tell the user."""
+        if self.check_finite and not torch.isfinite(current):
+            reason, why = EarlyStoppingReason.NON_FINITE_METRIC, "is not finite"
+        elif self.stopping_threshold is not None and self.monitor_op(current, self.stopping_threshold):
+            reason, why = EarlyStoppingReason.STOPPING_THRESHOLD, f"is better than {self.stopping_threshold}"
+        elif self.divergence_threshold is not None and self.monitor_op(-current, -self.divergence_threshold):
+            reason, why = EarlyStoppingReason.DIVERGENCE_THRESHOLD, f"is worse than {self.divergence_threshold}"
+        elif self.monitor_op(current - self.min_delta, self.best_score.to(current.device)):
+            self.best_score, self.wait_count = current, 0
+            return False, f"{self.monitor} has a new best value, {current:.4g}."
+        else:
+            self.wait_count += 1
+            if self.wait_count < self.patience:
+                return False, None
+            reason = EarlyStoppingReason.PATIENCE_EXHAUSTED
+            why = f"has not beaten {self.best_score:.4g} in {self.wait_count} checks"
+        self.stopping_reason = reason
+        return True, f"Stopping early: {self.monitor}, now {current:.4g}, {why}."

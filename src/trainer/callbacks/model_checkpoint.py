@@ -1,0 +1,396 @@
+"""Saving checkpoints during training, and keeping the best."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ...errors import MisconfigurationException, MissingMetricError
+from ...messages import rank_zero_info, rank_zero_warn, unknown_choice
+from ...plugins import storage
+from ...plugins.storage import Path
+from ..states import TrainerFn
+from .callback import Checkpoint
+from .checkpoint_names import default_folder, fill_in, link
+
+if TYPE_CHECKING:
+    from ..module import LightningModule
+    from ..trainer import Trainer
+
+_SCORES = ("best_model_score", "best_model_path", "current_score", "best_k_models", "kth_best_model_path", "kth_value")
+
+
+class ModelCheckpoint(Checkpoint):
+    """Saves checkpoints, and keeps the newest or those with the best value of a metric.
+
+    A file is pruned only after its successor is whole, and only if this run wrote it into this folder.
+
+    Args:
+        dirpath: The folder or fsspec URL. The default is `checkpoints` in the first logger's folder.
+        filename: A template such as `"{epoch}-{val_loss:.2f}"`. The default is `"{epoch}-{step}"`.
+        monitor: The metric to rank checkpoints by. Without one, the newest is the best.
+        verbose: Whether to report each decision.
+        save_last: Whether `last.ckpt` follows the run too. With `"link"` it is a link where that is possible.
+        save_top_k: How many checkpoints to keep: 0 for none, -1 for all.
+        save_on_exception: Whether to save when an exception ends the run.
+        save_weights_only: Whether to leave out all that resuming needs.
+        mode: `"min"` or `"max"`: which way `monitor` is better.
+        auto_insert_metric_name: Whether `{epoch}` becomes `epoch=3` rather than `3`.
+        every_n_train_steps: Save after this many optimizer steps.
+        train_time_interval: Save after this much time.
+        every_n_epochs: Save after this many epochs. It is 1 unless one of the other two is given.
+        save_on_train_epoch_end: Whether an epoch's save comes at its end rather than after each validation. By
+            default it does, unless validation has another rhythm.
+        enable_version_counter: Whether a name that is taken gets `-v1`, rather than being overwritten.
+    """
+
+    CHECKPOINT_JOIN_CHAR = "-"
+    CHECKPOINT_EQUALS_CHAR = "="
+    CHECKPOINT_NAME_LAST = "last"
+    FILE_EXTENSION = ".ckpt"
+    STARTING_VERSION = 1
+
+    def __init__(
+        self,
+        dirpath: Path | None = None,
+        filename: str | None = None,
+        monitor: str | None = None,
+        verbose: bool = False,
+        save_last: bool | str | None = None,
+        save_top_k: int = 1,
+        save_on_exception: bool = False,
+        save_weights_only: bool = False,
+        mode: str = "min",
+        auto_insert_metric_name: bool = True,
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | None = None,
+        every_n_epochs: int | None = None,
+        save_on_train_epoch_end: bool | None = None,
+        enable_version_counter: bool = True,
+    ) -> None:
+        self._dirpath = None if dirpath is None else storage.absolute(dirpath)
+        self._default_dirpath: str | None = None
+        self.filename, self.auto_insert_metric_name = filename, auto_insert_metric_name
+        self.monitor, self.mode, self.verbose = monitor, mode, verbose
+        self.save_last, self.save_top_k = save_last, save_top_k
+        self.save_on_exception, self.save_weights_only = save_on_exception, save_weights_only
+        has_trigger = (every_n_train_steps, train_time_interval, every_n_epochs) != (None, None, None)
+        self._every_n_train_steps, self._train_time_interval = every_n_train_steps or 0, train_time_interval
+        self._every_n_epochs = (every_n_epochs or 0) if has_trigger else 1
+        self._save_on_train_epoch_end, self._enable_version_counter = save_on_train_epoch_end, enable_version_counter
+        self._check_settings()
+
+        self.best_k_models: dict[str, Tensor] = {}
+        self.best_model_path = self.kth_best_model_path = self.last_model_path = ""
+        self.best_model_score: Tensor | None = None
+        self.current_score: Tensor | None = None
+        self.kth_value = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self._last_global_step_saved = 0
+        self._waits_for_validation = False
+        self._outdated: list[str] = []
+        self._steps_written: dict[str, int] = {}
+        self._last_time_checked = 0.0
+
+    def _check_settings(self) -> None:
+        if self.mode not in ("min", "max"):
+            raise unknown_choice("ModelCheckpoint: mode", self.mode, ("min", "max"))
+        if self.save_last not in (None, True, False, "link"):
+            raise unknown_choice("ModelCheckpoint: save_last", self.save_last, (True, False, "link"))
+        steps, epochs, interval = self._every_n_train_steps, self._every_n_epochs, self._train_time_interval
+        counts = {"save_top_k": (self.save_top_k, -1), "every_n_train_steps": (steps, 0), "every_n_epochs": (epochs, 0)}
+        for name, (value, least) in counts.items():
+            if not isinstance(value, int | float) or value % 1 or value < least:
+                raise MisconfigurationException(
+                    f"ModelCheckpoint: {name}={value!r} is not valid. Give a whole number from {least}."
+                )
+        if not isinstance(interval, timedelta | None):
+            raise MisconfigurationException(f"ModelCheckpoint: train_time_interval={interval!r} must be a timedelta.")
+        if bool(steps) + bool(epochs) + (interval is not None) > 1:
+            raise MisconfigurationException(
+                f"ModelCheckpoint got every_n_train_steps={steps}, every_n_epochs={epochs} and train_time_interval="
+                f"{interval}, but follows only one. Use one ModelCheckpoint for each."
+            )
+        if self.monitor is None and self.save_top_k > 1:
+            raise MisconfigurationException(
+                f"ModelCheckpoint(save_top_k={self.save_top_k}) needs a metric to rank by. Pass monitor='val_loss', "
+                "or monitor='step' and mode='max' to keep the newest."
+            )
+
+    # Settings and state
+
+    @property
+    def dirpath(self) -> str | None:
+        """The folder that checkpoints go to. A default one is known from the start of a run."""
+        return self._dirpath or self._default_dirpath
+
+    @dirpath.setter
+    def dirpath(self, path: Path | None) -> None:
+        self._dirpath = None if path is None else storage.absolute(path)
+
+    @property
+    def has_own_dirpath(self) -> bool:
+        """Whether the user named the folder."""
+        return self._dirpath is not None
+
+    @property
+    def every_n_epochs(self) -> int:
+        """The epochs between two saves, or 0 if something else triggers them."""
+        return self._every_n_epochs
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(
+            monitor=self.monitor,
+            mode=self.mode,
+            every_n_train_steps=self._every_n_train_steps,
+            every_n_epochs=self._every_n_epochs,
+            train_time_interval=self._train_time_interval,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("monitor", "dirpath", "last_model_path", *_SCORES)} | {
+            "best_k_models": dict(self.best_k_models),
+            "last_saved_step": self._last_global_step_saved,
+            "waits_for_validation": self._waits_for_validation,
+            "outdated": list(self._outdated),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name in {"last_model_path", *_SCORES} & state_dict.keys():
+            setattr(self, name, state_dict[name])
+        self.best_k_models = dict(self.best_k_models)
+        self._last_global_step_saved = state_dict.get("last_saved_step", 0)
+        self._waits_for_validation = state_dict.get("waits_for_validation", False)
+        self._outdated = list(state_dict.get("outdated", ()))
+
+    def to_yaml(self, filepath: Path | None = None) -> None:
+        """Write the kept checkpoints and their scores, by default to `best_k_models.yaml` beside them."""
+        import yaml
+
+        with storage.atomic_write(filepath or os.path.join(self.dirpath or "", "best_k_models.yaml")) as file:
+            file.write(yaml.safe_dump({path: score.item() for path, score in self.best_k_models.items()}).encode())
+
+    # When to save
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.dirpath is None:
+            self._default_dirpath = trainer.strategy.on_rank_zero(partial(default_folder, trainer))
+        if self.save_last == "link" and not storage.is_local(self._folder):
+            raise MisconfigurationException(f"save_last='link' needs a local folder, not {self.dirpath}. Use True.")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last_time_checked, self._steps_written = time.monotonic(), {}
+        trainer.strategy.on_rank_zero(partial(storage.remove_abandoned_writes, self._folder))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._train_time_interval is not None:
+            elapsed = time.monotonic() - self._last_time_checked
+            is_due = trainer._agreement.is_time(elapsed >= self._train_time_interval.total_seconds())
+        elif self._every_n_train_steps:
+            is_due = trainer.global_step % self._every_n_train_steps == 0
+        else:
+            return
+        if not is_due or self._should_skip_saving_checkpoint(trainer):
+            return
+        self._last_time_checked = time.monotonic()
+        # The score from before that validation would be of older weights.
+        self._waits_for_validation = self.monitor is not None and trainer.fit_loop.validation.is_due()
+        if not self._waits_for_validation:
+            self._save(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_due = self._waits_for_validation or not self._should_save_on_train_epoch_end(trainer)
+        if is_due and not self._should_skip_saving_checkpoint(trainer):
+            was_waiting, self._waits_for_validation = self._waits_for_validation, False
+            self._save(trainer, ranks=was_waiting or self._is_saving_epoch(trainer))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._should_save_on_train_epoch_end(trainer) and not self._should_skip_saving_checkpoint(trainer):
+            self._save(trainer, ranks=self._is_saving_epoch(trainer))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.fast_dev_run:
+            if self._steps_written.get(self.last_model_path) != trainer.global_step:
+                self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+            self._prune(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        was_preempted = trainer._agreement.signal is not None
+        if not self.save_on_exception or was_preempted or self._should_skip_saving_checkpoint(trainer):
+            return
+        if not trainer.strategy.all_arrive(f"exception/{self.state_key}", seconds=2):
+            rank_zero_warn("Only some ranks raised the exception, so no checkpoint could be saved for it.")
+            return
+        candidates = self._monitor_candidates(trainer)
+        self._save_checkpoint(trainer, path := self._free_path(trainer, candidates))
+        self._save_last_checkpoint(trainer, candidates)
+        rank_zero_info(f"Saved {path} after {type(exception).__name__}.")
+
+    def save_interrupted(self, trainer: Trainer) -> str:
+        """Save a checkpoint that resumes at this very step, and return its path."""
+        if self.save_last and not self.save_weights_only:
+            path = self.last_model_path = self._last_path(trainer, self._monitor_candidates(trainer))
+        else:
+            path = os.path.join(self._folder, f"interrupted{self.FILE_EXTENSION}")
+            if not self.save_weights_only and path not in self._outdated:
+                self._outdated.append(path)  # from the next save on
+        trainer.save_checkpoint(path, weights_only=False)
+        return path
+
+    def _is_saving_epoch(self, trainer: Trainer) -> bool:
+        return bool(self._every_n_epochs) and (trainer.current_epoch + 1) % self._every_n_epochs == 0
+
+    def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
+        chosen = self._save_on_train_epoch_end
+        return trainer.fit_loop.validation.keeps_epoch_rhythm if chosen is None else chosen
+
+    def _should_skip_saving_checkpoint(self, trainer: Trainer) -> bool:
+        is_training = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
+        return not is_training or bool(trainer.fast_dev_run) or self._last_global_step_saved == trainer.global_step
+
+    # What to keep
+
+    def _save(self, trainer: Trainer, ranks: bool = True) -> None:
+        """Write `last.ckpt` and, if this moment `ranks` among the best, a file of its own. Then prune."""
+        candidates = self._monitor_candidates(trainer)
+        if self.save_last:
+            self.last_model_path = self._last_path(trainer, candidates)
+        try:
+            if ranks:
+                self._last_global_step_saved = trainer.global_step
+                self._save_topk_checkpoint(trainer, candidates)
+        except MissingMetricError:
+            self._save_last_checkpoint(trainer, candidates)
+            raise
+        self._save_last_checkpoint(trainer, candidates)
+        self._prune(trainer)
+
+    def _monitor_candidates(self, trainer: Trainer) -> dict[str, Tensor]:
+        counters = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        logged = dict(trainer.callback_metrics)
+        return logged | {name: torch.as_tensor(logged.get(name, count)).long() for name, count in counters.items()}
+
+    def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
+        if self.save_top_k == 0:
+            return
+        if self.monitor is None:
+            previous = self.best_model_path
+            self.best_model_path = self._free_path(trainer, monitor_candidates, replaces=previous)
+            self._outdated += [previous] if previous and self.save_top_k == 1 else []
+            self._save_checkpoint(trainer, self.best_model_path)
+            return
+        if self.monitor in ("epoch", "step"):
+            current: Tensor | None = monitor_candidates[self.monitor]
+        elif trainer.fit_loop.awaits_first_validation and not trainer._metrics.has_on_any_rank(self.monitor):
+            return
+        else:
+            current = trainer._metrics.monitored(self.monitor, type(self).__name__)
+        if current is not None and self.check_monitor_top_k(trainer, current):
+            self._update_best_and_save(current, trainer, monitor_candidates)
+        elif self.verbose:
+            rank_zero_info(f"Step {trainer.global_step}: {self.monitor} is not among the best {self.save_top_k}.")
+
+    def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
+        """Whether a checkpoint with this score would be kept."""
+        if current is None:
+            return False
+        has_room = self.save_top_k == -1 or len(self.best_k_models) < self.save_top_k
+        return has_room or self._badness(current) < self._badness(self.kth_value)
+
+    def _badness(self, score: Tensor) -> float:
+        return math.inf if score.isnan() else float(score if self.mode == "min" else -score)
+
+    def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
+        kept, dropped = self.best_k_models, None
+        if 0 < self.save_top_k <= len(kept):
+            self._outdated.append(dropped := self.kth_best_model_path)
+            del kept[dropped]
+        path = self._free_path(trainer, monitor_candidates, replaces=dropped)
+        worst_possible = torch.tensor(math.inf if self.mode == "min" else -math.inf)
+        kept[path] = self.current_score = worst_possible if current.isnan() else current
+        self.kth_best_model_path = max(kept, key=lambda each: self._badness(kept[each]))
+        self.best_model_path = min(kept, key=lambda each: self._badness(kept[each]))
+        self.kth_value, self.best_model_score = kept[self.kth_best_model_path], kept[self.best_model_path]
+        if self.verbose:
+            rank_zero_info(f"Step {trainer.global_step}: {self.monitor} is {current:.5g}, so {path} is saved.")
+        self._save_checkpoint(trainer, path)
+
+    def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
+        if not self.save_last:
+            return
+        path = self.last_model_path = self._last_path(trainer, monitor_candidates)
+        twins = [each for each, step in self._steps_written.items() if step == trainer.global_step and each != path]
+        if self.save_last != "link" or not twins:
+            self._save_checkpoint(trainer, path)
+            return
+        self._steps_written[path] = trainer.global_step
+        after_writes = trainer.strategy.checkpoint_io.after_writes
+        trainer.strategy.on_rank_zero(partial(after_writes, partial(link, path, twins[-1])))
+
+    def _prune(self, trainer: Trainer) -> None:
+        kept = {self.best_model_path, self.last_model_path, *self.best_k_models}
+        if trainer.ckpt_path is not None and not (trainer.fit_loop.resume_point.is_newest and self._steps_written):
+            kept.add(storage.absolute(trainer.ckpt_path))
+        outdated, self._outdated = self._outdated, []
+        for path in outdated:
+            if not self._steps_written and path in kept:
+                self._outdated.append(path)
+            elif path not in kept and path.startswith(os.path.join(self._folder, "")):
+                self._remove_checkpoint(trainer, path)
+
+    # Files
+
+    @property
+    def _folder(self) -> str:
+        return self.dirpath or ""
+
+    def format_checkpoint_name(
+        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
+    ) -> str:
+        """The path of a checkpoint with these metrics."""
+        template = filename or self.filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}"
+        name = fill_in(template, metrics, self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None)
+        parts = filter(None, (prefix, name, None if ver is None else f"v{ver}"))
+        return os.path.join(self._folder, self.CHECKPOINT_JOIN_CHAR.join(parts) + self.FILE_EXTENSION)
+
+    def file_exists(self, filepath: Path, trainer: Trainer) -> bool:
+        """Whether rank zero sees the file. Every rank has to call this."""
+        return trainer.strategy.on_rank_zero(partial(storage.exists, filepath))
+
+    def _free_path(
+        self, trainer: Trainer, metrics: Mapping[str, Any], filename: str | None = None, replaces: str | None = None
+    ) -> str:
+        def is_free(path: str) -> bool:
+            is_taken = path in self.best_k_models or path in self._steps_written or storage.exists(path)
+            return path == replaces or not self._enable_version_counter or not is_taken
+
+        versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
+        paths = (self.format_checkpoint_name(metrics, filename, version) for version in versions)
+        return trainer.strategy.on_rank_zero(lambda: next(filter(is_free, paths)))
+
+    def _last_path(self, trainer: Trainer, metrics: Mapping[str, Any]) -> str:
+        path = self._free_path(trainer, metrics, self.CHECKPOINT_NAME_LAST, replaces=self.last_model_path)
+        if self.last_model_path not in ("", path):  # the name holds a metric
+            self._outdated.append(self.last_model_path)
+        return path
+
+    def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        trainer.save_checkpoint(filepath, self.save_weights_only)
+        self._steps_written[filepath] = trainer.global_step
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            trainer.strategy.checkpoint_io.after_writes(partial(logger.after_save_checkpoint, self))
+
+    def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        self._steps_written.pop(filepath, None)
+        trainer.strategy.remove_checkpoint(filepath)
