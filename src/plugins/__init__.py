@@ -2,6 +2,7 @@
 
 from .checkpoint_io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from .environments import ClusterEnvironment, LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
+from .fsdp_precision import FSDPPrecision, ShardedScaler
 from .precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision, register_precision
 
 __all__ = [
@@ -9,11 +10,13 @@ __all__ = [
     "CheckpointIO",
     "ClusterEnvironment",
     "DoublePrecision",
+    "FSDPPrecision",
     "HalfPrecision",
     "LightningEnvironment",
     "MixedPrecision",
     "Precision",
     "SLURMEnvironment",
+    "ShardedScaler",
     "TorchCheckpointIO",
     "TorchElasticEnvironment",
     "register_precision",

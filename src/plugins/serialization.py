@@ -17,7 +17,8 @@ import numpy as np
 import torch
 
 from ..errors import CheckpointError, DamagedCheckpointError
-from .storage import Path, get_filesystem
+from . import sharded_checkpoint
+from .storage import SHARDED_META, Path, get_filesystem
 
 _ZIP_START, _PICKLE_START = b"PK\x03\x04", b"\x80"
 _CHUNK_BYTES = 1 << 22
@@ -30,7 +31,7 @@ _HARMLESS_TYPES = (
 
 
 def load(path: Path, map_location: Any = None, weights_only: bool | None = None) -> Any:
-    """Read what `torch.save` wrote. Pickled code runs only with `weights_only=False`."""
+    """Read what `torch.save` wrote, or a sharded checkpoint. Pickled code runs only with `weights_only=False`."""
     name = os.fspath(path)
     if name.startswith(("http://", "https://")):
         return torch.hub.load_state_dict_from_url(
@@ -38,10 +39,19 @@ def load(path: Path, map_location: Any = None, weights_only: bool | None = None)
         )
     filesystem = get_filesystem(name)
     filesystem.invalidate_cache()
+    if filesystem.isdir(name):
+        return _load_folder(name.rstrip("/"), map_location, weights_only)
     if not filesystem.isfile(name):
         raise FileNotFoundError(f"There is no checkpoint file at {name}.")
     with filesystem.open(name, "rb") as file:
         return load_stream(file, name, map_location, weights_only)
+
+
+def _load_folder(folder: str, map_location: Any, weights_only: bool | None) -> Any:
+    meta = f"{folder}/{SHARDED_META}"
+    if not get_filesystem(meta).isfile(meta):
+        raise DamagedCheckpointError(f"{folder} is incomplete, or not a checkpoint: the folder has no {SHARDED_META}.")
+    return sharded_checkpoint.assemble(load(meta, map_location, weights_only), folder, _verify, map_location)
 
 
 def load_stream(file: IO[bytes], name: str, map_location: Any = None, weights_only: bool | None = None) -> Any:

@@ -97,6 +97,7 @@ def atomic_write(path: Path, **storage_options: Any) -> Iterator[IO[bytes]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            _remove_if_sharded(filesystem, path)
             os.replace(partial, path)
             sync_folder(os.path.dirname(path))
         else:
@@ -104,11 +105,18 @@ def atomic_write(path: Path, **storage_options: Any) -> Iterator[IO[bytes]]:
                 filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
             with filesystem.open(partial, "wb") as file:
                 yield file
+            _remove_if_sharded(filesystem, path)
             filesystem.mv(partial, path)
     except BaseException:
         with suppress(Exception):
             filesystem.rm(partial)
         raise
+
+
+def _remove_if_sharded(filesystem: Any, path: str) -> None:
+    """A rename cannot put a file in the place of a sharded checkpoint's folder."""
+    if not os.path.islink(path) and filesystem.isfile(posixpath.join(path, SHARDED_META)):
+        filesystem.rm(path, recursive=True)
 
 
 def sync_folder(folder: str) -> None:

@@ -2,7 +2,10 @@
 
 from ..plugins.registry import Registry
 from .ddp import DDPStrategy
+from .dp import DataParallelStrategy
+from .fsdp import FSDPStrategy
 from .single_device import SingleDeviceStrategy
+from .zero import DDPShardedStrategy
 
 
 class _StrategyRegistry(Registry):
@@ -13,5 +16,5 @@ class _StrategyRegistry(Registry):
 
 StrategyRegistry = _StrategyRegistry("strategy", "fulmen.strategies", "register_strategies")
 
-for _strategy in (SingleDeviceStrategy, DDPStrategy):
+for _strategy in (SingleDeviceStrategy, DataParallelStrategy, DDPStrategy, DDPShardedStrategy, FSDPStrategy):
     _strategy.register_strategies(StrategyRegistry)

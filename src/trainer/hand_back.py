@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..plugins.random_state import RandomState
+from ..strategies.meta_init import allocate
 from ..strategies.state_dicts import clean_state_dict, load_clean_state_dict
 from .checkpoints import contents
 from .optimizers import build_optimizers
@@ -113,9 +114,7 @@ def _load_weights(trainer: Trainer, weights: dict[str, Any]) -> None:
         module.setup(stage=str(trainer.state.fn))
     if lacks_layers():
         module.configure_model()
-    for layer in module.modules():
-        if any(tensor.is_meta for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False))):
-            layer.to_empty(device="cpu", recurse=False)
+    allocate(module)
     trainer.precision_plugin.convert_module(module)
     load_clean_state_dict(module, weights, module.strict_loading)
 

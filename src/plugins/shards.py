@@ -1,0 +1,66 @@
+"""Tensors of which each rank holds a part: torch's `DTensor`, which is slow to import and so imported on demand."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Region = tuple[slice, ...]
+
+
+def is_sharded(value: object) -> bool:
+    """Whether `value` is a `DTensor`."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_part(tensor: Any) -> Tensor:
+    """What this rank holds of a tensor, sharing its memory."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def local_region(tensor: Any) -> Region:
+    """Where this rank's part lies in a sharded tensor."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def as_part_of(like: Any, part: Tensor) -> Tensor:
+    """A tensor that is laid out as `like`, of which this rank holds `part`."""
+    if not is_sharded(like):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    spread = DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return spread.to(part.device)  # offloaded parts stay on the host
+
+
+def shard_like(like: Any, whole: Tensor, device: torch.device | None = None) -> Tensor:
+    """Cut a copy of this rank's part out of `whole`, to be laid out as `like`. It involves no other rank."""
+    region = local_region(like)
+    part = whole.read(region) if hasattr(whole, "read") else whole.detach()[region]  # it may still be in storage
+    return as_part_of(like, part.to(device or like.device, copy=True, memory_format=torch.contiguous_format))
+
+
+def gather_whole(tensor: Any) -> Tensor:
+    """The whole of a sharded tensor. Every rank of its mesh has to call this."""
+    whole: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return whole.clone() if whole.untyped_storage().nbytes() > whole.nbytes else whole  # without the padding
+
+
+def count_parts(tensor: Any) -> int:
+    """Into how many different parts a tensor is cut."""
+    parts = 1
+    for dimension, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
+        parts *= 1 if placement.is_replicate() else tensor.device_mesh.size(dimension)
+    return parts
+
+
+def broadcast_part(tensor: Tensor, device: torch.device, group: Any = None) -> None:
+    """Overwrite what this rank holds of a tensor with what the first rank of `group` holds."""
+    part = local_part(tensor).data
+    received = part.to(device).contiguous()
+    dist.broadcast(received, group=group, group_src=0)
+    part.copy_(received)

@@ -1,0 +1,224 @@
+"""Fully sharded data parallelism on torch's `fully_shard` (FSDP2)."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from ..errors import MisconfigurationException
+from ..messages import rank_zero_warn, unknown_choice
+from ..plugins.accelerators import Accelerator
+from ..plugins.checkpoint_io import CheckpointIO
+from ..plugins.environments import ClusterEnvironment
+from ..plugins.fsdp_precision import DTYPES, FSDPPrecision
+from ..plugins.precision import Precision, cast_floats
+from ..plugins.registry import Registry
+from ..plugins.shards import is_sharded
+from . import fsdp_options
+from .fsdp_model import ShardedModel
+from .fsdp_options import Dtypes, ShardingOptions
+from .fsdp_units import check_policy
+from .mesh import MeshStrategy
+from .parallel import DEFAULT_TIMEOUT
+
+
+class FSDPStrategy(MeshStrategy):
+    """Parameters, gradients and optimizer state are sharded over the ranks; a unit is gathered only while it runs.
+
+    A module that came whole is whole again after the run. One that was built on the meta device stays sharded.
+
+    Args:
+        cpu_offload: Whether shards and optimizer state stay on the host. FSDP1's `CPUOffload` works too.
+        mixed_precision: A `MixedPrecision` or `MixedPrecisionPolicy` of torch, in place of the precision's dtypes.
+        auto_wrap_policy: Chooses the units: a set of classes, a least number of parameters, a function of a module,
+            or a policy of FSDP1. The default is the repeated blocks in `ModuleList`s and `Sequential`s.
+        activation_checkpointing: A class or a list of classes; an older form of the next argument.
+        activation_checkpointing_policy: Chooses, in the same ways, the submodules that run again in the backward
+            pass rather than keep their activations.
+        sharding_strategy: `"FULL_SHARD"`; `"SHARD_GRAD_OP"`, which keeps units gathered from forward to backward;
+            `"NO_SHARD"`; or `"HYBRID_SHARD"`, which shards within a node and replicates across nodes.
+        state_dict_type: `"full"` saves one file. `"sharded"` saves a folder with a shard from each rank.
+        device_mesh: A `DeviceMesh` or its shape; `(replicas, shards)` under `"HYBRID_SHARD"`.
+        kwargs: FSDP1's `ignored_modules`, `ignored_states`, `process_group`, `device_id`, `forward_prefetch`,
+            `sync_module_states` (here true by default) and `param_init_fn`.
+    """
+
+    strategy_name = "fsdp"
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = DEFAULT_TIMEOUT,
+        cpu_offload: Any = None,
+        mixed_precision: Any = None,
+        auto_wrap_policy: Any = None,
+        activation_checkpointing: Any = None,
+        activation_checkpointing_policy: Any = None,
+        sharding_strategy: Any = "FULL_SHARD",
+        state_dict_type: str = "full",
+        device_mesh: Any = None,
+        start_method: str = "popen",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision_plugin,
+            process_group_backend,
+            timeout,
+            start_method,
+        )
+        self.kwargs = fsdp_options.read_keywords(kwargs, inspect.signature(FSDPStrategy).parameters)
+        if state_dict_type not in ("full", "sharded"):
+            raise unknown_choice("state_dict_type", state_dict_type, ("full", "sharded"))
+        if activation_checkpointing is not None and activation_checkpointing_policy is not None:
+            raise MisconfigurationException(
+                "Give activation_checkpointing_policy or activation_checkpointing, not both."
+            )
+        if device_mesh is not None and "process_group" in self.kwargs:
+            raise MisconfigurationException("Give device_mesh or process_group, not both.")
+        self.auto_wrap_policy = auto_wrap_policy
+        self.activation_checkpointing_policy = activation_checkpointing or activation_checkpointing_policy
+        check_policy("auto_wrap_policy", self.auto_wrap_policy)
+        check_policy("activation_checkpointing_policy", self.activation_checkpointing_policy)
+        self.sharding_strategy = fsdp_options.read_sharding_strategy(sharding_strategy)
+        self.cpu_offload, self._pins_memory = fsdp_options.read_offload(cpu_offload)
+        self.mixed_precision = mixed_precision
+        self._own_dtypes = None if mixed_precision is None else Dtypes.of(mixed_precision)
+        self.saves_shards = state_dict_type == "sharded"
+        self.device_mesh: Any = None
+        self._given_mesh = self.kwargs.get("process_group", device_mesh)
+        self._sharded: ShardedModel | None = None
+        self._outer_error: BaseException | None = None
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Registry) -> None:
+        what = "Parameters, gradients and optimizer state sharded over the ranks"
+        strategy_registry.register("fsdp", cls, what)
+        strategy_registry.register("fsdp_spawn", cls, "As fsdp; ranks are spawned for each call", start_method="spawn")
+        strategy_registry.register("fsdp_cpu_offload", cls, "As fsdp; the shards stay on the host", cpu_offload=True)
+
+    @property
+    def mixed_precision_config(self) -> Any:
+        """The `mixed_precision` argument, or else the precision plugin's."""
+        return self.mixed_precision or getattr(self.precision_plugin, "mixed_precision_config", None)
+
+    def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
+        super().configure(devices, num_nodes, environment)
+        fsdp_options.mesh_shape(self.sharding_strategy, self._given_mesh, len(devices) * num_nodes, num_nodes)
+        if (given := self.kwargs.get("device_id")) is not None:
+            device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+            if device.type != devices[0].type:
+                raise MisconfigurationException(
+                    f"device_id={given!r} is not a device of the accelerator, {devices[0].type!r}. Remove it."
+                )
+            if device.index is not None and device.type != "cpu":
+                if len(devices) > 1 and not environment.creates_processes_externally:
+                    raise MisconfigurationException(
+                        f"device_id={given!r} would put all ranks of this node on one device. Remove it, or start the "
+                        "ranks with torchrun and give each its own."
+                    )
+                self.parallel_devices = [device] * len(devices)
+
+    def precision_named(self, name: str) -> Precision:
+        return FSDPPrecision(name, device=self.root_device.type) if name in DTYPES else super().precision_named(name)
+
+    def check_precision(self, precision: Precision) -> None:
+        super().check_precision(precision)
+        if isinstance(precision, FSDPPrecision) and precision.device != self.root_device.type:
+            raise MisconfigurationException(
+                f"This FSDPPrecision is for {precision.device!r}. Pass it device={self.root_device.type!r}."
+            )
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.device_mesh is None:
+            shape = fsdp_options.mesh_shape(self.sharding_strategy, self._given_mesh, self.world_size, self.num_nodes)
+            self.device_mesh = fsdp_options.build_mesh(shape, self._given_mesh, self.root_device.type)
+
+    def prepare(self, module: nn.Module, training: bool = True) -> None:
+        options, self._outer_error = self._options(), sys.exc_info()[1]
+        self.connect(self.precision_plugin.convert_module(module))
+        self._sharded = ShardedModel.of(module)
+        if self._sharded is None:
+            if training and self.sync_batchnorm:
+                nn.SyncBatchNorm.convert_sync_batchnorm(module)
+            self._sharded = ShardedModel(module, options)
+        elif self._sharded.options != options:
+            rank_zero_warn("The module is still sharded from an earlier run, whose FSDP options and precision apply.")
+        self._sharded.place()
+        self.model = self._sharded.root
+        self.watch(dist.group.WORLD, None if self.model is module else self.model)
+
+    def _options(self) -> ShardingOptions:
+        dtypes = self._own_dtypes or Dtypes()
+        precision = self.precision_plugin
+        if not self._own_dtypes and isinstance(precision, FSDPPrecision) and precision.precision.endswith("-mixed"):
+            dtypes = replace(Dtypes.of(precision.mixed_precision_config), casts_batch=False)  # the plugin does
+        return ShardingOptions(
+            mesh=self.device_mesh,
+            device=self.root_device,
+            policy=self.auto_wrap_policy,
+            checkpointing_policy=self.activation_checkpointing_policy,
+            reshards_after_forward=self.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD"),
+            offloads=self.cpu_offload,
+            pins_memory=self._pins_memory,
+            dtypes=dtypes,
+            ignored=(*self.kwargs.get("ignored_modules", ()), *self.kwargs.get("ignored_states", ())),
+            prefetches=bool(self.kwargs.get("forward_prefetch")),
+            synchronises=bool(self.kwargs.get("sync_module_states", True)),
+            initialise=self.kwargs.get("param_init_fn"),
+        )
+
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
+        super().setup_optimizer(optimizer)
+        if self._sharded is None:
+            return
+        successors, present = self._sharded.successors, set(self.lightning_module.parameters())
+        for group in optimizer.param_groups:
+            for index, parameter in enumerate(group["params"]):
+                if parameter in successors and parameter not in optimizer.state:  # it was built before sharding
+                    group["params"][index] = successors[parameter]
+                elif parameter not in present and (
+                    parameter in successors or parameter.is_meta or is_sharded(parameter)
+                ):
+                    raise MisconfigurationException(
+                        "The optimizer holds parameters that sharding has since replaced, so it would train nothing. "
+                        "Build it inside configure_optimizers."
+                    )
+
+    def enter_wrapper(self, step: Callable[..., Any], *args: Any) -> Any:
+        return self.model(lambda: step(*args))
+
+    def run_step(self, method: str, *args: Any) -> Any:
+        dtypes = self._own_dtypes
+        return super().run_step(
+            method,
+            *(cast_floats(args, dtypes.parameters) if dtypes and dtypes.casts_batch and dtypes.parameters else args),
+        )
+
+    def teardown(self) -> None:
+        sharded, self._sharded = self._sharded, None
+        has_failed = sys.exc_info()[1] not in (None, self._outer_error)  # then other ranks may be gone
+        self._outer_error = None
+        self.release()
+        if sharded is not None and sharded.was_whole and not has_failed:
+            sharded.make_whole()
+        super().teardown()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "device_mesh": None}

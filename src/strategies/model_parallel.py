@@ -1,0 +1,128 @@
+"""Tensor parallelism and FSDP together, on a two-dimensional device mesh."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..errors import MisconfigurationException
+from ..plugins.environments import ClusterEnvironment
+from ..plugins.random_state import RandomState
+from ..plugins.shards import broadcast_part, is_sharded
+from .lockstep import is_spread_over
+from .mesh import MeshStrategy
+from .meta_init import Materialiser, children_first
+from .parallel import DEFAULT_TIMEOUT
+
+
+class ModelParallelStrategy(MeshStrategy):
+    """Gives `configure_model` a mesh, `self.device_mesh`, on which it applies `parallelize_module` and `fully_shard`.
+
+    The mesh's dimensions are `"data_parallel"` and `"tensor_parallel"`. Tensor-parallel peers read the same data.
+    Gradients that `fully_shard` does not average over the data-parallel ranks, the strategy does.
+
+    Args:
+        data_parallel_size: The number of parts of the data. `"auto"` is the number of nodes, or what is left.
+        tensor_parallel_size: The number of peers. `"auto"` is the devices of a node, or what is left.
+        save_distributed_checkpoint: Whether a checkpoint is a folder with a shard from each rank, or one file.
+    """
+
+    def __init__(
+        self,
+        data_parallel_size: int | str = "auto",
+        tensor_parallel_size: int | str = "auto",
+        save_distributed_checkpoint: bool = True,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = DEFAULT_TIMEOUT,
+        start_method: str = "popen",
+    ) -> None:
+        super().__init__(process_group_backend=process_group_backend, timeout=timeout, start_method=start_method)
+        for name, size in (("data_parallel_size", data_parallel_size), ("tensor_parallel_size", tensor_parallel_size)):
+            if size != "auto" and (type(size) is not int or size < 1):
+                raise MisconfigurationException(f"{name}={size!r} is not valid. Give a whole number from 1, or 'auto'.")
+        self._sizes: tuple[Any, Any] = (data_parallel_size, tensor_parallel_size)
+        self.saves_shards = save_distributed_checkpoint
+        self.device_mesh: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "device_mesh": None}
+
+    def _mesh_shape(self, world_size: int) -> tuple[int, int]:
+        parts, peers = self._sizes
+        if parts == "auto":
+            parts = self.num_nodes if peers == "auto" else max(world_size // peers, 1)
+        if peers == "auto":
+            peers = max(world_size // parts, 1)
+        if parts * peers != world_size:
+            raise MisconfigurationException(
+                f"data_parallel_size={parts} times tensor_parallel_size={peers} must be the number of ranks, "
+                f"{world_size}. Change one of them, or devices or num_nodes."
+            )
+        return parts, peers
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int] | None:
+        parts, peers = self._mesh_shape(self.world_size)
+        return {"num_replicas": parts, "rank": self.global_rank // peers}
+
+    @property
+    def data_ranks(self) -> list[int]:
+        return list(range(0, self.world_size, self._mesh_shape(self.world_size)[1]))
+
+    def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
+        super().configure(devices, num_nodes, environment)
+        self._mesh_shape(len(devices) * num_nodes)
+        if self.sync_batchnorm:
+            raise MisconfigurationException(
+                "ModelParallelStrategy takes no sync_batchnorm. Remove it, and convert the layers in configure_model."
+            )
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.device_mesh is None:
+            from torch.distributed.device_mesh import init_device_mesh
+
+            shape, names = self._mesh_shape(self.world_size), ("data_parallel", "tensor_parallel")
+            self.device_mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
+
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        if self.device_mesh is not None:
+            self._synchronise(self.lightning_module)  # `fully_shard` would keep a slice of each rank's own weights
+        with super().model_sharded_context():
+            yield
+
+    def prepare(self, module: nn.Module, training: bool = True) -> None:
+        self.connect(self.precision_plugin.convert_module(module))
+        if self.device_mesh["tensor_parallel"].size() > 1 and not any(map(is_sharded, module.parameters())):
+            raise MisconfigurationException(
+                "No parameter is sharded, so the tensor-parallel ranks would all do the same work. Define "
+                "configure_model, and call parallelize_module there with self.device_mesh['tensor_parallel']."
+            )
+        materialise = Materialiser(self.root_device)
+        for path, each in children_first(module):
+            materialise(path, each)
+        self.module_to_device(module)
+        self._synchronise(module)
+        # Peers compute the same activations, so they need the same dropout and augmentations.
+        states = self.all_gather_object(RandomState(device=self.root_device).state_dict())
+        leader = self.global_rank - self.device_mesh.get_local_rank("tensor_parallel")
+        RandomState.from_state_dict(states[leader]).restore(device=self.root_device)
+        self.watch(self.device_mesh.get_group("data_parallel"))
+
+    def _synchronise(self, module: nn.Module) -> None:
+        """Give all ranks that hold the same part of a tensor the same values."""
+        data_group = self.device_mesh.get_group("data_parallel")
+        tensor: Any
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.is_meta or nn.parameter.is_lazy(tensor):
+                continue
+            if not is_spread_over(tensor, data_group):
+                broadcast_part(tensor, self.root_device, data_group if is_sharded(tensor) else dist.group.WORLD)
+            for dimension, placement in enumerate(getattr(tensor, "placements", ())):
+                if placement.is_replicate():
+                    broadcast_part(tensor, self.root_device, tensor.device_mesh.get_group(dimension))

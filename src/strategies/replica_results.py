@@ -1,0 +1,167 @@
+"""Splitting a batch over replicas, and merging what they return and log into one step's worth."""
+
+import dataclasses
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ..errors import MisconfigurationException
+
+
+def is_metric(value: object) -> bool:
+    """Whether `value` is a torchmetrics `Metric`."""
+    return hasattr(value, "_forward_cache")
+
+
+def _items(value: Any) -> dict[Any, Any] | None:
+    """What a container holds, by key."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    return dict(enumerate(value)) if isinstance(value, list | tuple) else None
+
+
+def _rebuilt(like: Any, items: dict[Any, Any]) -> Any:
+    if isinstance(like, list | tuple):
+        return type(like)(*items.values()) if hasattr(like, "_fields") else type(like)(items.values())
+    new = copy(like)
+    for key, item in items.items():
+        (type(like).__setitem__ if hasattr(like, "keys") else object.__setattr__)(new, key, item)
+    return new
+
+
+def _mapped(value: Any, function: Callable[[Any], Any], size: int | None) -> Any:
+    """Apply `function` to all that has a row for each sample: arrays, and lists of `size` strings or numbers."""
+    if isinstance(value, PackedSequence):
+        raise MisconfigurationException("'dp' cannot split a PackedSequence. Pack the sequences inside the step.")
+    if isinstance(value, Tensor | np.ndarray):
+        return function(value) if value.ndim else value
+    items = _items(value)
+    if isinstance(value, list | tuple) and len(value) == size and all(np.isscalar(item) for item in value):
+        return function(value)
+    return _rebuilt(value, {key: _mapped(item, function, size) for key, item in items.items()}) if items else value
+
+
+def split_batch(batch: Any, replicas: int) -> tuple[list[Any], list[int]]:
+    """Cut a batch along its first dimension. Returns the parts, none of them empty, and their sizes."""
+    lengths: list[int] = []
+    _mapped(batch, lambda rows: lengths.append(len(rows)), None)
+    count = min([replicas, *lengths]) if lengths else 1
+    if count <= 1:
+        return [batch], [1]
+
+    def cut(rows: Any, index: int) -> Any:
+        return rows[-(-len(rows) * index // count) : -(-len(rows) * (index + 1) // count)]
+
+    parts = [_mapped(batch, lambda rows, i=index: cut(rows, i), lengths[0]) for index in range(count)]  # type: ignore[misc]
+    return parts, [len(cut(range(lengths[0]), index)) for index in range(count)]
+
+
+def _mean(values: Sequence[Any], weights: Sequence[Any]) -> Any:
+    total = sum(weights)
+    # The mean over a part without weight may be NaN.
+    counted = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
+    return sum(value * (weight / total) for value, weight in counted) if counted else values[0]
+
+
+def merge_outputs(outputs: list[Any], sizes: list[int]) -> Any:
+    """Join rows in order, average floats by `sizes`, and sum integer tensors. The rest is the first replica's."""
+    present = [(output, size) for output, size in zip(outputs, sizes, strict=True) if output is not None]
+    if not present:
+        return None
+    outputs, sizes = [output for output, _ in present], [size for _, size in present]
+    first = outputs[0]
+    if isinstance(first, Tensor | np.ndarray) and first.ndim:
+        return torch.cat(outputs) if isinstance(first, Tensor) else np.concatenate(outputs)
+    if isinstance(first, Tensor) and not (first.is_floating_point() or first.is_complex()):
+        return torch.stack(outputs).sum()
+    if isinstance(first, Tensor | float | np.floating):
+        return _mean(outputs, sizes)
+    if isinstance(first, list) and any(_lists_samples(*pair, present) for pair in present):
+        return [item for output in outputs for item in output]
+    if _items(first) is None:
+        return first
+    everyones = [_items(output) or {} for output in outputs]
+    keys = dict.fromkeys(key for items in everyones for key in items)
+    return _rebuilt(first, {key: merge_outputs([items.get(key) for items in everyones], sizes) for key in keys})
+
+
+def _lists_samples(output: list[Any], size: int, everyones: list[tuple[Any, int]]) -> bool:
+    """Whether a list has an item for each sample, rather than a few tensors that each have a row for each."""
+    if len({len(other) for other, _ in everyones}) > 1:
+        return True
+    return len(output) == size and not all(isinstance(item, Tensor) and item.shape[:1] == (size,) for item in output)
+
+
+def merge_training_outputs(outputs: list[Any], sizes: list[int]) -> Any:
+    """As `merge_outputs`, but losses are weighted by their `loss_weight` if they have one."""
+    losses = [output.get("loss") if isinstance(output, Mapping) else output for output in outputs]
+    counted = [index for index, loss in enumerate(losses) if isinstance(loss, Tensor) and loss.numel() == 1]
+    merged = merge_outputs(outputs, sizes)
+    if not counted:
+        return merged
+    is_weighted = isinstance(merged, Mapping) and "loss_weight" in merged
+    weights = [outputs[index]["loss_weight"] if is_weighted else sizes[index] for index in counted]
+    loss = _mean([losses[index] for index in counted], weights)
+    if not isinstance(merged, Mapping):
+        return loss
+    return {**merged, "loss": loss, **({"loss_weight": sum(weights)} if is_weighted else {})}
+
+
+class LogRecorder:
+    """Keeps one replica's calls of `log`."""
+
+    def __init__(self) -> None:
+        self.calls: dict[tuple[str, int], tuple[Any, dict[str, Any]]] = {}
+
+    @contextmanager
+    def standing_in(self, module: Any) -> Iterator[None]:
+        """Take the place of the module's `log`, if it has one."""
+        own = {name: value for name, value in vars(module).items() if name == "log"}
+
+        def log(*args: Any, **kwargs: Any) -> None:
+            bound = inspect.signature(type(module).log).bind(module, *args, **kwargs)
+            _, name, value = bound.args[:3]
+            arguments: dict[str, Any] = {"batch_size": None, **dict(list(bound.arguments.items())[3:])}
+            for parameter in bound.signature.parameters.values():
+                if parameter.kind is parameter.VAR_KEYWORD:
+                    arguments.update(arguments.pop(parameter.name, {}))
+            repeat = sum(known == name for known, _ in self.calls)
+            self.calls[name, repeat] = (value._forward_cache if is_metric(value) else value), {**arguments, "": value}
+
+        if callable(getattr(type(module), "log", None)):
+            vars(module)["log"] = log
+        try:
+            yield
+        finally:
+            vars(module).pop("log", None)
+            vars(module).update(own)
+
+
+def replay_logs(module: Any, recorders: list[LogRecorder], sizes: list[int], device: torch.device) -> None:
+    """Log each name once, with the value that the whole batch has."""
+    by_name = defaultdict(list)
+    for recorder, size in zip(recorders, sizes, strict=True):
+        for key, (value, arguments) in recorder.calls.items():
+            weight = size if arguments["batch_size"] is None else arguments["batch_size"]
+            by_name[key].append((value.to(device) if isinstance(value, Tensor) else value, weight, arguments))
+    for (name, _), calls in by_name.items():
+        values, weights, (arguments, *_) = zip(*calls, strict=True)
+        logged, reduce_fx = arguments.pop(""), arguments.get("reduce_fx", "mean")
+        reduce = {"sum": sum, "max": max, "min": min}.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
+        if all(isinstance(value, Tensor | int | float | np.number) for value in values):
+            merged = reduce(values) if reduce else _mean(values, weights)  # type: ignore[operator]
+            if is_metric(logged):
+                logged._forward_cache = merged
+            else:
+                logged = merged
+        module.log(name, logged, **{**arguments, "batch_size": sum(weights)})

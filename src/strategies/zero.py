@@ -1,0 +1,177 @@
+"""DDP with the optimizer's state sharded over the ranks (ZeRO stage 1)."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from ..errors import MisconfigurationException
+from ..plugins.fsdp_precision import ShardedScaler
+from ..plugins.precision import MixedPrecision, Precision
+from ..plugins.registry import Registry
+from .ddp import DDPStrategy
+from .transfer import move_data_to_device
+
+
+class DDPShardedStrategy(DDPStrategy):
+    """DDP in which each rank keeps the optimizer state of a share of the parameters, updates those, and sends them.
+
+    It takes the arguments of `DDPStrategy`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self._averaging_period is not None:
+            raise MisconfigurationException(
+                "model_averaging_period lets the ranks' weights differ, which a sharded optimizer cannot. Use "
+                "DDPStrategy."
+            )
+        self._shares: dict[Optimizer, _Share] = {}
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Registry) -> None:
+        for name, start_method in (("ddp_sharded", "popen"), ("ddp_sharded_spawn", "spawn")):
+            description = f"As {name.replace('_sharded', '')}, with the optimizer's state sharded over the ranks"
+            strategy_registry.register(name, cls, description, start_method=start_method)
+            strategy_registry.register(
+                f"{name}_find_unused_parameters_false",
+                cls,
+                f"As {name}; a step must use every parameter",
+                start_method=start_method,
+                find_unused_parameters=False,
+            )
+
+    def precision_named(self, name: str) -> Precision:
+        if name == "16-mixed":  # a rank that skipped a step alone would leave the others waiting for its share
+            return MixedPrecision(name, self.root_device.type, ShardedScaler(self.root_device.type))
+        return super().precision_named(name)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
+        if isinstance(optimizer, LBFGS):
+            raise _needs_all_parameters(optimizer)
+        if self.is_distributed and optimizer not in self._shares:
+            self._shares[optimizer] = _Share(optimizer)
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        saved = optimizer.state_dict()
+        if self.is_distributed:
+            shares = self.gather_object(move_data_to_device(saved["state"], "cpu"))
+            saved["state"] = dict(sorted(item for share in shares for item in share.items()))
+        return saved
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        if optimizer in self._shares:
+            indices = [index for group in state["param_groups"] for index in group["params"]]
+            foreign = self._shares[optimizer].foreign
+            dropped = {index for index, p in zip(indices, _parameters(optimizer), strict=False) if p in foreign}
+            state = {**state, "state": {key: value for key, value in state["state"].items() if key not in dropped}}
+        optimizer.load_state_dict(state)
+
+    def teardown(self) -> None:
+        while self._shares:
+            self._shares.popitem()[1].release()
+        super().teardown()
+
+
+class _Share:
+    """Makes an optimizer step only this rank's parameters, by hiding the other gradients from it.
+
+    torch's `ZeroRedundancyOptimizer` deals the parameters out and sends them round. The user's optimizer stays the
+    one that steps, so its groups, hooks and schedulers work as written.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.foreign: set[Tensor] = set()
+        self._dealt: set[Tensor] = set()
+        self._senders: list[Optimizer] = []
+        self._hidden: dict[Tensor, Tensor] = {}
+        self._depth = 0
+        self._deal(optimizer)
+        self._hooks = [optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)]
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _deal(self, optimizer: Optimizer) -> None:
+        """Give the parameters that are new to the optimizer an owner."""
+        kinds = defaultdict(list)
+        for parameter in _parameters(optimizer):
+            if parameter not in self._dealt:
+                kinds[parameter.dtype, parameter.requires_grad].append(parameter)
+        for parameters in kinds.values():
+            sender = _zero_redundancy_optimizer()(parameters, _Idle, dist.group.WORLD)
+            self._senders.append(sender)
+            self._dealt.update(parameters)
+            for parameter in set(parameters) - set(_parameters(sender.optim)):
+                self.foreign.add(parameter)
+                optimizer.state.pop(parameter, None)
+
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._depth += 1
+        if self._depth > 1:  # a subclass's step calls its parent's
+            return None
+        if callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": _evaluated(kwargs["closure"], optimizer)}
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], _evaluated(args[1], optimizer), *args[2:])
+        self._deal(optimizer)
+        self._hidden = {parameter: parameter.grad for parameter in self.foreign if parameter.grad is not None}
+        for parameter in self._hidden:
+            parameter.grad = None
+        return args, kwargs
+
+    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        while self._hidden:
+            parameter, gradient = self._hidden.popitem()
+            parameter.grad = gradient
+        for sender in self._senders:
+            if any(parameter.requires_grad or parameter.grad is not None for parameter in _parameters(sender)):
+                sender.step()
+
+
+class _Idle(Optimizer):
+    """The local optimizer of a `ZeroRedundancyOptimizer` that only sends."""
+
+    def __init__(self, groups: Any) -> None:
+        super().__init__(groups, {})
+
+    def step(self, closure: Any = None) -> Any:
+        pass
+
+
+def _zero_redundancy_optimizer() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of TorchScript, which that package uses
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+    return ZeroRedundancyOptimizer
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _evaluated(closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+    """Run the closure now, while all gradients are in view, and return one that repeats its result."""
+    results = [closure()]
+
+    def repeat() -> Any:
+        if not results:
+            raise _needs_all_parameters(optimizer)
+        return results.pop()
+
+    return repeat
+
+
+def _needs_all_parameters(optimizer: Optimizer) -> MisconfigurationException:
+    return MisconfigurationException(
+        f"{type(optimizer).__name__} evaluates the loss several times a step, moving all parameters in between, so "
+        "it cannot be sharded. Use strategy='ddp'."
+    )
