@@ -52,7 +52,7 @@ def plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping | Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        return {key if type(key) is int else str(key): plain(each) for key, each in as_dict(value).items()}
+        return {str(key): plain(each) for key, each in as_dict(value).items()}
     if isinstance(value, list | tuple) or type(value).__name__ == "ListConfig":
         return [plain(each) for each in value]
     if inspect.isclass(value) or inspect.isroutine(value):
@@ -62,7 +62,7 @@ def plain(value: Any) -> Any:
 
 def flat(params: Mapping[Any, Any], separator: str = "/") -> dict[str, Any]:
     """Nested dicts as one, with joined keys."""
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in params.items():
         if isinstance(value, Mapping) and value:
             result |= {f"{key}{separator}{name}": each for name, each in flat(value, separator).items()}

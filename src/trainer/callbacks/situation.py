@@ -1,0 +1,52 @@
+"""What several callbacks need to know about the run that they are in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ...errors import MisconfigurationException
+from ..metrics import to_floats
+
+if TYPE_CHECKING:
+    from ..module import LightningModule
+    from ..trainer import Trainer
+
+
+def is_logging_step(trainer: Trainer, window: int) -> bool:
+    """Whether the Trainer logs a row after the accumulation window with this number, counted from 1."""
+    return bool(trainer.log_every_n_steps) and window % trainer.log_every_n_steps == 0
+
+
+def is_resuming_inside_epoch(trainer: Trainer) -> bool:
+    """In `on_train_epoch_start`: whether the run that was saved had already begun this epoch."""
+    return trainer.fit_loop.progress.in_epoch
+
+
+def log_row(trainer: Trainer, row: Mapping[str, Any], step: int) -> None:
+    """Send values straight to the loggers."""
+    for logger in trainer.loggers if row else ():
+        logger.log_metrics(to_floats(row), step=step)
+        logger.save()
+
+
+def require_logger(callback: object, trainer: Trainer) -> None:
+    """Raise if what the callback records would go nowhere."""
+    if not trainer.loggers:
+        raise MisconfigurationException(
+            f"{type(callback).__name__} writes to the Trainer's logger, but logger=False. Add a logger, or remove it."
+        )
+
+
+def is_sharded(module: LightningModule) -> bool:
+    """Whether this process holds only a part of some weights."""
+    return any(hasattr(parameter, "to_local") for parameter in module.parameters())
+
+
+def require_whole_weights(user: object, module: LightningModule) -> None:
+    """Raise under a strategy that shards the weights."""
+    if is_sharded(module):
+        raise MisconfigurationException(
+            f"{type(user).__name__} needs whole weights in each process, but {type(module.trainer.strategy).__name__} "
+            "shards them. Use strategy='ddp', or leave it out."
+        )

@@ -1,0 +1,176 @@
+"""Stochastic weight averaging."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.swa_utils import SWALR, get_swa_avg_fn
+
+from ...errors import MisconfigurationException
+from ...messages import unknown_choice
+from ..data.source import END
+from ..loops.transfer import batch_transfer
+from ..optimizers import LRSchedulerConfig
+from .callback import Callback
+from .situation import is_resuming_inside_epoch, require_whole_weights
+
+if TYPE_CHECKING:
+    from ..module import LightningModule
+    from ..trainer import Trainer
+
+
+class StochasticWeightAveraging(Callback):
+    """Anneals to a constant learning rate for the last epochs, and ends with the mean of their starting weights.
+
+    Batch-norm statistics are then measured again, in one pass over the training data that updates nothing else.
+
+    Args:
+        swa_lrs: The constant rate, or one for each parameter group.
+        swa_epoch_start: The epoch in which this begins, counted from 1, or that as a fraction of `max_epochs`.
+        annealing_epochs: How many epochs it takes to reach `swa_lrs`.
+        annealing_strategy: `"cos"` or `"linear"`.
+        avg_fn: Takes the average, the current weights and the number averaged so far, and returns the new average.
+        device: Where the average is kept, or None for the module's device.
+    """
+
+    def __init__(
+        self,
+        swa_lrs: float | list[float],
+        swa_epoch_start: int | float = 0.8,
+        annealing_epochs: int = 10,
+        annealing_strategy: Literal["cos", "linear"] = "cos",
+        avg_fn: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+        device: torch.device | str | None = "cpu",
+    ) -> None:
+        if not all(
+            isinstance(rate, float) and rate > 0 for rate in (swa_lrs if isinstance(swa_lrs, list) else [swa_lrs])
+        ):
+            raise MisconfigurationException(f"swa_lrs={swa_lrs!r} must be a positive float, or a list of them.")
+        if not (0 <= swa_epoch_start <= 1 if isinstance(swa_epoch_start, float) else swa_epoch_start >= 1):
+            raise MisconfigurationException(
+                f"swa_epoch_start={swa_epoch_start!r} must be an epoch from 1 up, or a fraction between 0 and 1."
+            )
+        if annealing_strategy not in ("cos", "linear"):
+            raise unknown_choice("annealing_strategy", annealing_strategy, ("cos", "linear"))
+        self._swa_lrs, self._swa_epoch_start, self._avg_fn, self._device = swa_lrs, swa_epoch_start, avg_fn, device
+        self._annealing_epochs, self._annealing_strategy = annealing_epochs, annealing_strategy
+        self._max_epochs = 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self.n_averaged = 0
+        self._average: list[Tensor] = []
+        self._scheduler: SWALR | None = None
+        self._scheduler_state: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scheduler": None}
+
+    @property
+    def swa_start(self) -> int:
+        """The first epoch that is averaged, counted from 0."""
+        start = self._swa_epoch_start
+        return max((int(self._max_epochs * start) if isinstance(start, float) else start) - 1, 0)
+
+    @property
+    def swa_end(self) -> int:
+        """The last epoch that is averaged, counted from 0."""
+        return self._max_epochs - 1
+
+    def state_dict(self) -> dict[str, Any]:
+        scheduler = self._scheduler.state_dict() if self._scheduler else self._scheduler_state
+        return {
+            "n_averaged": self.n_averaged,
+            "average": list(self._average),
+            "scheduler_state": {name: value for name, value in scheduler.items() if not callable(value)},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["n_averaged"] and "average" not in state_dict:
+            raise MisconfigurationException(
+                "Lightning saved this checkpoint while it was averaging. Resume from one before swa_epoch_start."
+            )
+        self.n_averaged, self._average = int(state_dict["n_averaged"]), list(state_dict.get("average", ()))
+        self._scheduler_state = state_dict["scheduler_state"] or {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._reset()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        require_whole_weights(self, pl_module)
+        self._max_epochs = trainer.max_epochs or -1
+        if not pl_module.automatic_optimization or len(trainer.lr_scheduler_configs) > 1 or self._max_epochs < 0:
+            raise MisconfigurationException(
+                "StochasticWeightAveraging needs automatic optimization, at most one scheduler, and max_epochs. "
+                "WeightAveraging needs none of these."
+            )
+        if self.n_averaged:
+            self._take_over_schedule(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.n_averaged:  # the scheduler in use is this callback's, and its state would not fit the module's
+            checkpoint["lr_schedulers"] = []
+
+    def _take_over_schedule(self, trainer: Trainer) -> None:
+        (optimizer,) = trainer.optimizers
+        rates = [group["lr"] for group in optimizer.param_groups]
+        swa_lrs: Any = self._swa_lrs
+        self._scheduler = SWALR(optimizer, swa_lrs, self._annealing_epochs, self._annealing_strategy)
+        vars(self._scheduler).update(self._scheduler_state)
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        trainer.lr_scheduler_configs[:] = [LRSchedulerConfig(self._scheduler)]
+
+    @torch.no_grad()
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.current_epoch < self.swa_start or is_resuming_inside_epoch(trainer):
+            return
+        current = [parameter.detach().to(self._device or pl_module.device) for parameter in pl_module.parameters()]
+        if self.n_averaged:
+            average, count = self._avg_fn or get_swa_avg_fn(), torch.tensor(self.n_averaged)
+            self._average = [average(old.to(new), new, count) for old, new in zip(self._average, current, strict=True)]
+        else:
+            self._average = [weights.clone() for weights in current]
+            self._take_over_schedule(trainer)
+        self.n_averaged += 1
+
+    @torch.no_grad()
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.n_averaged and trainer.current_epoch > self.swa_end:
+            for parameter, average in zip(pl_module.parameters(), self._average, strict=True):
+                parameter.copy_(average)
+            _measure_batch_norms(trainer, pl_module)
+
+
+def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
+    """What `swa_utils.update_bn` does, but through `training_step`, which knows how to feed the model a batch."""
+    layers = [each for each in module.modules() if isinstance(each, _BatchNorm) and each.training]
+    momenta = {layer: layer.momentum for layer in layers if layer.track_running_stats}
+    if not momenta:
+        return
+    for layer in momenta:
+        layer.reset_running_stats()
+        layer.momentum = None
+    strategy, transfer, feed = trainer.strategy, batch_transfer(trainer), trainer.fit_loop._feed
+    feed.set_epoch(trainer.current_epoch)
+    feed.open()
+    trainer._metrics.is_muted = True
+    try:
+        while strategy.reduce_boolean_decision((batch := feed.fetch()) is not END):
+            with trainer.precision_plugin.forward_context():
+                module.training_step(
+                    *(transfer(batch, 0), feed.delivered - 1)[: 1 + trainer.fit_loop.step._takes_index]
+                )
+    finally:
+        trainer._metrics.is_muted = False
+        feed.close()
+        for layer, momentum in momenta.items():
+            layer.momentum = momentum
+    for statistic in (each for layer in momenta for each in (layer.running_mean, layer.running_var)):
+        if statistic is not None:
+            statistic.copy_(strategy.reduce(statistic.clone()))

@@ -1,0 +1,147 @@
+"""Logging the speed of the loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..throughput import Throughput, get_available_flops
+from .callback import Callback
+from .situation import is_logging_step, log_row, require_logger
+
+if TYPE_CHECKING:
+    from ..module import LightningModule
+    from ..trainer import Trainer
+
+
+class ThroughputMonitor(Callback):
+    """Logs batches, samples and tokens a second, as `train/device/samples_per_sec` and so on.
+
+    If the module has `flops_per_batch` (see `measure_flops`), there are also FLOPs a second and the MFU. The time of
+    validation does not count for training. The device is only waited for at logging steps.
+
+    Args:
+        batch_size_fn: Takes a batch, and returns its number of samples.
+        length_fn: Takes a batch, and returns its number of tokens or other items.
+        kwargs: For `Throughput`. `available_flops` is needed for the MFU, except on an A100, H100 or H200.
+    """
+
+    def __init__(
+        self, batch_size_fn: Callable[[Any], int], length_fn: Callable[[Any], int] | None = None, **kwargs: Any
+    ) -> None:
+        Throughput(**kwargs)  # a wrong argument shows now rather than in the run
+        self.batch_size_fn, self.length_fn, self.kwargs = batch_size_fn, length_fn, kwargs
+        self._totals: dict[str, dict[str, Any]] = {}
+        self._rates: dict[str, Throughput] = {}
+        self._flops: dict[str, int] = {}
+        self._running: str | None = None
+        self._since = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {stage: dict(totals) for stage, totals in self._totals.items()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._totals = {stage: dict(totals) for stage, totals in state_dict.items()}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_logger(self, trainer)
+        self._rates, self._running = {}, None
+
+    def _read_clock(self, trainer: Trainer) -> None:
+        device = trainer.strategy.root_device
+        if device.type != "cpu":
+            torch.get_device_module(device.type).synchronize()
+        before, self._since = self._since, perf_counter()
+        if self._running is not None:
+            self._totals[self._running]["time"] += self._since - before
+
+    def _switch_to(self, stage: str | None, trainer: Trainer) -> None:
+        self._read_clock(trainer)
+        self._running = stage
+        if stage is not None and stage not in self._rates:
+            is_half = "16" in str(trainer.precision)
+            peak = get_available_flops(
+                trainer.strategy.root_device, torch.half if is_half else trainer.lightning_module.dtype
+            )
+            copies = len(trainer.strategy.data_ranks)
+            defaults: dict[str, Any] = {"available_flops": peak, "world_size": copies}
+            self._rates[stage] = Throughput(**defaults | self.kwargs)
+            empty: dict[str, Any] = {"time": 0.0, "batches": 0, "samples": 0, "lengths": 0 if self.length_fn else None}
+            self._rates[stage].update(**self._totals.setdefault(stage, empty))
+
+    def _count(self, trainer: Trainer, batch: Any, step: int | None = None, is_due: bool = True) -> None:
+        stage = self._running
+        if stage is None or not trainer.is_global_zero or trainer.strategy.is_filling:
+            return
+        totals = self._totals[stage]
+        totals["batches"] += 1
+        totals["samples"] += int(self.batch_size_fn(batch))
+        if self.length_fn:
+            totals["lengths"] += int(self.length_fn(batch))
+        if flops := getattr(trainer.lightning_module, "flops_per_batch", None):
+            self._flops[stage] = self._flops.get(stage, 0) + flops
+        step = totals["batches"] - 1 if step is None else step
+        if is_due and is_logging_step(trainer, step + 1):
+            self._read_clock(trainer)
+            rates = self._rates[stage]
+            rates.update(**totals, flops=self._flops.pop(stage, None))
+            log_row(
+                trainer, {f"{stage}{rates.separator}{name}": value for name, value in rates.compute().items()}, step
+            )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._switch_to("train", trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        progress = trainer.fit_loop.progress
+        self._count(trainer, batch, progress.windows - 1, is_due=not progress.window_batches)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._switch_to(None if trainer.sanity_checking else "validate", trainer)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._count(trainer, batch)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._switch_to("train" if "train" in self._rates else None, trainer)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._switch_to("test", trainer)
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._count(trainer, batch)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._switch_to("predict", trainer)
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._count(trainer, batch)

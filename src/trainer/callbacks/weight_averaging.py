@@ -1,0 +1,166 @@
+"""Keeping a running average of the weights."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn
+
+from ...errors import MisconfigurationException
+from ...messages import rank_zero_warn
+from ...strategies.state_dicts import clean_state_dict, load_clean_state_dict
+from .callback import Callback
+from .situation import require_whole_weights
+
+if TYPE_CHECKING:
+    from ..module import LightningModule
+    from ..trainer import Trainer
+
+
+def _copy_of_state(module: nn.Module, device: Any) -> dict[str, Any]:
+    return {
+        name: value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
+        for name, value in clean_state_dict(module).items()
+    }
+
+
+class WeightAveraging(Callback):
+    """Averages the weights during training, validates the average, and leaves it in the module at the end.
+
+    A checkpoint's `state_dict` is the average, and its `current_model_state` the weights that training goes on with.
+
+    Args:
+        device: Where the average is kept. By default with the module.
+        use_buffers: Whether buffers are averaged too, rather than copied.
+        kwargs: For `torch.optim.swa_utils.AveragedModel`, such as `avg_fn`. By default all updates weigh the same.
+    """
+
+    def __init__(self, device: torch.device | str | int | None = None, use_buffers: bool = True, **kwargs: Any) -> None:
+        self._device, self._use_buffers, self._kwargs = device, use_buffers, kwargs
+        self._average_model: AveragedModel | None = None
+        self._latest_update_step = 0
+        self._set_aside: dict[str, Any] | None = None  # the trained weights, while the module holds the average
+        self._saved: dict[str, Any] | None = None
+
+    def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
+        """Whether to update after this optimizer step, or this epoch. One of the two is given, counted from 0."""
+        return step_idx is not None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"latest_update_step": self._latest_update_step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._latest_update_step = state_dict["latest_update_step"]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        require_whole_weights(self, pl_module)
+        device: Any = pl_module.device if self._device is None else self._device
+        average = self._average_model = AveragedModel(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
+        average.requires_grad_(False)
+        if self._saved is not None:
+            load_clean_state_dict(average.module, self._saved["state_dict"], pl_module.strict_loading)
+            average.n_averaged.copy_(self._saved["averaging_state"]["n_averaged"])
+            load_clean_state_dict(pl_module, self._saved["current_model_state"], pl_module.strict_loading)
+        self._latest_update_step, self._saved, self._set_aside = trainer.global_step, None, None
+        if any(getattr(callback, "save_weights_only", False) for callback in trainer.callbacks):
+            rank_zero_warn("With save_weights_only=True, checkpoints hold the trained weights and not their average.")
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step > self._latest_update_step:
+            self._latest_update_step = trainer.global_step
+            if self._average_model is not None and self.should_update(step_idx=trainer.global_step - 1):
+                self._average_model.update_parameters(pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_whole = not trainer.fit_loop.progress.was_cut_short  # or else a resumed run would count the epoch again
+        if self._average_model is not None and is_whole and self.should_update(epoch_idx=trainer.current_epoch):
+            self._average_model.update_parameters(pl_module)
+
+    def _put_average_in(self, module: LightningModule) -> None:
+        average = self._average_model
+        if average is not None and average.n_averaged and self._set_aside is None:
+            self._set_aside = _copy_of_state(module, next(average.module.parameters()).device)
+            load_clean_state_dict(module, clean_state_dict(average.module), True)
+
+    def _take_average_out(self, module: LightningModule) -> None:
+        if self._set_aside is not None:
+            load_clean_state_dict(module, self._set_aside, True)
+            self._set_aside = None
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._put_average_in(pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._take_average_out(pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._put_average_in(pl_module)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._average_model is not None:
+            checkpoint["current_model_state"] = self._set_aside or checkpoint["state_dict"]
+            checkpoint["averaging_state"] = {"n_averaged": self._average_model.n_averaged.clone()}
+            if self._average_model.n_averaged and self._set_aside is None:
+                checkpoint["state_dict"] = _copy_of_state(self._average_model.module, "cpu")
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and "current_model_state" in checkpoint:
+            self._saved = {key: checkpoint[key] for key in ("state_dict", "current_model_state", "averaging_state")}
+        elif trainer.state.fn == "fit":
+            rank_zero_warn(f"The checkpoint was saved without {type(self).__name__}, so the average starts anew.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_average_model": None, "_set_aside": None}
+
+
+class _ExponentialAverage:
+    """torch's `avg_fn` for a decay, in a form that spawned ranks can be sent."""
+
+    def __init__(self, decay: float) -> None:
+        self.decay = decay
+
+    def __call__(self, average: torch.Tensor, current: torch.Tensor, count: Any) -> Any:
+        return get_ema_avg_fn(self.decay)(average, current, count)
+
+
+class EMAWeightAveraging(WeightAveraging):
+    """An exponential moving average of the weights.
+
+    Args:
+        device: Where the average is kept. By default with the module.
+        use_buffers: Whether buffers are averaged too, rather than copied.
+        decay: How much of the average each update keeps.
+        update_every_n_steps: The optimizer steps between updates, or 0 for no updates by step.
+        update_starting_at_step: The first step that may update.
+        update_starting_at_epoch: From this epoch on, each epoch's end updates too.
+        kwargs: For `torch.optim.swa_utils.AveragedModel`.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | str | int | None = None,
+        use_buffers: bool = True,
+        decay: float = 0.999,
+        update_every_n_steps: int = 1,
+        update_starting_at_step: int | None = None,
+        update_starting_at_epoch: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not 0 <= decay <= 1:
+            raise MisconfigurationException(f"decay={decay!r} must be between 0 and 1, such as 0.999.")
+        super().__init__(device, use_buffers, avg_fn=_ExponentialAverage(decay), **kwargs)
+        self.update_every_n_steps = update_every_n_steps
+        self.update_starting_at_step, self.update_starting_at_epoch = update_starting_at_step, update_starting_at_epoch
+
+    def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
+        if step_idx is not None:
+            every = self.update_every_n_steps
+            return every > 0 and step_idx >= (self.update_starting_at_step or 0) and step_idx % every == 0
+        first = self.update_starting_at_epoch
+        return epoch_idx is not None and first is not None and epoch_idx >= first

@@ -1,0 +1,1 @@
+"""Searching for a learning rate and a batch size."""
