@@ -10,6 +10,7 @@ from ..messages import nearest, rank_zero_warn
 from .hooks import is_overridden
 from .module import LightningModule
 from .states import TrainerFn
+from .unused_overrides import warn_about_unused_overrides
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -52,6 +53,7 @@ def check_run(trainer: Trainer, fn: TrainerFn) -> None:
                 f"{step} asks for dataloader_iter, but Fulmen fetches the batches itself, so that it can resume "
                 "exactly. Take (batch, batch_idx), and group batches in the loader."
             )
+    warn_about_unused_overrides(trainer)
     if fn == TrainerFn.FITTING:
         _check_fit(trainer, defines("validation_step"))
     for retired, successor in _RETIRED_HOOKS.items():

@@ -185,6 +185,8 @@ class ResumePoint:
         assert trainer.ckpt_path is not None
         with torch.no_grad():
             checkpoint = trainer._read_checkpoint(trainer.ckpt_path)
+            # With weight averaging, `state_dict` is the average rather than the weights in training.
+            checkpoint["state_dict"] = checkpoint.get("current_model_state", checkpoint["state_dict"])
             contents.restore_module(trainer, checkpoint, trainer.ckpt_path)
 
 
