@@ -11,6 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from . import serialization, storage
+from .shards import as_part_of, is_sharded, local_part
 from .storage import Path
 
 
@@ -79,12 +80,17 @@ class AsyncCheckpointIO(CheckpointIO):
         self._spare_buffers: list[torch.Tensor] = []
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
-        self._wait()  # so that at most one snapshot is in memory
+        save = self.checkpoint_io.save_checkpoint
+        self.write_later(checkpoint, lambda snapshot: save(snapshot, path, storage_options=storage_options))
+
+    def write_later(self, checkpoint: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
+        """Take a snapshot now, and call `write` with it in the background."""
+        self.wait()  # so that at most one snapshot is in memory
         snapshot = self._snapshot(checkpoint)
-        self.after_writes(lambda: self.checkpoint_io.save_checkpoint(snapshot, path, storage_options=storage_options))
+        self.after_writes(lambda: write(snapshot))
 
     def load_checkpoint(self, path: Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        self._wait()
+        self.wait()
         return self.checkpoint_io.load_checkpoint(path, *args, **kwargs)
 
     def remove_checkpoint(self, path: Path) -> None:
@@ -103,7 +109,7 @@ class AsyncCheckpointIO(CheckpointIO):
 
     def teardown(self) -> None:
         try:
-            self._wait()
+            self.wait()
         finally:
             if self._writer is not None:
                 self._writer.shutdown()
@@ -113,7 +119,8 @@ class AsyncCheckpointIO(CheckpointIO):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_writer": None, "_latest": None, "_spare_buffers": []}
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        """Return when all is written, or raise the error of a write."""
         latest, self._latest = self._latest, None
         if latest is not None:
             latest.result()
@@ -125,6 +132,9 @@ class AsyncCheckpointIO(CheckpointIO):
         by_view: dict[tuple[Any, ...], torch.Tensor] = {}
 
         def copy_to_host(tensor: torch.Tensor) -> None:
+            if is_sharded(tensor):
+                copy_to_host(part := local_part(tensor))
+                copies[id(tensor)] = as_part_of(tensor, copies[id(part)])
             if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_quantized:
                 return
             view = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)  # tied weights

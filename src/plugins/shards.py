@@ -1,6 +1,7 @@
 """Tensors of which each rank holds a part: torch's `DTensor`, which is slow to import and so imported on demand."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,8 +34,9 @@ def as_part_of(like: Any, part: Tensor) -> Tensor:
         return part
     from torch.distributed.tensor import DTensor
 
-    spread = DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-    return spread.to(part.device)  # offloaded parts stay on the host
+    # `from_local` would move an offloaded part to the mesh's device.
+    spec = replace(like._spec, tensor_meta=like._spec.tensor_meta._replace(dtype=part.dtype))
+    return DTensor(part, spec, requires_grad=False)
 
 
 def shard_like(like: Any, whole: Tensor, device: torch.device | None = None) -> Tensor:

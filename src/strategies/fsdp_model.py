@@ -40,16 +40,22 @@ class Entry(nn.Module):
 
     def gather_for_call(self, *_: Any) -> None:
         """Before a submodule is called from outside a step, as in a hook or after training."""
-        if not self.depth:
+        if self._is_idle():
             self(lambda: None)
         self.depth += 1
 
     def free_after_call(self, *_: Any) -> None:
         """After such a call."""
         self.depth -= 1
-        if not self.depth:
-            for unit in filter(is_unit, self.modules()):
-                unit.reshard()  # type: ignore[operator]
+        self.free_if_idle()
+
+    def free_if_idle(self, *_: Any) -> None:
+        """Leave no gathered copy in the place of a parameter, where an optimizer or a callback would find it."""
+        for unit in filter(is_unit, self.modules()) if self._is_idle() else ():
+            unit.reshard()  # type: ignore[operator]
+
+    def _is_idle(self) -> bool:
+        return not self.depth and torch._C._current_graph_task_id() == -1  # backward may run layers again
 
 
 class ShardedModel:
@@ -225,8 +231,9 @@ class ShardedModel:
         # FSDP settles its root and its dtypes in the first pass, and gets the latter wrong for frozen units.
         with torch.no_grad(), torch.inference_mode(False), _unfrozen(self.module):
             self.root(lambda: None)
-        for unit in units:
-            unit.reshard()
+        self.root.free_if_idle()
+        for unit in units[1:]:
+            unit.register_forward_hook(self.root.free_if_idle)
         for each in own_modules(self.module):
             if any(is_sharded(p) for owner in own_modules(each) for p in owner.parameters(recurse=False)):
                 each.register_forward_pre_hook(self.root.gather_for_call, prepend=True)

@@ -1,7 +1,7 @@
 """The base class of strategies whose parameters are sharded over a device mesh."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import copy
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer
 
 from ..errors import CheckpointError, MisconfigurationException
 from ..plugins import sharded_checkpoint
-from ..plugins.checkpoint_io import TorchCheckpointIO
+from ..plugins.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO
 from ..plugins.fsdp_precision import ShardedScaler
 from ..plugins.precision import MixedPrecision, Precision
 from ..plugins.shards import (
@@ -44,7 +44,7 @@ class MeshStrategy(ParallelStrategy):
     saves_shards = False
     """Whether a checkpoint is a folder with a shard from each rank."""
 
-    _flag_groups: ClassVar[dict[Any, Any]] = {}
+    _side_groups: ClassVar[dict[tuple[Any, str], Any]] = {}
     _lockstep: Lockstep | None = None
     _units: tuple[Any, ...] = ()
     _step_hooks: tuple[Any, ...] = ()
@@ -66,13 +66,14 @@ class MeshStrategy(ParallelStrategy):
                 "fulmen.plugins.ShardedScaler."
             )
 
-    def setup_environment(self) -> None:
-        if self.saves_shards and type(self.checkpoint_io) is not TorchCheckpointIO:
+    def check_checkpoint_io(self) -> None:
+        plugin = self.checkpoint_io
+        writer = plugin.checkpoint_io if isinstance(plugin, AsyncCheckpointIO) else plugin
+        if self.saves_shards and type(writer).save_checkpoint is not TorchCheckpointIO.save_checkpoint:
             raise MisconfigurationException(
-                f"Sharded checkpoints are written by all ranks together, which {type(self.checkpoint_io).__name__} "
+                f"Sharded checkpoints are written by all ranks together, which {type(writer).__name__} "
                 "cannot do. Remove that plugin, or have the strategy save one file."
             )
-        super().setup_environment()
 
     def model_sharded_context(self) -> AbstractContextManager[Any]:
         return self.precision_plugin.module_init_context()  # on the host, as the whole may not fit the device
@@ -86,11 +87,14 @@ class MeshStrategy(ParallelStrategy):
         """Start to keep the ranks in step. Subclasses call this once `self.model` is sharded."""
         self._units = tuple(module for module in self.model.modules() if is_unit(module))
         if self.is_distributed:
-            if dist.group.WORLD not in self._flag_groups:
-                self._flag_groups.clear()
-                self._flag_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=self.timeout)
-            flag_group = self._flag_groups[dist.group.WORLD]
-            self._lockstep = Lockstep(self.model, data_group, flag_group, self.root_device, entry)
+            self._lockstep = Lockstep(self.model, data_group, self._side_group("flags"), self.root_device, entry)
+
+    def _side_group(self, purpose: str) -> Any:
+        """A gloo group for messages that are under way beside others, with which they must not be paired."""
+        key = (dist.group.WORLD, purpose)
+        if key not in self._side_groups:
+            self._side_groups[key] = dist.new_group(backend="gloo", timeout=self.timeout)
+        return self._side_groups[key]
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, LBFGS):
@@ -121,6 +125,8 @@ class MeshStrategy(ParallelStrategy):
 
     def teardown(self) -> None:
         self.release()
+        if self.saves_shards and not self.is_global_zero:
+            self.checkpoint_io.teardown()  # the Trainer does rank zero's
         super().teardown()
 
     # Steps
@@ -260,10 +266,19 @@ class MeshStrategy(ParallelStrategy):
             parameter.grad = None if part is None else as_part_of(parameter, part)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
-        if self.saves_shards and dist.is_initialized():
+        if not (self.saves_shards and dist.is_initialized()):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        elif not isinstance(self.checkpoint_io, AsyncCheckpointIO):
             sharded_checkpoint.save(checkpoint, filepath, self.host_group, storage_options)
         else:
-            super().save_checkpoint(checkpoint, filepath, storage_options)
+            group = self._side_group("checkpoints")
+
+            def write(snapshot: dict[str, Any]) -> None:
+                with suppress(*(() if self.is_global_zero else (OSError,))):  # rank zero tells all, when it waits
+                    sharded_checkpoint.save(snapshot, filepath, group, storage_options)
+
+            self.on_rank_zero(self.checkpoint_io.wait)
+            self.checkpoint_io.write_later(checkpoint, write)
 
     def load_checkpoint(self, checkpoint_path: Path, weights_only: bool | None = None) -> dict[str, Any]:
         if not self.is_distributed:

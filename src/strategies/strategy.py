@@ -149,6 +149,9 @@ class Strategy:
     def check_precision(self, precision: Precision) -> None:
         """Raise if this strategy cannot work with the plugin."""
 
+    def check_checkpoint_io(self) -> None:
+        """Raise if `checkpoint_io` cannot write this strategy's checkpoints."""
+
     def setup_environment(self) -> None:
         """Claim the device and meet the other processes."""
         if self.accelerator is not None:

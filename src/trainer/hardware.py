@@ -41,6 +41,7 @@ def build_strategy(
     chosen.configure(found, num_nodes, detected)
     own_io = chosen.checkpoint_io if chosen.has_own_checkpoint_io else None
     chosen.checkpoint_io = _only(CheckpointIO, plugins, own_io) or chosen.checkpoint_io
+    chosen.check_checkpoint_io()
     chosen.precision_plugin = _precision(precision, plugins, chosen)
     chosen.check_precision(chosen.precision_plugin)
     return chosen
