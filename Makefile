@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: downstream demo test lint bench
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -24,3 +24,12 @@ lint: $(READY)
 
 bench: $(READY)
 	for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python $$benchmark || exit; done
+
+.venv-downstream/.ready: downstream/requirements.txt constraints.txt
+	$(PYTHON) -m venv .venv-downstream
+	.venv-downstream/bin/pip install --quiet --constraint constraints.txt torch
+	.venv-downstream/bin/pip install --quiet --constraint constraints.txt --requirement $< --editable .
+	touch $@
+
+downstream: .venv-downstream/.ready
+	.venv-downstream/bin/python downstream/compare.py $(ARGS)

@@ -17,7 +17,6 @@ NEVER_CALLED = {
         "_predict_impl _run _run_stage _run_sanity_check _teardown",
     },
     "LightningModule": {
-        "Rename it to configure_model.": "configure_sharded_model",
         "Override on_before_batch_transfer, transfer_batch_to_device or on_after_batch_transfer.": "_call_batch_hook "
         "_apply_batch_transfer_handler _on_before_batch_transfer",
     },
@@ -29,7 +28,8 @@ NEVER_CALLED = {
         "Set self.launcher in configure.": "_configure_launcher",
         "Override setup_optimizer.": "setup_optimizers _setup_optimizer _reset_optimizers_and_schedulers",
         "Override it in a Precision plugin.": "backward pre_backward post_backward optimizer_step",
-        "Override get_module_state_dict or load_module_state_dict.": "lightning_module_state_dict load_model_state_dict",
+        "Override get_module_state_dict or load_module_state_dict.": "lightning_module_state_dict "
+        "load_model_state_dict",
         "Override get_optimizer_state or load_optimizer_state.": "optimizer_state load_optimizer_state_dict",
         "Override batch_to_device, or wrap the loader yourself.": "process_dataloader",
         "Move it to a Callback.": "on_exception on_train_start on_train_end on_train_batch_start post_training_step "

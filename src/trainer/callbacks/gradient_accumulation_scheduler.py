@@ -24,7 +24,8 @@ class GradientAccumulationScheduler(Callback):
         pairs = scheduling.items() if hasattr(scheduling, "items") else ()
         if not pairs or not all(type(epoch) is type(count) is int and epoch >= 0 < count for epoch, count in pairs):
             raise MisconfigurationException(
-                f"scheduling={scheduling!r} must map epochs from 0 up to numbers of batches from 1 up, as in {{0: 8, 4: 1}}."
+                f"scheduling={scheduling!r} must map epochs from 0 up to numbers of batches from 1 up, "
+                "as in {0: 8, 4: 1}."
             )
         self.scheduling = {0: 1, **scheduling}
         self.epochs = sorted(self.scheduling)
@@ -45,7 +46,7 @@ class GradientAccumulationScheduler(Callback):
             )
         if trainer.accumulate_grad_batches not in (1, self._last_set):
             raise MisconfigurationException(
-                f"GradientAccumulationScheduler would override accumulate_grad_batches={trainer.accumulate_grad_batches}. "
+                f"GradientAccumulationScheduler would undo accumulate_grad_batches={trainer.accumulate_grad_batches}. "
                 "Use only one of the two."
             )
 

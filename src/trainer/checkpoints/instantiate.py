@@ -14,6 +14,7 @@ from ...messages import nearest, rank_zero_warn
 from ...plugins import serialization
 from ...plugins.storage import Path, get_filesystem
 from ...strategies.state_dicts import load_clean_state_dict
+from ..cli.instantiation import check_harmless, class_paths, instantiate_module
 from .format import checked, mismatch
 
 Source = Path | IO[bytes]
@@ -30,7 +31,7 @@ def load_module(
 ) -> Any:
     """See `LightningModule.load_from_checkpoint`."""
     checkpoint = _read(source, map_location, weights_only)
-    module = _build(cls, checkpoint, hparams_file, kwargs)
+    module = _build(cls, checkpoint, hparams_file, kwargs, weights_only is False)
     if strict is not None and "strict_loading" in vars(module) and strict != module.strict_loading:
         raise MisconfigurationException(
             f"strict={strict} contradicts the module's strict_loading. Set only one of them."
@@ -59,7 +60,7 @@ def load_datamodule(
 ) -> Any:
     """See `LightningDataModule.load_from_checkpoint`."""
     checkpoint = _read(source, map_location, weights_only)
-    datamodule = _build(cls, checkpoint, hparams_file, kwargs)
+    datamodule = _build(cls, checkpoint, hparams_file, kwargs, weights_only is False)
     if cls.__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[cls.__qualname__])
     return datamodule
@@ -79,7 +80,9 @@ def _on_saved_device_if_present(storage: Any, location: str) -> Any:
         return storage
 
 
-def _build(cls: Any, checkpoint: dict[str, Any], hparams_file: Path | None, given: dict[str, Any]) -> Any:
+def _build(
+    cls: Any, checkpoint: dict[str, Any], hparams_file: Path | None, given: dict[str, Any], trusted: bool
+) -> Any:
     if hparams_file is not None:
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = read_hparams_file(hparams_file)
     saved = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
@@ -89,6 +92,7 @@ def _build(cls: Any, checkpoint: dict[str, Any], hparams_file: Path | None, give
     for name in () if takes_any else given.keys() - {*named, *saved}:
         rank_zero_warn(f"{cls.__name__} has no argument {name!r}, so it has no effect.{nearest(name, named)}")
     saved.update(given)
+    is_from_cli = saved.pop("_instantiator", None) is not None
     arguments = {name: value for name, value in saved.items() if takes_any or name in named}
     container = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
     if container in named and container not in given:  # `save_hyperparameters(config)` kept the items of one argument
@@ -101,6 +105,10 @@ def _build(cls: Any, checkpoint: dict[str, Any], hparams_file: Path | None, give
             f"{cls.__name__} needs the arguments {missing}, which the checkpoint does not hold. Pass them to "
             "load_from_checkpoint. To have them saved, call self.save_hyperparameters() in __init__."
         )
+    if is_from_cli and any(class_paths(arguments)):
+        if not trusted:
+            check_harmless(arguments)
+        return instantiate_module(cls, arguments)
     return cls(**arguments)
 
 

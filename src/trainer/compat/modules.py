@@ -47,6 +47,7 @@ class Alias(ModuleType):
         setattr(self, name, value := _find(name, self._names()[name]))
         if name != "__version__" and not self.__name__.startswith(_PACKAGE):
             _ours("trainer.compat.private")
+            _ours("trainer.compat.reseeding")
             is_old_name = self.__name__.startswith(("pytorch_lightning", "lightning_fabric"))
             _name_classes("pytorch_lightning" if is_old_name else "lightning.pytorch", value)
         return value

@@ -12,7 +12,6 @@ _RANK_ZERO = (
 )
 _SUMMARY = "ModelSummary=trainer.summary:ModelSummary summarize get_human_readable_count=trainer.summary:"
 _ABSENT_PRECISIONS = "BitsandbytesPrecision DeepSpeedPrecision TransformerEnginePrecision XLAPrecision"
-_ENVIRONMENTS = "KubeflowEnvironment LSFEnvironment MPIEnvironment XLAEnvironment"
 
 
 def _types(names: str) -> str:
@@ -33,7 +32,8 @@ _SHARED = {
     "loggers.tensorboard": "TensorBoardLogger",
     "plugins": f"* {_ABSENT_PRECISIONS} FSDPPrecision XLACheckpointIO LayerSync TorchSyncBatchNorm "
     "PrecisionPlugin=plugins:Precision MixedPrecisionPlugin=plugins:MixedPrecision",
-    "plugins.environments": f"ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment {_ENVIRONMENTS}",
+    "plugins.environments": "ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment "
+    "KubeflowEnvironment LSFEnvironment MPIEnvironment XLAEnvironment",
     "plugins.environments.cluster_environment": "ClusterEnvironment",
     "plugins.environments.lightning": "LightningEnvironment",
     "plugins.environments.mpi": "MPIEnvironment",
@@ -61,7 +61,8 @@ _SHARED = {
     "strategies.strategy": "Strategy TBroadcast=strategies.strategy:T TReduce=strategies.strategy:T",
     "strategies.xla": "XLAStrategy",
     "utilities": "* LightningEnum GradClipAlgorithmType disable_possible_user_warnings rank_zero_deprecation",
-    "utilities.data": "AttributeDict extract_batch_size has_iterable_dataset has_len sized_len suggested_max_num_workers",
+    "utilities.data": "AttributeDict extract_batch_size has_iterable_dataset has_len sized_len "
+    "suggested_max_num_workers",
     "utilities.enums": "GradClipAlgorithmType LightningEnum",
     "utilities.exceptions": "MisconfigurationException SIGTERMException=errors:Preempted",
     "utilities.rank_zero": _RANK_ZERO,
@@ -100,7 +101,8 @@ PYTORCH = _SHARED | {
     "cli": "*",
     "core": "LightningDataModule LightningModule",
     "core.datamodule": "LightningDataModule",
-    "core.hooks": "CheckpointHooks=trainer.module_hooks: DataHooks=trainer.module_hooks: ModelHooks=trainer.module_hooks:",
+    "core.hooks": "CheckpointHooks=trainer.module_hooks: DataHooks=trainer.module_hooks: "
+    "ModelHooks=trainer.module_hooks:",
     "core.mixins": "HyperparametersMixin",
     "core.mixins.hparams_mixin": "HyperparametersMixin",
     "core.module": "LightningModule",
@@ -168,13 +170,13 @@ ABSENT = {
     name: advice
     for names, advice in {
         "Fabric": "Use the Trainer with manual optimization, or a fulmen.strategies.Strategy in your own loop.",
-        "DeepSpeedStrategy DeepSpeedPrecision": "Use strategy='fsdp', which shards weights, gradients and optimizer state.",
+        "DeepSpeedStrategy DeepSpeedPrecision": "Use strategy='fsdp', which shards weights and optimizer state.",
         "convert_zero_checkpoint_to_fp32_state_dict": "The checkpoints of strategy='fsdp' load as they are.",
         "XLAAccelerator XLAStrategy SingleDeviceXLAStrategy XLAPrecision XLACheckpointIO XLAEnvironment XLAProfiler": (
             "Use accelerator='cuda' or 'cpu', with strategy='ddp' or 'fsdp'."
         ),
         "BitsandbytesPrecision TransformerEnginePrecision FSDPPrecision": "Use precision='bf16-mixed' or 'bf16-true'.",
-        "KubeflowEnvironment LSFEnvironment MPIEnvironment": "Start with torchrun or SLURM, or subclass ClusterEnvironment.",
+        "KubeflowEnvironment LSFEnvironment MPIEnvironment": "Use torchrun, SLURM or your own ClusterEnvironment.",
         "LayerSync TorchSyncBatchNorm": "Use Trainer(sync_batchnorm=True).",
         "ModelPruning": "Call torch.nn.utils.prune from a Callback.",
         "LitLogger NeptuneLogger": "Use WandbLogger, MLFlowLogger or CometLogger, or subclass Logger.",

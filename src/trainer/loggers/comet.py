@@ -104,7 +104,7 @@ class CometLogger(Logger):
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
-        """The experiment stays open for later calls of the Trainer, except in a launched rank, which is about to end."""
+        """The experiment stays open for later runs, except in a launched rank, which is about to end."""
         if self._experiment is not None and self._pid != os.getpid():
             self._experiment.end()
         elif self._experiment is not None:

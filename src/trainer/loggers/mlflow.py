@@ -51,7 +51,8 @@ class MLFlowLogger(Logger):
         synchronous: bool | None = None,
     ) -> None:
         import_extra("mlflow", "mlflow")
-        self._tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"file:{save_dir or './mlruns'}"
+        folder = os.path.abspath(save_dir or "mlruns")
+        self._tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"file:{folder}"
         self._experiment_name, self._run_name, self.tags = experiment_name, run_name, tags
         self._prefix, self._artifact_location, self._synchronous = prefix, artifact_location, synchronous
         self._run_id = run_id

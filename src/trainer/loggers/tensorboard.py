@@ -10,7 +10,7 @@ from ...messages import import_extra, rank_zero_only, rank_zero_warn
 from ...plugins import storage
 from ..inspection import undisturbed
 from .folder import FolderLogger
-from .logger import rank_zero_experiment
+from .logger import DummyExperiment, rank_zero_experiment
 from .values import as_dict, flat, number, plain, prefixed
 
 # A resumed run shortens and deletes event files. This ending tells them from those of other writers in the folder.
@@ -112,7 +112,8 @@ class TensorBoardLogger(FolderLogger):
             rank_zero_warn("log_graph=True records nothing: set example_input_array to a tensor or a tuple of them.")
             return
         arguments, _ = model._example_inputs(example)
-        trainer, model.trainer = model._trainer, None  # tracing reads every attribute
+        # Tracing reads every attribute, and `trainer` raises while there is none.
+        trainer, model.trainer = model._trainer, model._trainer or DummyExperiment()
         try:
             with undisturbed(model):
                 self.experiment.add_graph(model, arguments)

@@ -75,6 +75,7 @@ class WandbLogger(Logger):
         self._prefix, self._checkpoint_name, self._add_file_policy = prefix, checkpoint_name, add_file_policy
         self._uploads = CheckpointUploads(log_model)
         self._experiment, self._pid, self._has_axis = experiment, os.getpid(), False
+        self._ends_with_run = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {
@@ -106,6 +107,7 @@ class WandbLogger(Logger):
         """The `wandb.Run`."""
         if self._experiment is None:
             os.makedirs(self._save_dir, exist_ok=True)
+            self._ends_with_run = _client().run is None and self._pid != os.getpid()
             self._experiment = _client().run or _client().init(**self._wandb_init | {"id": self.version})
         if not self._has_axis:
             self._has_axis = True
@@ -184,7 +186,7 @@ class WandbLogger(Logger):
         """The run stays open for later calls of the Trainer, except in a launched rank, which is about to end."""
         if status == "success":
             self._upload(self._uploads.at_end())
-        if self._experiment is not None and self._pid != os.getpid():
+        if self._experiment is not None and self._ends_with_run:
             self._experiment.finish(exit_code=int(status != "success"))
             self._experiment, self._has_axis = None, False
 

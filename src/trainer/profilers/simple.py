@@ -18,7 +18,7 @@ _ADVICE = {
     "forward": "the model. Try precision='bf16-mixed' or torch.compile.",
     "optimizer_step": "the optimizer. Pass it fused=True, or raise the batch size or accumulate_grad_batches.",
     "validation_step": "validation. Lower limit_val_batches, or raise check_val_every_n_epoch or val_check_interval.",
-    _REST: "the work around the steps, such as set-up, evaluation data and logs. Raise log_every_n_steps or the batch size.",
+    _REST: "set-up, evaluation data, logs and the loop itself. Raise log_every_n_steps or the batch size.",
 }
 _ADVICE |= dict.fromkeys(("test_step", "predict_step"), "the model. Try precision='bf16-mixed' or a larger batch size.")
 

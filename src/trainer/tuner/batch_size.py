@@ -89,8 +89,8 @@ class BatchSizeFinder(Callback):
             )
         if trainer._data[_DATA[stage][0]]._given is not None:
             raise MisconfigurationException(
-                "The batch size of loaders that are passed to the Trainer cannot change. Return them from the module or "
-                "a data module."
+                "The batch size of loaders that are passed to the Trainer cannot change. Return them from the module "
+                "or a data module."
             )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -128,7 +128,8 @@ class BatchSizeFinder(Callback):
                 if not is_oom_error(error) or size == 1:
                     raise
                 fails = size
-            garbage_collection_cuda()
+            if fails == size:  # only now is the exception gone, whose frames hold the batch
+                garbage_collection_cuda()
             if fits >= most or (fits and fails and (self._mode == "power" or fails == fits + 1)):
                 break
             size = min(2 * size, most) if fails is None else (fits + fails) // 2

@@ -31,7 +31,7 @@ class LearningRateCurve:
         self.mode, self.results = mode, results
 
     def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> float | None:
-        """The rate at which the loss falls most steeply, leaving out the first and last steps. None if too few remain."""
+        """The rate at which the loss falls most steeply, without the first and last steps. None if too few remain."""
         points = list(zip(self.results["lr"], self.results["loss"], strict=True))
         points = [point for point in points[skip_begin : len(points) - skip_end] if math.isfinite(point[1])]
         if len(points) < 2:
@@ -40,7 +40,7 @@ class LearningRateCurve:
         return float(rates[np.gradient(losses, rates).argmin()])
 
     def plot(self, suggest: bool = False, show: bool = False, ax: Any = None) -> Any:
-        """Draw the loss over the rate, in `ax` or a new figure, and return the figure. `suggest` marks the suggestion."""
+        """Draw the loss over the rate, in `ax` if given, and return the figure. `suggest` marks the suggestion."""
         pyplot = import_extra("matplotlib.pyplot", "plot")
         ax = pyplot.subplots()[1] if ax is None else ax
         ax.plot(self.results["lr"], self.results["loss"])
@@ -79,8 +79,8 @@ class _Sweep(Callback):
         self._of_window, self._average = 0.0, _SMOOTHING * self._average + (1 - _SMOOTHING) * loss
         # The correction counts one step too many, which makes the curve and its suggestion Lightning's.
         smoothed = self._average / (1 - _SMOOTHING ** (len(self.losses) + 2))
-        if self.threshold is not None and len(self.losses) > 1:
-            best = min(self.losses[1:])
+        if self.threshold is not None and self.losses:
+            best = min(self.losses)
             trainer.should_stop |= not smoothed <= best + (self.threshold - 1) * abs(best)
         self.losses.append(smoothed)
 

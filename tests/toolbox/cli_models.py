@@ -1,0 +1,45 @@
+"""Classes for configs to name."""
+
+import torch
+from toolbox_kit import rows
+from torch import nn
+from torch.utils.data import DataLoader
+
+import fulmen
+from fulmen.cli import OptimizerCallable
+
+
+class Net(fulmen.LightningModule):
+    def __init__(self, width: int = 3, lr: float = 0.1, note: str = "", activation: nn.Module | None = None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Sequential(nn.Linear(4, width), activation or nn.Identity())
+
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := self.net(batch).square().mean())
+        return loss
+
+    test_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.hparams.lr)
+
+
+class Injected(Net):
+    def __init__(self, width: int, optimizer: OptimizerCallable = torch.optim.SGD):
+        super().__init__(width)
+        self.make_optimizer = optimizer
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+
+
+class Data(fulmen.LightningDataModule):
+    def __init__(self, batch_size: int = 4):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return DataLoader(rows(8), self.hparams.batch_size, shuffle=True)
+
+    test_dataloader = train_dataloader
