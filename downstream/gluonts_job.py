@@ -16,7 +16,8 @@ def main():
     values = 10 + 3 * np.sin(2 * np.pi * np.arange(132) / 12) + np.random.normal(0, 0.2, 132)
     frame = pd.DataFrame({"target": values.astype("float32")}, index=pd.period_range("2020-01-01", periods=132))
     past = PandasDataset(frame[:120])
-    flags = {"max_epochs": 3, "accelerator": "cpu"}
+    # DeepAR's forward pass samples. Lightning's summary lets that shift the random state, and Fulmen's does not.
+    flags = {"max_epochs": 3, "accelerator": "cpu", "enable_model_summary": False}
     estimator = DeepAREstimator("D", 12, hidden_size=8, num_batches_per_epoch=5, lags_seq=[1, 12], trainer_kwargs=flags)
     trained = estimator.train_model(past, validation_data=past)
     trained.predictor.serialize(Path())

@@ -68,6 +68,7 @@ def collect(trainer: Trainer, result: Any, signal: int | None = None) -> Outcome
         if trains:
             outcome.training = {
                 "optimizers": [strategy.get_optimizer_state(optimizer) for optimizer in trainer.optimizers],
+                "groups": _group_members(trainer),
                 "schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
                 "precision": trainer.precision_plugin.state_dict(),
                 "resume": trainer.fit_loop.resume_point.state_dict(),
@@ -119,12 +120,21 @@ def _load_weights(trainer: Trainer, weights: dict[str, Any]) -> None:
     load_clean_state_dict(module, weights, module.strict_loading)
 
 
+def _group_members(trainer: Trainer) -> list[list[list[int | None]]]:
+    """For each parameter group of each optimizer, its parameters' places in the module."""
+    places = {parameter: place for place, parameter in enumerate(trainer.lightning_module.parameters())}
+    return [[list(map(places.get, group["params"])) for group in each.param_groups] for each in trainer.optimizers]
+
+
 def _rebuild_optimizers(trainer: Trainer, states: dict[str, Any]) -> None:
     trainer._build_optimizers = None
     build_optimizers(trainer)
-    for optimizer, state in zip(trainer.optimizers, states["optimizers"], strict=True):
+    parameters = list(trainer.lightning_module.parameters())
+    for optimizer, state, groups in zip(trainer.optimizers, states["optimizers"], states["groups"], strict=True):
+        if [len(group["params"]) for group in optimizer.param_groups] != list(map(len, groups)):  # as in fine-tuning
+            optimizer.param_groups = [{"params": [parameters[place] for place in places]} for places in groups]
         optimizer.load_state_dict(state)
-    for config, state in zip(trainer.lr_scheduler_configs, states["schedulers"], strict=True):
+    for config, state in zip(trainer.lr_scheduler_configs, states["schedulers"], strict=False):
         config.scheduler.load_state_dict(state)
 
 

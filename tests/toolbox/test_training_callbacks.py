@@ -71,6 +71,18 @@ def test_two_ranks_agree_and_resume_exactly(names):
     assert_resumes_exactly(make, ["step5"], partial(Model, batch_norm=True), two_ranks, max_epochs=4)
 
 
+@pytest.mark.parametrize("thaws_at", [1, 2])
+def test_the_parent_of_ranks_that_fine_tuned_can_save_for_them(thaws_at):
+    def run(epochs, ckpt_path=None):
+        fitter = trainer(callbacks=[callbacks.BackboneFinetuning(thaws_at)], max_epochs=epochs, **two_ranks())
+        fitter.fit(model := Model(), ckpt_path=ckpt_path)
+        fitter.save_checkpoint(f"{epochs}.ckpt")
+        return model
+
+    run(2)
+    assert_same_weights(run(3, "2.ckpt"), run(3))
+
+
 def sharded():
     return {"devices": 2, "strategy": FSDPStrategy(start_method="fork")}
 

@@ -28,6 +28,7 @@ class BaseFinetuning(Callback):
     """
 
     _saved: tuple[dict[str, Any], list[dict[str, Any]]] | None = None
+    _final_layout: dict[str, Any] | None = None
 
     def freeze_before_training(self, pl_module: LightningModule) -> None:
         """Freeze what is not trained at first. This comes before `configure_optimizers`."""
@@ -99,6 +100,7 @@ class BaseFinetuning(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
+            self._final_layout = None
             self.freeze_before_training(pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -106,8 +108,15 @@ class BaseFinetuning(Callback):
             self.finetune_function(pl_module, trainer.current_epoch, optimizer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["finetuning"] = self._final_layout or self._layout(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._final_layout = self._layout(trainer, pl_module)  # the parent of spawned ranks has frozen nothing
+
+    @staticmethod
+    def _layout(trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         names = {parameter: name for name, parameter in pl_module.named_parameters()}
-        checkpoint["finetuning"] = {
+        return {
             "trainable": {name: parameter.requires_grad for parameter, name in names.items()},
             "tracking": {
                 name: each.track_running_stats

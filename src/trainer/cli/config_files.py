@@ -46,7 +46,7 @@ def _count_values(text: str) -> int:
     anchored: dict[str | None, tuple[int, int]] = {}  # the number of values, and of levels
     values = 0
     for event in yaml.parse(text, yaml.SafeLoader):
-        line, level = f"Line {event.start_mark.line + 1}", levels[-1]
+        line, level = f"Line {event.start_mark.line + 1 if event.start_mark else 1}", levels[-1]
         if isinstance(event, yaml.CollectionEndEvent):
             levels.pop()
             anchored[level.anchor] = values - level.values_before, level.height + 1

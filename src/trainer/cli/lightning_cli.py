@@ -4,6 +4,7 @@ import inspect
 import os
 import random
 import sys
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ from .instantiation import check_harmless, class_paths, instantiate_class, plain
 from .parser import LightningArgumentParser, ReduceLROnPlateau, jsonargparse
 from .save_config import SaveConfigCallback
 
-ArgsType = list[str] | dict[str, Any] | jsonargparse.Namespace | None
+ArgsType = list[str] | dict[str, Any] | Namespace | None
 
 
 class LightningCLI:
