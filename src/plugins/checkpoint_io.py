@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 
 from . import serialization, storage
+from .nesting import map_nested
 from .shards import as_part_of, is_sharded, local_part
 from .storage import Path
 
@@ -146,5 +146,5 @@ class AsyncCheckpointIO(CheckpointIO):
                 self._spare_buffers.append(buffer)
             copies[id(tensor)] = by_view[view]
 
-        apply_to_collection(checkpoint, torch.Tensor, copy_to_host, allow_frozen=True)
+        map_nested(checkpoint, torch.Tensor, copy_to_host)
         return copy.deepcopy(checkpoint, copies)

@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
 from ..errors import MisconfigurationException
 from ..messages import unknown_choice
+from .nesting import map_nested
 
 Closure = Callable[[], Any]
 
@@ -135,7 +135,7 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 def cast_floats(data: Any, dtype: torch.dtype) -> Any:
     """Cast the floating-point tensors in any nesting, and leave the rest."""
-    return apply_to_collection(data, Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, allow_frozen=True)
+    return map_nested(data, Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t)
 
 
 class _TruePrecision(Precision):

@@ -13,6 +13,7 @@ from ..errors import MisconfigurationException
 from ..messages import rank_zero_info
 
 _MAX_SEED = 2**32 - 1
+_TWISTER_WORDS = 624
 
 
 def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
@@ -63,11 +64,21 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
 
 
-def _plain(state: Any) -> Any:
-    """The state without NumPy arrays, so that any `torch.load` reads it."""
+def _packed(state: Any) -> Any:
+    """The state in types that any `torch.load` reads. Long tables become tensors, as pickling each int is slow."""
     if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
+        return {key: _packed(value) for key, value in state.items()}
+    if isinstance(state, tuple | np.ndarray) and len(state) >= _TWISTER_WORDS:
+        return {"table": torch.from_numpy(np.array(state, dtype=np.int64))}
+    if isinstance(state, tuple):
+        return tuple(map(_packed, state))
     return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _unpacked(state: Any) -> Any:
+    if isinstance(state, dict):
+        return tuple(state["table"].tolist()) if "table" in state else {k: _unpacked(v) for k, v in state.items()}
+    return tuple(map(_unpacked, state)) if isinstance(state, tuple) else state
 
 
 class RandomState:
@@ -92,13 +103,13 @@ class RandomState:
 
     def state_dict(self) -> dict[str, Any]:
         """This state as plain values and tensors."""
-        return {"host": [_plain(state) for state in self._states], "device": self._device_states}
+        return {"host": [_packed(state) for state in self._states], "device": self._device_states}
 
     @classmethod
     def from_state_dict(cls, state_dict: dict[str, Any]) -> "RandomState":
         """The inverse of `state_dict`."""
         state = cls.__new__(cls)
-        state._states, state._device_states = state_dict["host"], state_dict["device"]
+        state._states, state._device_states = list(map(_unpacked, state_dict["host"])), state_dict["device"]
         return state
 
 

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+
+from ..plugins.nesting import map_nested
 
 
 class _Movable(ABC):
@@ -39,4 +40,4 @@ def _move(data: Any, device: torch.device, non_blocking: bool) -> Any:
         moved = item.to(device, non_blocking=non_blocking) if isinstance(item, Tensor) else item.to(device)
         return item if moved is None else moved  # some move themselves in place
 
-    return apply_to_collection(data, _Movable, move_one, allow_frozen=True)
+    return map_nested(data, _Movable, move_one)

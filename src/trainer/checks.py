@@ -56,6 +56,10 @@ def check_run(trainer: Trainer, fn: TrainerFn) -> None:
     warn_about_unused_overrides(trainer)
     if fn == TrainerFn.FITTING:
         _check_fit(trainer, defines("validation_step"))
+    if callable(getattr(module, "configure_sharded_model", None)):
+        raise MisconfigurationException(
+            f"{name}.configure_sharded_model would never be called. Rename it configure_model."
+        )
     for retired, successor in _RETIRED_HOOKS.items():
         concerns_this_call = retired.startswith("test") == (fn == TrainerFn.TESTING) and fn != TrainerFn.PREDICTING
         if concerns_this_call and callable(getattr(module, retired, None)) and not defines(successor):

@@ -139,7 +139,7 @@ class Metrics:
                 self._show(series, "step", series.latest)
                 series.is_new = False
             elif series.is_new and self._is_epoch_over and series.on_epoch:
-                if series.metric is None and series.total is not None:
+                if self._metric_of(series) is None and series.total is not None:
                     self._epoch_values[key] = series, self._show(series, "epoch", series.epoch_value())
                 elif series.metric is not None and not self.trainer.strategy.is_distributed:
                     self._epoch_values[key] = series, self._show(series, "epoch", self._compute(series))

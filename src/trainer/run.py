@@ -155,7 +155,7 @@ def _run(trainer: Trainer, call: Call) -> Any:
         running_module.reset(token)
         state.stage = trainer._metrics.hook = None
         for slot in trainer._data.values():
-            slot.close()
+            slot.release()
         if state.status == TrainerStatus.INTERRUPTED:
             strategy.teardown()
     state.status = TrainerStatus.FINISHED

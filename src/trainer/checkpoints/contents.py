@@ -77,9 +77,10 @@ def _keyed_callbacks(trainer: Trainer) -> Iterator[tuple[str, Callback]]:
         yield key if seen[key] == 1 else f"{key} #{seen[key]}", callback
 
 
-def callback_states(trainer: Trainer) -> dict[str, Any]:
+def callback_states(trainer: Trainer, without: type | tuple[()] = ()) -> dict[str, Any]:
     """The states of the callbacks that have any."""
-    return {key: state for key, callback in _keyed_callbacks(trainer) if (state := callback.state_dict())}
+    chosen = [(key, callback) for key, callback in _keyed_callbacks(trainer) if not isinstance(callback, without)]
+    return {key: state for key, callback in chosen if (state := callback.state_dict())}
 
 
 def load_callback_states(trainer: Trainer, states: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ import torch
 from ...messages import rank_zero_warn
 from ...plugins.random_state import RandomState
 from ...strategies.transfer import move_data_to_device
+from ..callbacks.callback import Checkpoint
 from ..progress import Progress
 from . import contents
 from .format import OWN_KEY
@@ -37,6 +38,8 @@ class ResumePoint:
         self.frozen: dict[str, Any] | None = None
         self._pending: dict[str, Any] | None = None
         self._before_validation: dict[str, Any] = {}
+        self._cut: dict[str, Any] | None = None
+        self._ending: dict[str, Any] | None = None
         self.is_newest = False
 
     # Saving
@@ -48,6 +51,16 @@ class ResumePoint:
     def freeze(self) -> None:
         """Keep the present point for all later checkpoints."""
         self.frozen = self.state_dict()
+
+    def mark_cut(self) -> None:
+        """A limit ends the epoch here. A run with a higher one goes on as if the epoch's end had not been played."""
+        trainer = self._trainer
+        settings = {
+            "callbacks": contents.callback_states(trainer, without=Checkpoint),
+            "schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+            "rates": [[group.get("lr") for group in optimizer.param_groups] for optimizer in trainer.optimizers],
+        }
+        self._cut = self._capture() | copy.deepcopy(settings)
 
     @contextmanager
     def repeatable(self) -> Iterator[None]:
@@ -89,6 +102,7 @@ class ResumePoint:
             counters["is_last_batch"] = False
         return {
             "progress": move_data_to_device(counters, "cpu"),
+            "cut": self._cut,
             "logs": logs,
             "strategy": strategy.gradient_layout,
             "data_ranks": strategy.data_ranks if strategy.is_distributed else [0],
@@ -104,7 +118,8 @@ class ResumePoint:
 
     def clear(self) -> None:
         """Forget the last run's point."""
-        self.frozen, self._pending, self.is_newest = None, None, False
+        self.frozen = self._pending = self._cut = self._ending = None
+        self.is_newest = False
 
     def expect(self, checkpoint: dict[str, Any], is_newest: bool) -> None:
         """Note the point that `take_up` will go to. `is_newest` says that no later checkpoint of that run exists."""
@@ -114,6 +129,24 @@ class ResumePoint:
             progress = progress_from(checkpoint)
             counters = {field.name: getattr(progress, field.name) for field in fields(Progress)}
             self._pending = {"progress": counters, "logs": [], "strategy": None, "data_ranks": [], "ranks": []}
+        elif self._pending["cut"] is not None:
+            self._pending, self._ending = self._pending["cut"], self._pending
+
+    def settle_cut(self, goes_on: bool) -> None:
+        """For a run that a limit cut short: go on from the cut, or with the same limit finish what came after it."""
+        trainer, cut, ending, self._ending = self._trainer, self._pending, self._ending, None
+        if cut is None or ending is None:
+            return
+        if not goes_on:
+            self._cut, self._pending = cut, ending
+            self.restore_progress()
+            return
+        contents.load_callback_states(trainer, cut["callbacks"])
+        for config, state in zip(trainer.lr_scheduler_configs, cut["schedulers"], strict=False):
+            config.scheduler.load_state_dict(state)
+        for optimizer, rates in zip(trainer.optimizers, cut["rates"], strict=False):
+            for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                group.update({} if rate is None else {"lr": rate})
 
     def restore_progress(self) -> None:
         """Set the counters."""

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 
 from ...errors import MisconfigurationException
 from ...messages import rank_zero_warn
+from ...plugins.nesting import map_nested
 from ...plugins.random_state import RandomState
 from .sampling import is_stream, samplers_of
 from .source import END, Source
@@ -197,5 +197,5 @@ def _fingerprint(batch: Any) -> int:
                 zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
             )
 
-    apply_to_collection(batch, torch.Tensor, add, allow_frozen=True)
+    map_nested(batch, torch.Tensor, add)
     return zlib.crc32(repr(checksums).encode())

@@ -155,6 +155,12 @@ class DataSlot:
         for feed in self.feeds or []:
             feed.close()
 
+    def release(self) -> None:
+        """As `close`, for loaders that this run is done with."""
+        self.close()
+        for source in (source for feed in self.feeds or [] for source in feed.sources):
+            source.release()
+
     def state_dict(self, finished: int | None = None) -> dict[str, Any] | None:
         """The feeds' positions, and what building the same loaders again takes."""
         if self.feeds is None or self._random_state_at_load is None:

@@ -106,6 +106,13 @@ class Source:
         """End the pass, and with it any workers that are not persistent."""
         self._iterator = self._indices = None
 
+    def release(self) -> None:
+        """End persistent workers too. Left to the cycle collector, each would stall the program for five seconds."""
+        self.close()
+        if self._is_persistent and (iterator := self.loader._iterator) is not None:
+            self.loader._iterator = None
+            getattr(iterator, "_shutdown_workers", lambda: None)()
+
     def _index_stream(self, sampler: Any = None, ahead: Any = ()) -> IndexStream | None:
         if not self._tracks_indices:
             return None
@@ -157,7 +164,8 @@ class Source:
     @property
     def layout(self) -> dict[str, Any]:
         """What has to stay the same for a position to mean the same."""
-        batching = getattr(self.loader, "batch_sampler", None) or self.loader
+        batch_sampler = getattr(self.loader, "batch_sampler", None)
+        batching = self.loader if batch_sampler is None else batch_sampler
         return {
             "batch size": plain_indices(getattr(batching, "batch_size", None)),
             "number of samples": self._sample_count,

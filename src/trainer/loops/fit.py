@@ -117,6 +117,7 @@ class FitLoop:
             return
         trainer.state.stage = RunningStage.TRAINING
         self.setup_data()
+        self.resume_point.settle_cut(goes_on=not self.done)
         if self.done and not progress.due and (progress.was_cut_short or not progress.in_epoch):
             rank_zero_info(f"There is nothing left to train: {self._reason_to_stop()}.")
             return
@@ -244,9 +245,8 @@ class FitLoop:
     def _end_epoch(self) -> None:
         progress = self.progress
         if not progress.is_last_batch:
-            # A later run with a higher limit goes on from here, as if what follows had not happened.
             progress.was_cut_short = True
-            self.resume_point.freeze()
+            self.resume_point.mark_cut()
         if (
             self._should_stop
             and self.validation.is_on_this_epoch

@@ -1,0 +1,7 @@
+"""`python -m fulmen`."""
+
+import sys
+
+from .trainer.command import main
+
+sys.exit(main())
