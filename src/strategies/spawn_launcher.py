@@ -1,5 +1,6 @@
 """Starting ranks with `multiprocessing`, while the calling process waits for them."""
 
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -55,6 +56,8 @@ class SpawnLauncher(Launcher):
                 "This process has used CUDA already, so forked ranks cannot. Make no CUDA call before the Trainer "
                 "runs (in a notebook, restart the kernel), or use strategy='ddp' or 'ddp_spawn' from a script."
             )
+        if packed is None:
+            importlib.import_module("torch._dynamo")  # optimizers need it; else each rank of each call imports it anew
         variables, _store = host_meeting_point(self.environment, self.environment.world_size())
         first_rank = self.environment.node_rank() * self.processes
         ranks: list[_Rank] = []

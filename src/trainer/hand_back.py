@@ -38,7 +38,7 @@ class Outcome:
     metrics: dict[str, Any]
     batch_counts: dict[str, list[int | float]]
     random_state: RandomState
-    attributes: list[tuple[type, dict[str, Any]]]
+    attributes: list[tuple[str, dict[str, Any]]]
     callbacks: dict[str, Any]
     datamodule: dict[str, Any]
     weights: dict[str, Any] = field(default_factory=dict)
@@ -58,7 +58,7 @@ def collect(trainer: Trainer, result: Any, signal: int | None = None) -> Outcome
         metrics={**trainer._metrics.state_dict(), "series": []},
         batch_counts={kind: slot.batch_counts for kind, slot in trainer._data.items()},
         random_state=RandomState(),
-        attributes=[(type(owner), _plain_attributes(owner)) for owner in (module, *trainer.callbacks)],
+        attributes=[(type(owner).__qualname__, _plain_attributes(owner)) for owner in (module, *trainer.callbacks)],
         callbacks=contents.callback_states(trainer),
         datamodule=trainer.datamodule.state_dict() if trainer.datamodule is not None else {},
     )
@@ -90,7 +90,7 @@ def apply(trainer: Trainer, outcome: Outcome) -> None:
     for owner, (kind, attributes) in zip(
         (trainer.lightning_module, *trainer.callbacks), outcome.attributes, strict=False
     ):
-        if type(owner) is kind:
+        if type(owner).__qualname__ == kind:
             _set_attributes(owner, attributes)
     contents.load_callback_states(trainer, outcome.callbacks)
     if trainer.datamodule is not None and outcome.datamodule:
