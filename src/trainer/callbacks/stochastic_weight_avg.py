@@ -156,7 +156,7 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
     for layer in momenta:
         layer.reset_running_stats()
         layer.momentum = None
-    strategy, transfer, feed = trainer.strategy, batch_transfer(trainer), trainer.fit_loop._feed
+    strategy, transfer, feed = trainer.strategy, batch_transfer(trainer), trainer.fit_loop.feed
     feed.set_epoch(trainer.current_epoch)
     feed.open()
     trainer._metrics.is_muted = True
