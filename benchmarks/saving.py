@@ -57,7 +57,8 @@ def measure(runner):
         trainer.fit(module := Module(), torch.utils.data.DataLoader(torch.ones(SAVES)))
     growth = megabytes("VmHWM") - module.before
     print(
-        f"{runner:22} first save {stalls[0]:5.2f} s, later ones {statistics.median(stalls[1:]):5.2f} s, peak +{growth:.0f} MB"
+        f"{runner:22} first save {stalls[0]:5.2f} s, later ones {statistics.median(stalls[1:]):5.2f} s, peak "
+        f"+{growth:.0f} MB"
     )
 
 

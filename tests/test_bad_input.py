@@ -129,7 +129,7 @@ def test_missing_or_empty_training_data(data, message):
 
 
 def test_wrong_arguments_of_a_call():
-    with pytest.raises(TypeError, match="needs a fulmen.LightningModule, but got a Linear"):
+    with pytest.raises(TypeError, match=r"needs a fulmen\.LightningModule, but got a Linear"):
         trainer().fit(torch.nn.Linear(1, 1), batches(1))
     with pytest.raises(MisconfigurationException, match="both loaders and a data module"):
         trainer().fit(OneWeight(), batches(1), datamodule=L.LightningDataModule())

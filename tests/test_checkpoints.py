@@ -1,6 +1,7 @@
 """Checkpoints are never lost, say what is wrong with them, and open wherever they should."""
 
 import errno
+import json
 import os
 import pickle
 import shutil
@@ -154,9 +155,7 @@ def test_a_save_on_exception_repeats_the_batch_that_failed():
 @pytest.mark.parametrize("io", [TorchCheckpointIO, AsyncCheckpointIO])
 def test_the_same_command_goes_on_across_versions_on_any_file_system(root, io, caplog):
     def run(epochs):
-        result = trainer(
-            max_epochs=epochs, logger=CSVLogger(root), callbacks=[ModelCheckpoint(monitor="val")], plugins=io()
-        )
+        result = trainer(max_epochs=epochs, logger=CSVLogger(root), callbacks=[ModelCheckpoint()], plugins=io())
         result.fit(seeded(), ckpt_path="last")
         return result
 
@@ -314,7 +313,10 @@ def test_a_failed_write_raises_on_every_rank_and_leaves_the_earlier_checkpoint(i
 
 def test_a_folder_or_bucket_that_refuses_writes_raises(bucket):
     Path("file").touch()
-    for folder in ("file/saved", f"{bucket}-absent/saved"):
+    name = bucket.removeprefix("s3://")
+    denial = {"Effect": "Deny", "Principal": "*", "Action": "s3:PutObject", "Resource": f"arn:aws:s3:::{name}/*"}
+    fsspec.filesystem("s3").call_s3("put_bucket_policy", Bucket=name, Policy=json.dumps({"Statement": [denial]}))
+    for folder in ("file/saved", f"{bucket}/saved"):
         with pytest.raises(OSError, match=folder):
             trainer(callbacks=[ModelCheckpoint(folder)]).fit(OneWeight(), batches(1))
 

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from kit import OneWeight, PerRank, Regression, Validated, assert_same_weights, numbers, on_ranks, rows, seeded, trainer
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import MeanMetric
 
@@ -142,7 +143,7 @@ def test_predictions_come_in_the_data_sets_order(ranks):
 def test_there_is_no_gradient_sync_inside_an_accumulation_window():
     def counting(state, bucket):
         state.syncs += 1
-        return torch.distributed.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook(None, bucket)
+        return allreduce_hook(None, bucket)
 
     model = OneWeight()
     model.syncs = 0

@@ -126,7 +126,7 @@ class AsyncCheckpointIO(CheckpointIO):
             latest.result()
 
     def _snapshot(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """A deep copy on the host. It reuses the last snapshot's memory, as touching new pages costs more than copying."""
+        """A deep copy on the host. It reuses the last one's memory, as new pages cost more than the copying."""
         spare, self._spare_buffers = self._spare_buffers[::-1], []
         copies: dict[int, Any] = {}
         by_view: dict[tuple[Any, ...], torch.Tensor] = {}

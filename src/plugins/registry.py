@@ -57,7 +57,7 @@ class Registry(dict[str, dict[str, Any]]):
         factory = strategy or params.pop(self._kind, None)
         return add if factory is None else add(factory)
 
-    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, name: str, default: Any = None) -> Any:
         """Build what is registered under `name`. An unknown name gives `default`, or raises if there is none."""
         if name in self or name in self.names():
             return self[name][self._kind](**self[name]["init_params"])

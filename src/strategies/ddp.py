@@ -194,7 +194,7 @@ class DDPStrategy(ParallelStrategy):
         if self._entry is None or self._entry.tally is None:
             return super().join_backward(loss, sends_bulletin)
         counts = self.bulletin.take() if sends_bulletin else [0] * SLOTS
-        joined: Tensor = _WithCounts.apply(loss, self._entry.tally, counts)
+        joined: Tensor = _WithCounts.apply(loss, self._entry.tally, counts)  # type: ignore[no-untyped-call]
         return joined
 
     def collect_bulletin(self) -> list[int]:

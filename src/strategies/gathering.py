@@ -71,7 +71,8 @@ def _gather(
     sizes = [math.prod(layout[0]) if layout else 0 for layout in layouts]
     flat = torch.empty(0) if tensor is None else tensor.reshape(-1)[: sizes[dist.get_rank(group)]]
     flat = flat.to(device, dtype) if sync_grads else flat.detach().to(device, dtype)
-    rows = _AllGather.apply(torch.cat([flat, flat.new_zeros(max(*sizes, 1) - len(flat))]), group)
+    padded = torch.cat([flat, flat.new_zeros(max(*sizes, 1) - len(flat))])
+    rows = _AllGather.apply(padded, group)  # type: ignore[no-untyped-call]
     joined = torch.cat([row[:size] for row, size in zip(rows, sizes, strict=True)])
     if all(layout[0] == shape for layout in present):
         return joined.reshape(len(present), *shape)

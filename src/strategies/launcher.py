@@ -34,7 +34,7 @@ def host_meeting_point(environment: ClusterEnvironment, world_size: int) -> tupl
     address, port, store = environment.main_address, environment.main_port, None
     variables = {"MASTER_ADDR": address, "WORLD_SIZE": str(world_size), "NODE_RANK": str(environment.node_rank())}
     if port == 0:  # holding the port from the start leaves no moment in which another job can take it
-        store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+        store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
         port = store.port
         variables["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # so that rank zero does not host a second one
     return {**variables, "MASTER_PORT": str(port)}, store

@@ -62,7 +62,8 @@ def _named_strategy(strategy: Any) -> Strategy | None:
         return strategy
     if not isinstance(strategy, str):
         raise MisconfigurationException(
-            f"strategy={strategy!r} is not valid. Give a name such as 'auto' or 'ddp', or an object of a Strategy class."
+            f"strategy={strategy!r} is not valid. Give a name such as 'auto' or 'ddp', or an object of a Strategy "
+            "class."
         )
     return None if strategy == "auto" else StrategyRegistry.get(strategy.lower())
 

@@ -89,7 +89,8 @@ class HyperparametersMixin:
             given, self._hparams_name = {self._hparams_name or "config": given}, "kwargs"
         if not isinstance(given, MutableMapping):
             raise MisconfigurationException(
-                f"save_hyperparameters takes argument names, or one dict or namespace, but got a {type(given).__name__}."
+                "save_hyperparameters takes argument names, or one dict or namespace, but got a "
+                f"{type(given).__name__}."
             )
         if isinstance(given, dict) and isinstance(self.hparams, dict):
             self.hparams.update(given)

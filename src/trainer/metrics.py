@@ -262,8 +262,8 @@ class Metrics:
         if values:
             return values[0] if all(torch.equal(value, values[0]) for value in values) else torch.stack(values).mean()
         message = (
-            f"{user} monitors {name!r}, which was not logged.{nearest(name, self.for_callbacks)} The metrics so far are "
-            f"{sorted(self.for_callbacks)}. Call self.log({name!r}, ...), or monitor one of those."
+            f"{user} monitors {name!r}, which was not logged.{nearest(name, self.for_callbacks)} The metrics so far "
+            f"are {sorted(self.for_callbacks)}. Call self.log({name!r}, ...), or monitor one of those."
         )
         if strict:
             raise MissingMetricError(message)

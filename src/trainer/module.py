@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -99,7 +99,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
             raise RuntimeError(
                 f"This {type(self).__name__} has no Trainer yet. Pass it to fit, validate, test or predict."
             )
-        return self._trainer
+        return cast("Trainer", self._trainer)
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
@@ -165,10 +165,10 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         start = "cpu" if self._device.type == "meta" else self._device
         probe = fn(torch.empty(0, device=start, dtype=self._dtype))
         self._device, self._dtype = probe.device, probe.dtype
-        return super()._apply(fn, *args, **kwargs)
+        return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_trainer": None}
+        return {**super().__getstate__(), "_trainer": None}  # type: ignore[no-untyped-call]
 
     # Logging
 
@@ -311,7 +311,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         """Clip in the way that the precision and strategy need. The defaults are the Trainer's flags."""
         trainer = self.trainer
         check_clipping(gradient_clip_val, gradient_clip_algorithm)
-        settings = []
+        settings: list[Any] = []
         for flag, given in (
             ("gradient_clip_val", gradient_clip_val),
             ("gradient_clip_algorithm", gradient_clip_algorithm),
@@ -330,7 +330,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     # Manual optimization
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        """The optimizer, or a list if there are several. Unless `use_pl_optimizer` is false, `step` follows the precision."""
+        """The optimizer, or a list of several. With `use_pl_optimizer`, their `step` follows the precision."""
         found = self.trainer.fit_loop.wrapped_optimizers if use_pl_optimizer else self.trainer.optimizers
         return found[0] if len(found) == 1 else found
 

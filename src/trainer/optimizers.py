@@ -66,7 +66,7 @@ class LightningOptimizer:
             yield
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._optimizer)  # so that `isinstance(wrapper, Adam)` holds
 
     def __getattr__(self, name: str) -> Any:
@@ -140,7 +140,8 @@ def read_optimizers(
 
     if not optimizers or not all(hasattr(item, "step") and hasattr(item, "param_groups") for item in optimizers):
         raise MisconfigurationException(
-            f"configure_optimizers returned {[type(item).__name__ for item in optimizers]} where optimizers belong. Return "
+            f"configure_optimizers returned {[type(item).__name__ for item in optimizers]} where optimizers belong. "
+            "Return "
             "an optimizer, ([optimizers], [schedulers]), {'optimizer': ..., 'lr_scheduler': ...}, or a list of either."
         )
     if automatic and len(optimizers) > 1:

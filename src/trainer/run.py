@@ -75,7 +75,7 @@ def _attach(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: Ligh
     previous, first_kind = trainer.strategy.lightning_module, next(iter(data))
     if call.model is None and call.fn != TrainerFn.FITTING and previous is not None:
         call.model = previous
-        if call.ckpt_path is None and getattr(trainer.checkpoint_callback, "best_model_path", ""):
+        if call.ckpt_path is None and getattr(trainer.checkpoint_callback, "best_model_path", False):
             rank_zero_warn(
                 f"{call.fn} got no module, so it loads the best checkpoint. Pass ckpt_path='best' to say so."
             )
@@ -137,13 +137,16 @@ def _run(trainer: Trainer, call: Call) -> Any:
     trainer._metrics.reset()
     trainer._signals.received = None
     vars(trainer).pop("_hooks", None)
-    token = running_module.set(module)
+    result, token = None, running_module.set(module)
     try:
         try:
             _set_up(trainer, call)
             anomalies = torch.autograd.set_detect_anomaly(True) if trainer.detect_anomaly else nullcontext()
             with compiled_like(call.model), anomalies:
-                result = _fit(trainer) if call.fn == TrainerFn.FITTING else _evaluate(trainer, call)
+                if call.fn == TrainerFn.FITTING:
+                    _fit(trainer)
+                else:
+                    result = _evaluate(trainer, call)
         except BaseException as error:
             _fail(trainer, error)
             raise

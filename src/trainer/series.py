@@ -117,8 +117,8 @@ def new_series(name: str, value: Any, hook: str, dataloader_idx: int | None, arg
         )
     if hook not in _TRAINING_STEP_HOOKS | _EVALUATION_STEP_HOOKS | _EPOCH_HOOKS:
         raise MisconfigurationException(
-            f"self.log({name!r}) was called in {hook}, where no step or epoch collects it. Log in a training, validation "
-            "or test step or in a hook around one, or call self.logger.log_metrics directly."
+            f"self.log({name!r}) was called in {hook}, where no step or epoch collects it. Log in a training, "
+            "validation or test step or in a hook around one, or call self.logger.log_metrics directly."
         )
     in_training_step = hook in _TRAINING_STEP_HOOKS
     on_step = in_training_step if given["on_step"] is None else bool(given["on_step"])

@@ -303,7 +303,8 @@ class Trainer(TrainerProperties):
         """
         if self.strategy.lightning_module is None:
             raise MisconfigurationException(
-                "There is no module to save yet. Call fit, validate, test or predict first, or trainer.strategy.connect(module)."
+                "There is no module to save yet. Call fit, validate, test or predict first, or "
+                "trainer.strategy.connect(module)."
             )
         is_running = self.state.status == TrainerStatus.RUNNING
         if not is_running:

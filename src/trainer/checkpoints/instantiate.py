@@ -5,7 +5,7 @@ import csv
 import inspect
 import io
 import os
-from typing import IO, Any
+from typing import IO, Any, TypeVar, cast
 
 import torch
 
@@ -18,17 +18,18 @@ from ..cli.instantiation import check_harmless, class_paths, instantiate_module
 from .format import checked, mismatch
 
 Source = Path | IO[bytes]
+T = TypeVar("T")
 
 
 def load_module(
-    cls: Any,
+    cls: type[T],
     source: Source,
     map_location: Any,
     hparams_file: Path | None,
     strict: bool | None,
     weights_only: bool | None,
     kwargs: dict[str, Any],
-) -> Any:
+) -> T:
     """See `LightningModule.load_from_checkpoint`."""
     checkpoint = _read(source, map_location, weights_only)
     module = _build(cls, checkpoint, hparams_file, kwargs, weights_only is False)
@@ -47,23 +48,24 @@ def load_module(
         rank_zero_warn(f"{source} has no values for {keys.missing_keys}, so these stay as they were built.")
     if getattr(keys, "unexpected_keys", None):
         rank_zero_warn(f"{cls.__name__} has no place for {keys.unexpected_keys} of {source}, so these are left out.")
-    return module.to(next((value.device for value in state.values() if isinstance(value, torch.Tensor)), "cpu"))
+    module.to(next((value.device for value in state.values() if isinstance(value, torch.Tensor)), "cpu"))
+    return cast(T, module)
 
 
 def load_datamodule(
-    cls: Any,
+    cls: type[T],
     source: Source,
     map_location: Any,
     hparams_file: Path | None,
     weights_only: bool | None,
     kwargs: dict[str, Any],
-) -> Any:
+) -> T:
     """See `LightningDataModule.load_from_checkpoint`."""
     checkpoint = _read(source, map_location, weights_only)
     datamodule = _build(cls, checkpoint, hparams_file, kwargs, weights_only is False)
     if cls.__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[cls.__qualname__])
-    return datamodule
+    return cast(T, datamodule)
 
 
 def _read(source: Source, map_location: Any, weights_only: bool | None) -> dict[str, Any]:

@@ -109,7 +109,8 @@ def _saved_at(path: str) -> float:
     if filesystem.isdir(path):
         path = posixpath.join(path, storage.SHARDED_META)
     with suppress(Exception), filesystem.open(path, "rb") as file, zipfile.ZipFile(file) as archive:
-        with archive.open(next(name for name in archive.namelist() if name.endswith("data.pkl"))) as pickled:
+        name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+        with archive.open(name) as pickled:
             if stamp := re.search(STAMP_PREFIX.encode() + rb"(\d{19})", pickled.read(4096)):
                 return int(stamp[1]) / 1e9
     with suppress(OSError, NotImplementedError):

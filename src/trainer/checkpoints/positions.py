@@ -19,7 +19,7 @@ def restore_positions(trainer: Trainer, point: dict[str, Any]) -> list[str]:
             if not _differences(feed, state):
                 feed.load_state_dict(state)
 
-    (feed,) = trainer._data["train"].feeds or ()
+    feed = trainer.fit_loop.feed
     feed.set_epoch(progress.epoch)
     saved = resume_point.saved_data("train")
     if saved is None:
@@ -55,7 +55,7 @@ def _differences(feed: Feed, state: dict[str, Any]) -> list[str]:
 def _skip_batches(trainer: Trainer, feed: Feed) -> list[str]:
     """For a checkpoint of Lightning's, which knows only how many batches the epoch has had."""
     progress = trainer.fit_loop.progress
-    source = {"consumed": progress.batches, "seen": None, "moments": {}}
+    source: dict[str, Any] = {"consumed": progress.batches, "seen": None, "moments": {}}
     position = {"is_open": True, "is_complete": progress.is_last_batch, "sources": [source]}
     feed.load_state_dict(feed.state_for_new_layout([position] * len(trainer.strategy.data_ranks), progress.batches)[0])
     if progress.is_last_batch:

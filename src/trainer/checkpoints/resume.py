@@ -175,9 +175,8 @@ class ResumePoint:
         is_same = len(ranks) == trainer.world_size and point["data_ranks"] == strategy.data_ranks
         own = ranks[trainer.global_rank % len(ranks)] if ranks else None
         split = strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
-        inherited = (
-            [own] if is_same else [ranks[rank] for rank in point["data_ranks"][split["rank"] :: split["num_replicas"]]]
-        )
+        taken_over = [trainer.global_rank] if is_same else point["data_ranks"][split["rank"] :: split["num_replicas"]]
+        inherited = [ranks[rank] for rank in taken_over]
         trainer._metrics.load_state_dict(*(rank["metrics"] for rank in inherited))
         load_metric_states(module, [rank["torchmetrics"] for rank in inherited])
         if own is not None and is_same and point["strategy"] == strategy.gradient_layout:

@@ -78,8 +78,8 @@ def _seed_each_pass(dataset: Any, first_pass: int) -> None:
     origins = [
         mix(torch.get_rng_state().numpy().tobytes()),
         mix(random.getstate()),
-        mix(np.random.get_state()[1].tobytes()),
-    ]  # type: ignore[index]
+        mix(np.random.get_state()[1].tobytes()),  # type: ignore[index]
+    ]
     numbers, kind = itertools.count(first_pass), type(dataset)
 
     def __iter__(self: Any) -> Any:

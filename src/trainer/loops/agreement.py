@@ -83,7 +83,7 @@ class Agreement:
             self._has_asked_to_stop = False
 
     def after_batch(self, batch_number: int) -> None:
-        """If every rank has just set `should_stop`, stop at this step as one process would. Else it takes a step more."""
+        """If every rank has just set `should_stop`, stop now as one process would. Else it takes a step more."""
         if self._trainer.should_stop and not self._has_agreed_to_stop and not self._has_asked_to_stop:
             self._has_asked_to_stop = True
             self._has_agreed_to_stop = self._strategy.all_arrive(f"stop/{batch_number}", _UNANIMITY_SECONDS)

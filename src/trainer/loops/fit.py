@@ -54,7 +54,8 @@ class FitLoop:
         }
 
     @property
-    def _feed(self) -> Feed:
+    def feed(self) -> Feed:
+        """The training batches."""
         feeds = self.trainer._data["train"].feeds
         assert feeds is not None
         return feeds[0]
@@ -100,11 +101,11 @@ class FitLoop:
         elif saved is None and slot.needs_loading():
             slot.load()
             if not self.resume_point.is_pending:
-                self._feed.set_epoch(self.progress.epoch)
-                self._feed.open()
+                self.feed.set_epoch(self.progress.epoch)
+                self.feed.open()
         else:
             return
-        self._epoch_end.measure(self._feed)
+        self._epoch_end.measure(self.feed)
         self.validation.measure()
 
     def run(self) -> None:
@@ -144,7 +145,7 @@ class FitLoop:
         return "a stop was asked for" if self._should_stop else f"max_epochs={self.max_epochs} is reached"
 
     def _run_batches(self) -> None:
-        trainer, progress, feed = self.trainer, self.progress, self._feed
+        trainer, progress, feed = self.trainer, self.progress, self.feed
         fetch = trainer._timed("train_dataloader_next", feed.fetch)
         self._epoch_end.measure(feed)
         self.validation.measure()
@@ -190,7 +191,7 @@ class FitLoop:
         trainer, progress = self.trainer, self.progress
         planned, length = (
             trainer.accumulate_grad_batches,
-            self._feed.length if trainer.accumulate_grad_batches > 1 else None,
+            self.feed.length if trainer.accumulate_grad_batches > 1 else None,
         )
         if length is not None:
             planned = max(min(planned, length - batch_idx + progress.window_batches), 1)
@@ -220,7 +221,7 @@ class FitLoop:
             self._do("_validate")
 
     def _refuse_empty_epoch(self) -> None:
-        if not any(source.consumed for source in self._feed.sources):
+        if not any(source.consumed for source in self.feed.sources):
             raise MisconfigurationException(
                 "The training loader gives no batches. Check that the data set is not empty, and with drop_last=True "
                 "that each rank has at least batch_size samples."
@@ -280,11 +281,11 @@ class FitLoop:
         if trainer._hooks.callbacks != trainer.callbacks:
             trainer._resolve_hooks()
         self.setup_data()
-        self._feed.set_epoch(progress.epoch)
+        self.feed.set_epoch(progress.epoch)
         progress.batches, progress.is_last_batch, self.batch_idx = 0, False, 0
         trainer._hooks.on_train_epoch_start.call_rest(progress.notified)
-        if progress.epoch or not self._feed.is_open:
-            self._feed.open()
+        if progress.epoch or not self.feed.is_open:
+            self.feed.open()
         progress.in_epoch = True
         trainer._agreement.confer()
 
@@ -327,7 +328,7 @@ class FitLoop:
 
     def _notify_epoch_end(self) -> None:
         trainer = self.trainer
-        self._feed.close()
+        self.feed.close()
         trainer._metrics.reduce_epoch()
         trainer._hooks.on_train_epoch_end.call_rest(self.progress.notified)
         trainer._metrics.reduce_epoch()

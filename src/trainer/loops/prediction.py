@@ -135,10 +135,11 @@ def _fields(output: Any) -> list[Any] | None:
 
 
 def _rebuilt(like: Any, values: list[Any]) -> Any:
+    kind: Any = type(like)
     if isinstance(like, Mapping):
         named = dict(zip(like, values, strict=True))
-        return type(like)(**named) if dataclasses.is_dataclass(like) else named
+        return kind(**named) if dataclasses.is_dataclass(like) else named
     if dataclasses.is_dataclass(like):
         names = [field.name for field in dataclasses.fields(like) if field.init]
-        return type(like)(**dict(zip(names, values, strict=True)))
-    return type(like)(*values) if hasattr(like, "_fields") else type(like)(values)
+        return kind(**dict(zip(names, values, strict=True)))
+    return kind(*values) if hasattr(like, "_fields") else kind(values)

@@ -121,10 +121,8 @@ class AutomaticStep(Step):
         """Forward and backward for one micro-batch. Returns its outputs, and its share of the window's loss."""
         progress, hooks, is_shared = self.progress, self.hooks, self.agreement.is_shared
         if batch is NO_BATCH:
-            output = self.strategy.skip_training_step()
-        else:
-            output = self.forward(batch, batch_idx)
-        loss, weight, outputs = self._read(output)
+            self.strategy.skip_training_step()
+        loss, weight, outputs = self._read(None if batch is NO_BATCH else self.forward(batch, batch_idx))
 
         if not progress.window_batches:
             if hooks.on_before_zero_grad:
@@ -160,7 +158,8 @@ class AutomaticStep(Step):
         if outputs is None or "loss" not in outputs:
             got = f"a {type(output).__name__}." if outputs is None else f"a dict with the keys {list(outputs)}."
             raise MisconfigurationException(
-                f"training_step returned {got} Return the loss tensor, a dict with the key 'loss', or None to skip the batch."
+                f"training_step returned {got} Return the loss tensor, a dict with the key 'loss', or None to skip the "
+                "batch."
             )
         loss = outputs["loss"]
         if loss is None:
@@ -187,7 +186,8 @@ class AutomaticStep(Step):
             self._is_weighted = has_weight
         if (has_weight and not self._is_weighted) or (lacks_weight and self._is_weighted):
             raise MisconfigurationException(
-                "training_step returned a loss_weight for some batches and none for others. Return it for all or for none."
+                "training_step returned a loss_weight for some batches and none for others. Return it for all or for "
+                "none."
             )
         if not self._is_weighted:
             return loss
@@ -300,8 +300,9 @@ class ManualStep(Step):
 def wrap_optimizers(optimizers: list[Optimizer], step: Step) -> list[LightningOptimizer]:
     """The optimizers as `self.optimizers()` gives them."""
     wrapped = [LightningOptimizer(optimizer, step) for optimizer in optimizers]
-    for optimizer in wrapped if isinstance(step, ManualStep) else ():
-        optimizer._on_after_step = step.count_step
+    if isinstance(step, ManualStep):
+        for optimizer in wrapped:
+            optimizer._on_after_step = step.count_step
     return wrapped
 
 
@@ -317,9 +318,10 @@ def _bad_loss(loss: Any) -> MisconfigurationException:
         )
     if loss.numel() != 1:
         return MisconfigurationException(
-            f"The loss from training_step has the shape {tuple(loss.shape)}. Reduce it to a scalar, for example with .mean()."
+            f"The loss from training_step has the shape {tuple(loss.shape)}. Reduce it to a scalar, for example with "
+            ".mean()."
         )
     return MisconfigurationException(
-        "The loss from training_step has no gradient. Check that it is computed from parameters with requires_grad=True, "
-        "and not under no_grad or after .detach() or .item(). To skip a batch, return None."
+        "The loss from training_step has no gradient. Check that it is computed from parameters with "
+        "requires_grad=True, and not under no_grad or after .detach() or .item(). To skip a batch, return None."
     )
