@@ -10,6 +10,7 @@ Memory: the bytes that the fullest of 4 ranks holds just after an update, and it
 import argparse
 import itertools
 import logging
+import os
 import resource
 import statistics
 import sys
@@ -88,10 +89,10 @@ def by_hand(name, model, batches):
 
 def time_steps(name, rounds):
     """The median step of each runner in each round."""
-    batches, medians = list(torch.randn(WARM_UP + STEPS + 1, 256, 32)), {with_trainer: [], by_hand: []}
+    batches, medians = list(torch.randn(WARM_UP + STEPS + 1, 128, 32)), {with_trainer: [], by_hand: []}
     for number in range(rounds):
         for runner in list(medians)[:: -1 if number % 2 else 1]:
-            model = Model(width=256, depth=4)
+            model = Model(width=128, depth=4)
             runner(name, model, batches)
             starts = model.starts[WARM_UP:]
             medians[runner].append(statistics.median(b - a for a, b in itertools.pairwise(starts)))
@@ -120,17 +121,19 @@ def weigh(name, device):
 
 
 def report_time(rounds):
-    print(f"Step time: 2 ranks, 2.1M parameters, 256 samples a rank, {rounds} rounds of {STEPS} steps")
+    print(f"Step time: 2 ranks, 0.5M parameters, 128 samples a rank, {rounds} rounds of {STEPS} steps")
     for name in ("ddp", "fsdp"):
         ours, theirs = on_ranks(2, time_steps, name, rounds)
         low, ratio, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)], n=4)
+        ours, theirs = statistics.median(ours) * 1e3, statistics.median(theirs) * 1e3
         print(
-            f"  {name:5} Trainer {statistics.median(ours) * 1e3:6.1f} ms, by hand {statistics.median(theirs) * 1e3:6.1f}"
-            f" ms, ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f}; target at most {TIME_TARGET:.2f})"
+            f"  {name:5} Trainer {ours:5.1f} ms, by hand {theirs:5.1f} ms, "
+            f"ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f}; target at most {TIME_TARGET:.2f})"
         )
 
 
 def report_memory():
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**20)  # else glibc keeps freed tensors, and the peak shows its heap
     baseline = None
     for name, device in (("ddp", "cpu"), ("ddp_sharded", "cpu"), ("fsdp", "cpu"), ("fsdp", "meta")):
         count, held, peak = on_ranks(4, weigh, name, device)

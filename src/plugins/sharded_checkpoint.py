@@ -205,7 +205,8 @@ def assemble(meta: Any, folder: str, verify: Verify, map_location: Any = None) -
         if value[_STORED] not in built:
             stored = StoredTensor(value, folder, verify)
             stored.verify_chunks_in(to_verify)
-            built[value[_STORED]] = stored if share else _placed(stored.read(), map_location)
+            is_large = value[_STORED].startswith(("state_dict.", "optimizer_states."))
+            built[value[_STORED]] = stored if share and is_large else _placed(stored.read(), map_location)
         return built[value[_STORED]]
 
     checkpoint: dict[str, Any] = _replaced(meta, build)

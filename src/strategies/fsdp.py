@@ -1,8 +1,7 @@
 """Fully sharded data parallelism on torch's `fully_shard` (FSDP2)."""
 
 import inspect
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -38,7 +37,8 @@ class FSDPStrategy(MeshStrategy):
         cpu_offload: Whether shards and optimizer state stay on the host. FSDP1's `CPUOffload` works too.
         mixed_precision: A `MixedPrecision` or `MixedPrecisionPolicy` of torch, in place of the precision's dtypes.
         auto_wrap_policy: Chooses the units: a set of classes, a least number of parameters, a function of a module,
-            or a policy of FSDP1. The default is the repeated blocks in `ModuleList`s and `Sequential`s.
+            or a policy of FSDP1. The default is the repeated blocks in `ModuleList`s and `Sequential`s. With an
+            empty set the whole module is one unit.
         activation_checkpointing: A class or a list of classes; an older form of the next argument.
         activation_checkpointing_policy: Chooses, in the same ways, the submodules that run again in the backward
             pass rather than keep their activations.
@@ -103,7 +103,6 @@ class FSDPStrategy(MeshStrategy):
         self.device_mesh: Any = None
         self._given_mesh = self.kwargs.get("process_group", device_mesh)
         self._sharded: ShardedModel | None = None
-        self._outer_error: BaseException | None = None
 
     @classmethod
     def register_strategies(cls, strategy_registry: Registry) -> None:
@@ -151,7 +150,7 @@ class FSDPStrategy(MeshStrategy):
             self.device_mesh = fsdp_options.build_mesh(shape, self._given_mesh, self.root_device.type)
 
     def prepare(self, module: nn.Module, training: bool = True) -> None:
-        options, self._outer_error = self._options(), sys.exc_info()[1]
+        options = self._options()
         self.connect(self.precision_plugin.convert_module(module))
         self._sharded = ShardedModel.of(module)
         if self._sharded is None:
@@ -205,20 +204,25 @@ class FSDPStrategy(MeshStrategy):
         return self.model(lambda: step(*args))
 
     def run_step(self, method: str, *args: Any) -> Any:
-        dtypes = self._own_dtypes
-        return super().run_step(
-            method,
-            *(cast_floats(args, dtypes.parameters) if dtypes and dtypes.casts_batch and dtypes.parameters else args),
-        )
+        if (dtypes := self._own_dtypes) and dtypes.casts_batch and dtypes.parameters:
+            args = cast_floats(args, dtypes.parameters)
+        output = super().run_step(method, *args)
+        if method == "training_step" and is_sharded(output.get("loss") if isinstance(output, Mapping) else output):
+            raise MisconfigurationException(
+                "The loss is computed from shards of parameters, as by a penalty over self.parameters(). Use the "
+                "optimizer's weight decay, compute it inside each unit, or pass auto_wrap_policy=set()."
+            )
+        return output
+
+    def after_good_run(self) -> None:
+        if self._sharded is not None and self._sharded.was_whole:
+            self._sharded.make_whole()
 
     def teardown(self) -> None:
-        sharded, self._sharded = self._sharded, None
-        has_failed = sys.exc_info()[1] not in (None, self._outer_error)  # then other ranks may be gone
-        self._outer_error = None
-        self.release()
-        if sharded is not None and sharded.was_whole and not has_failed:
-            sharded.make_whole()
-        super().teardown()
+        try:
+            super().teardown()
+        finally:
+            self._sharded = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "device_mesh": None}

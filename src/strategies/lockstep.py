@@ -5,7 +5,9 @@ as soon as the ranks do different things.
 """
 
 import functools
+import itertools
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +20,8 @@ from ..errors import MisconfigurationException
 from ..plugins.shards import as_part_of, is_sharded, local_part
 
 _MODULUS = 2**61 - 1
+_KEYS = 1024  # used in turn, so that a rank which is some steps behind overwrites no later note
+_names_of_runs = itertools.count()
 
 
 def is_unit(module: nn.Module) -> bool:
@@ -57,7 +61,7 @@ class Lockstep:
         self._parameters: list[Any] = list(model.parameters())
         is_whole = [not is_spread_over(parameter, data_group) for parameter in self._parameters]
         self._replicated = [index for index, whole in enumerate(is_whole) if whole]
-        self._tensor_parallel = [p for p in self._parameters if is_sharded(p) and "tensor_parallel" in _names(p)]
+        self._tensor_parallel = [p for p in self._parameters if is_sharded(p) and "tensor_parallel" in _mesh_names(p)]
         self._units: list[Any] = [module for module in model.modules() if is_unit(module)]
         self._has_inner_units = any(unit is not entry for unit in self._units)
         self._fills_unused = all(hasattr(unit, "set_reduce_scatter_unused_params") for unit in self._units)
@@ -65,10 +69,10 @@ class Lockstep:
         self._unwatched: dict[nn.Module, list[tuple[nn.Module, str, int]]] = {}
         self._used: set[int] = set()
         self._outputs: list[Tensor] = []
-        self._trace = 0
+        self._store, self._name = flag_group.get_group_store(), next(_names_of_runs)
+        self._trace = self._step = 0
         self._is_muted = self._is_training_step = self._is_forward_untold = False
-        self._forward_message: tuple[Tensor, Any] | None = None
-        self._backward_message: tuple[Tensor, Any] | None = None
+        self._message: tuple[Tensor, Any] | None = None
 
         positions = {parameter: index for index, parameter in enumerate(self._parameters)}
         for index in self._replicated:
@@ -96,25 +100,31 @@ class Lockstep:
     def begin_training_step(self) -> None:
         """Call before `training_step`."""
         self._is_training_step, self._is_forward_untold = True, self._has_inner_units
-        self._outputs = []
+        self._outputs, self._step = [], self._step + 1
 
     def end_training_step(self) -> None:
         """Call after `training_step`. Raises if this rank has left others waiting for it in a forward pass."""
-        self._is_training_step = False
-        if self._is_forward_untold and self._tell_forward(False, wait=True):
+        has_not_run, self._is_training_step, self._is_forward_untold = self._is_forward_untold, False, False
+        if has_not_run and self._do_others_run_forward():
             raise MisconfigurationException(
                 f"training_step returned on rank {dist.get_rank()} without running the model, while other ranks ran "
                 "it. They need this rank's shards for that. Run the forward pass on every rank, and return None after "
                 "it to leave this rank's batch out."
             )
 
-    def _tell_forward(self, runs: bool, wait: bool) -> bool:
-        """Say whether this rank runs the model in this step. If `wait`, returns whether any rank does."""
-        self._is_forward_untold = False
-        if self._forward_message is not None:
-            self._forward_message[1].wait()
-        flag, work = self._forward_message = self._send([runs])
-        return wait and work.wait() and bool(flag)
+    def _forward_note(self) -> tuple[str, str]:
+        """A key of the store, and the value that says there that a rank runs the model in this step."""
+        return f"forward/{self._step % _KEYS}", f"{self._name}/{self._step}"
+
+    def _do_others_run_forward(self) -> bool:
+        """Wait until one rank has begun this step's forward pass, or all have done without."""
+        store, (key, value) = self._store, self._forward_note()
+        store.add(f"absent/{value}", 1)
+        while True:
+            has_begun = store.check([key]) and store.get(key).decode() == value
+            if has_begun or store.add(f"absent/{value}", 0) == self._flag_group.size():
+                return bool(has_begun)
+            time.sleep(0.001)
 
     def _send(self, numbers: list[Any]) -> tuple[Tensor, Any]:
         message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
@@ -123,7 +133,8 @@ class Lockstep:
     def _before_gather(self, number: int, unit: nn.Module, args: Any) -> None:
         self._note(number)
         if self._is_forward_untold and unit is not self._entry:
-            self._tell_forward(True, wait=False)
+            self._is_forward_untold = False
+            self._store.set(*self._forward_note())  # far cheaper than a collective, and nobody waits for it
 
     def _note(self, number: int) -> None:
         self._trace = (self._trace * 1_000_003 + number + 1) % _MODULUS
@@ -180,7 +191,7 @@ class Lockstep:
         for index in () if self._fills_unused else sorted(used.difference(self._replicated)):
             self._note(index)
         flags = [index in used for index in range(len(self._parameters))]
-        self._backward_message = message, _ = self._send([*flags, self._trace, -self._trace])
+        self._message = message, _ = self._send([*flags, self._trace, -self._trace])
         if any(p.requires_grad and not flag for p, flag in zip(self._parameters, flags, strict=True)):
             self.check_last_step()  # only a rank that left a parameter unused has to wait for the others' flags
             flags = message.tolist()
@@ -206,8 +217,8 @@ class Lockstep:
 
     def check_last_step(self) -> None:
         """Raise if the ranks ran different units before the last backward pass."""
-        if self._backward_message is not None:
-            (message, work), self._backward_message = self._backward_message, None
+        if self._message is not None:
+            (message, work), self._message = self._message, None
             work.wait()
             self._check_traces(*message[-2:].tolist())
 
@@ -233,7 +244,7 @@ def _after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def _names(parameter: Any) -> tuple[str, ...]:
+def _mesh_names(parameter: Any) -> tuple[str, ...]:
     return parameter.device_mesh.mesh_dim_names or ()
 
 

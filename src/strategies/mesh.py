@@ -1,6 +1,8 @@
 """The base class of strategies whose parameters are sharded over a device mesh."""
 
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import copy
 from typing import Any, ClassVar
@@ -9,13 +11,14 @@ import torch
 import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, Adafactor, Optimizer
 
 from ..errors import CheckpointError, MisconfigurationException
 from ..plugins import sharded_checkpoint
 from ..plugins.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO
 from ..plugins.fsdp_precision import ShardedScaler
 from ..plugins.precision import MixedPrecision, Precision
+from ..plugins.sharded_checkpoint import StoredTensor
 from ..plugins.shards import (
     as_part_of,
     broadcast_part,
@@ -49,6 +52,7 @@ class MeshStrategy(ParallelStrategy):
     _units: tuple[Any, ...] = ()
     _step_hooks: tuple[Any, ...] = ()
     _wants_whole_state = False
+    _outer_error: BaseException | None = None
 
     # Setting up
 
@@ -85,6 +89,7 @@ class MeshStrategy(ParallelStrategy):
 
     def watch(self, data_group: Any, entry: nn.Module | None = None) -> None:
         """Start to keep the ranks in step. Subclasses call this once `self.model` is sharded."""
+        self._outer_error = sys.exc_info()[1]
         self._units = tuple(module for module in self.model.modules() if is_unit(module))
         if self.is_distributed:
             self._lockstep = Lockstep(self.model, data_group, self._side_group("flags"), self.root_device, entry)
@@ -97,34 +102,49 @@ class MeshStrategy(ParallelStrategy):
         return self._side_groups[key]
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
-        if isinstance(optimizer, LBFGS):
+        if isinstance(optimizer, LBFGS | Adafactor):
             raise MisconfigurationException(
-                f"LBFGS works on all parameters as one vector, which {type(self).__name__} never has. Use 'ddp'."
+                f"{type(optimizer).__name__} needs whole parameters, but {type(self).__name__} shards them. Use "
+                "another optimizer, or strategy='ddp'."
             )
-        self._step_hooks += (optimizer.register_step_pre_hook(self._before_optimizer_step),)
+        own_groups = []
 
-    def _before_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self.reshard()  # a gathered copy would outlive the update
-        for group in optimizer.param_groups:
-            # One kernel cannot take whole and sharded tensors, or those of different meshes.
-            if len({getattr(parameter, "device_mesh", None) for parameter in group["params"]}) > 1:
-                group.update({option: False for option in ("foreach", "fused") if option in group})
+        def before_step(*_: Any) -> None:
+            self.reshard()  # a gathered copy would outlive the update
+            parts = [_by_mesh(group) for group in optimizer.param_groups]
+            own_groups.append((optimizer.param_groups, parts))
+            optimizer.param_groups = [part for of_group in parts for part in of_group]
+
+        def after_step(*args: Any) -> None:
+            optimizer.param_groups, parts = own_groups.pop()
+            for group, (first, *_) in zip(optimizer.param_groups, parts, strict=True):
+                group.update(first, params=group["params"])  # some optimizers keep counters there
+
+        self._step_hooks += (
+            optimizer.register_step_pre_hook(before_step),
+            optimizer.register_step_post_hook(after_step),
+        )
 
     def reshard(self) -> None:
         """Free the gathered parameters, so that `parameters()` gives the sharded ones."""
         for unit in self._units:
             unit.reshard()
 
-    def release(self) -> None:
-        """Remove what `watch` and `setup_optimizer` have attached."""
-        for hook in self._step_hooks:
-            hook.remove()
-        if self._lockstep is not None:
-            self._lockstep.release()
-        self._lockstep, self._units, self._step_hooks = None, (), ()
+    def after_good_run(self) -> None:
+        """Called in `teardown` unless the run has failed, when other ranks may be gone."""
 
     def teardown(self) -> None:
-        self.release()
+        has_failed = sys.exc_info()[1] not in (None, self._outer_error)
+        lockstep, hooks = self._lockstep, self._step_hooks
+        self._lockstep, self._units, self._step_hooks, self._outer_error = None, (), (), None
+        for hook in hooks:
+            hook.remove()
+        if lockstep is not None:
+            lockstep.release()
+        if lockstep is not None and not has_failed:
+            lockstep.check_last_step()
+        if not has_failed:
+            self.after_good_run()
         if self.saves_shards and not self.is_global_zero:
             self.checkpoint_io.teardown()  # the Trainer does rank zero's
         super().teardown()
@@ -211,7 +231,8 @@ class MeshStrategy(ParallelStrategy):
         if not is_sharded(tensor) or (self.saves_shards and not self._wants_whole_state):
             return tensor
         whole = gather_whole(tensor)
-        return whole.cpu() if self.is_global_zero else whole.to("meta")
+        keeps = self.is_global_zero or (self._wants_whole_state and self.local_rank == 0)
+        return whole.cpu() if keeps else whole.to("meta")
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         if self._lockstep is not None:
@@ -233,10 +254,7 @@ class MeshStrategy(ParallelStrategy):
         self.reshard()
         targets = clean_state_dict(module)
         state = copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)  # with the layers' versions
-        for key, value in state_dict.items():
-            target = targets.get(clean_name(key))
-            if target is not None and is_sharded(target) and not is_sharded(value) and value.shape == target.shape:
-                state[key] = shard_like(target, value)
+        state.update({key: _laid_out(value, targets.get(clean_name(key))) for key, value in state_dict.items()})
         load_clean_state_dict(module, state, strict)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -247,7 +265,7 @@ class MeshStrategy(ParallelStrategy):
         indices = [index for group in state["param_groups"] for index in group["params"]]
         parameters = dict(zip(indices, self.precision_plugin.main_params(optimizer), strict=False))
         laid_out = {
-            index: apply_to_collection(values, Tensor, _laying_out_for(parameters.get(index)))
+            index: apply_to_collection(values, Tensor, _laid_out, parameters.get(index))
             for index, values in state["state"].items()
         }
         optimizer.load_state_dict({**state, "state": laid_out})
@@ -294,18 +312,16 @@ class MeshStrategy(ParallelStrategy):
         return checkpoint
 
 
-def _laying_out_for(parameter: Any) -> Callable[[Tensor], Tensor]:
-    """What turns a whole tensor of a parameter's optimizer state into what this rank keeps."""
+def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
+    """Split a parameter group, as one kernel cannot take whole and sharded tensors, or those of different meshes."""
+    alike = defaultdict(list)
+    for parameter in group["params"]:
+        alike[getattr(parameter, "device_mesh", None)].append(parameter)
+    return [{**group, "params": parameters} for parameters in alike.values()] if len(alike) > 1 else [group]
 
-    def lay_out(tensor: Tensor) -> Tensor:
-        if is_sharded(tensor):
-            return tensor
-        if not is_sharded(parameter) or not tensor.ndim:
-            return tensor.clone()  # it may still be in storage
-        if tensor.shape == parameter.shape:
-            return shard_like(parameter, tensor)
-        from torch.distributed.tensor import DTensor
 
-        return DTensor.from_local(tensor.clone(), parameter.device_mesh)  # a factored statistic, kept whole
-
-    return lay_out
+def _laid_out(value: Any, like: Any) -> Any:
+    """What this rank keeps of a saved value that belongs to the tensor `like`."""
+    if isinstance(value, Tensor) and is_sharded(like) and not is_sharded(value) and value.shape == like.shape:
+        return shard_like(like, value)
+    return apply_to_collection(value, StoredTensor, StoredTensor.whole)  # its files may be pruned later

@@ -17,6 +17,7 @@ from .lockstep import is_spread_over
 from .mesh import MeshStrategy
 from .meta_init import Materialiser, children_first
 from .parallel import DEFAULT_TIMEOUT
+from .replica_results import is_metric
 
 
 class ModelParallelStrategy(MeshStrategy):
@@ -47,6 +48,7 @@ class ModelParallelStrategy(MeshStrategy):
         self._sizes: tuple[Any, Any] = (data_parallel_size, tensor_parallel_size)
         self.saves_shards = save_distributed_checkpoint
         self.device_mesh: Any = None
+        self._metrics: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "device_mesh": None}
@@ -112,7 +114,16 @@ class ModelParallelStrategy(MeshStrategy):
         states = self.all_gather_object(RandomState(device=self.root_device).state_dict())
         leader = self.global_rank - self.device_mesh.get_local_rank("tensor_parallel")
         RandomState.from_state_dict(states[leader]).restore(device=self.root_device)
-        self.watch(self.device_mesh.get_group("data_parallel"))
+        data_group = self.device_mesh.get_group("data_parallel")
+        self._metrics = [each for each in module.modules() if is_metric(each) and each.process_group is None]
+        for metric in self._metrics:
+            metric.process_group = data_group  # else it would count each sample once for every peer
+        self.watch(data_group)
+
+    def teardown(self) -> None:
+        while self._metrics:
+            self._metrics.pop().process_group = None
+        super().teardown()
 
     def _synchronise(self, module: nn.Module) -> None:
         """Give all ranks that hold the same part of a tensor the same values."""

@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor
 
 import fulmen as L
 from fulmen.errors import MisconfigurationException, RankError
-from fulmen.plugins import FSDPPrecision, TorchCheckpointIO
+from fulmen.plugins import FSDPPrecision, ShardedScaler, TorchCheckpointIO
 from fulmen.strategies import FSDPStrategy, ModelParallelStrategy, StrategyRegistry
 from fulmen.strategies.meta_init import Materialiser
 
@@ -239,6 +239,42 @@ def test_tied_frozen_unused_and_scalar_parameters():
     assert check(model).whole == {"gain", "unused_gain"}
     assert model.blocks[1].up.weight is model.blocks[0].up.weight
 
+    class Fused(Odd):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.01, eps=0.1, fused=True)
+
+    check(Fused(), tolerance=1e-3, plugins=[FSDPPrecision("16-mixed", ShardedScaler("cpu", init_scale=64.0))])
+
+
+@ranks(2)
+def test_a_logged_norm_is_that_of_all_shards():
+    class Logging(Net):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("largest", nn.utils.clip_grad_norm_(self.blocks.parameters(), 1e9, norm_type=float("inf")))
+
+    reference = Net()
+    reference.loss(ROWS[:12]).backward()
+    largest = max(parameter.grad.abs().max() for parameter in reference.blocks.parameters())
+    torch.testing.assert_close(fit(Logging(), "fsdp", 2, ROWS[:12]).callback_metrics["largest"], largest)
+
+
+@ranks(2)
+def test_penalties_on_parameters_and_gradients_need_one_unit():
+    class OnParameters(Net):
+        def loss(self, rows):
+            return super().loss(rows) + 0.1 * sum(parameter.square().sum() for parameter in self.parameters())
+
+    class OnGradients(Net):
+        def loss(self, rows):
+            inputs = rows.clone().requires_grad_()
+            (gradient,) = torch.autograd.grad(self(inputs).sum(), inputs, create_graph=True)
+            return super().loss(rows) + gradient.square().mean()
+
+    for kind in (OnParameters, OnGradients):
+        check(kind(), FSDPStrategy(auto_wrap_policy=set()))
+    with pytest.raises(MisconfigurationException, match=r"auto_wrap_policy=set\(\)"):
+        fit(OnParameters(), "fsdp", 2)
+
 
 @ranks(2)
 def test_a_unit_that_is_unfrozen_later_under_mixed_precision():
@@ -273,7 +309,7 @@ class Forked(Net):
 def test_ranks_that_use_different_parameters():
     check(Forked())
     with pytest.raises(MisconfigurationException, match="ran different sharded units"):
-        fit(Forked(), FSDPStrategy(auto_wrap_policy={nn.Linear}), 2)
+        fit(Forked(), FSDPStrategy(auto_wrap_policy={nn.Linear}), 2, ROWS[:12])
 
 
 class Skipping(Net):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from strategy_kit import ROWS, Net, ParallelNet, assert_same_weights, fit, loader_for, make_trainer, plain_loop, ranks
+from torchmetrics import SumMetric
 
 from fulmen.errors import MisconfigurationException
 from fulmen.strategies import ModelParallelStrategy
@@ -32,12 +33,16 @@ def test_peers_read_the_same_data_and_draw_the_same_numbers():
     class Noting(ParallelNet):
         def training_step(self, rows, batch_idx):
             self.seen = (rows.sum().item(), torch.rand(()).item())
+            self.count.update(len(rows))
+            self.log("count", self.count, on_step=False, on_epoch=True)
             loss = self.loss(rows)
             return loss if self.global_rank < 2 else None
 
     trainer = make_trainer(ModelParallelStrategy(tensor_parallel_size=2), 4)
     model = Noting(seed=trainer.global_rank)
+    model.count = SumMetric()
     trainer.fit(model, loader_for(trainer, ROWS[:12]))
+    assert trainer.callback_metrics["count"] == 12
     seen = trainer.strategy.all_gather_object(model.seen)
     assert seen[0] == seen[1] != seen[2] == seen[3]
     assert seen[0][0] + seen[2][0] == pytest.approx(ROWS[:12].sum().item(), abs=1e-5)

@@ -286,3 +286,28 @@ def test_shards_are_written_in_the_background_while_training_goes_on(tmp_path):
     with pytest.raises(OSError, match="could not be written"):
         saver = SaveAt(tmp_path / "0.ckpt" / "meta.pt", 1)
         fit(Net(), "fsdp_shards", 2, callbacks=[saver], plugins=[AsyncCheckpointIO()])
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """A bucket on an S3 server of this test's own, on loopback."""
+    pytest.importorskip("s3fs")
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    settings = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
+    for name, value in {**settings, "AWS_ENDPOINT_URL": endpoint}.items():
+        monkeypatch.setenv(name, value)
+    fsspec.filesystem("s3", endpoint_url=endpoint, skip_instance_cache=True).mkdir("shards")
+    yield "s3://shards"
+    server.stop()
+
+
+@ranks(2)
+def test_ranks_save_to_and_resume_from_s3(bucket):
+    trainer, url = make_trainer("fsdp_shards", 2, max_steps=3), f"{bucket}/run/a.ckpt"
+    trainer.fit(Net("adamw"), loader_for(trainer))
+    for _ in range(2):
+        trainer.save_checkpoint(url)
+    assert len(fsspec.filesystem("s3").find(bucket)) == 4
+    resume_with(["fsdp"], 2, [url])
