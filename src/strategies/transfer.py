@@ -23,21 +23,25 @@ class _Movable(ABC):
 def move_data_to_device(batch: Any, device: torch.device | str) -> Any:
     """Move the tensors, and other objects with a `to` method, in any nesting of containers and dataclasses."""
     device = torch.device(device) if isinstance(device, str) else device
+    return _move(batch, device)
+
+
+def _move_tensor(tensor: Tensor, device: torch.device) -> Tensor:
     # A copy to the CPU or to MPS that does not block may be read before it has arrived.
-    return _move(batch, device, device.type == "cuda")
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def _move(data: Any, device: torch.device, non_blocking: bool) -> Any:
+def _move(data: Any, device: torch.device) -> Any:
     kind = type(data)  # the usual kinds come first, as this runs at every step
     if kind is Tensor:
-        return data if data.device == device else data.to(device, non_blocking=non_blocking)
+        return data if data.device == device else _move_tensor(data, device)
     if kind is list or kind is tuple:
-        return kind([_move(item, device, non_blocking) for item in data])
+        return kind([_move(item, device) for item in data])
     if kind is dict:
-        return {key: _move(item, device, non_blocking) for key, item in data.items()}
+        return {key: _move(item, device) for key, item in data.items()}
 
     def move_one(item: _Movable) -> Any:
-        moved = item.to(device, non_blocking=non_blocking) if isinstance(item, Tensor) else item.to(device)
+        moved = _move_tensor(item, device) if isinstance(item, Tensor) else item.to(device)
         return item if moved is None else moved  # some move themselves in place
 
     return map_nested(data, _Movable, move_one)

@@ -91,6 +91,8 @@ class AutomaticStep(Step):
         super().__init__(trainer)
         (self.optimizer,) = trainer.optimizers
         self._is_weighted: bool | None = None
+        is_stock = getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
+        self._zero_grad: Closure = self._drop_gradients if is_stock else self.optimizer.zero_grad
         # torch's own optimizers, LBFGS aside, call a closure once before all else, so they can do without.
         is_plain_optimizer = type(self.optimizer).step.__module__.startswith("torch.optim.") and not isinstance(
             self.optimizer, LBFGS
@@ -130,7 +132,7 @@ class AutomaticStep(Step):
             if hooks.optimizer_zero_grad:
                 hooks.optimizer_zero_grad(progress.epoch, batch_idx, self.optimizer)
             else:
-                self.optimizer.zero_grad()
+                self._zero_grad()
 
         if self._is_weighted is not False or weight is not None:
             loss = self._weigh(loss, weight, planned)
@@ -147,6 +149,12 @@ class AutomaticStep(Step):
         elif is_shared and (zero := self.strategy.join_backward(None, closes)) is not None:
             self._backward(self.precision.pre_backward(zero, self.module), self.module, None)
         return outputs, loss
+
+    def _drop_gradients(self) -> None:
+        """What `Optimizer.zero_grad` does, without the wrappers around it, which cost a tenth of a small step."""
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def _read(self, output: Any) -> tuple[Tensor | None, Any, dict[str, Any]]:
         """The loss, its weight, and the outputs for hooks, from what `training_step` returned."""
