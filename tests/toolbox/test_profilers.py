@@ -33,6 +33,7 @@ def test_the_simple_profiler_names_what_would_help(slow, advice, monkeypatch, ca
                 yield batch
 
     model = Model()
+    model.setup = lambda stage: [spend(slow) for _ in range(9)]  # which does not count
     model.register_forward_hook(lambda *args: spend("forward"))
     hook = LambdaCallback(on_after_backward=lambda *args: spend("hook"))
     with caplog.at_level(logging.INFO):

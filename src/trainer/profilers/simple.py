@@ -18,7 +18,7 @@ _ADVICE = {
     "forward": "the model. Try precision='bf16-mixed' or torch.compile.",
     "optimizer_step": "the optimizer. Pass it fused=True, or raise the batch size or accumulate_grad_batches.",
     "validation_step": "validation. Lower limit_val_batches, or raise check_val_every_n_epoch or val_check_interval.",
-    _REST: "set-up, evaluation data, logs and the loop itself. Raise log_every_n_steps or the batch size.",
+    _REST: "evaluation data, logs and the loop itself. Raise log_every_n_steps or the batch size.",
 }
 _ADVICE |= dict.fromkeys(("test_step", "predict_step"), "the model. Try precision='bf16-mixed' or a larger batch size.")
 
@@ -31,7 +31,7 @@ class _Running:
 
 
 class SimpleProfiler(Profiler):
-    """Shows where the time goes, and names the setting most likely to help.
+    """Shows where the time goes from the first batch on, and names the setting most likely to help.
 
     A part's time leaves out that of the parts inside it, so the shares add up. It waits for a GPU around each part.
 
@@ -55,6 +55,7 @@ class SimpleProfiler(Profiler):
         self._running: list[_Running] = []
         self._first: float | None = None
         self._last = 0.0
+        self._is_setting_up = True
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         super().setup(stage, local_rank, log_dir)
@@ -67,6 +68,9 @@ class SimpleProfiler(Profiler):
         return self._last
 
     def start(self, action_name: str) -> None:
+        if self._is_setting_up and action_name in _ADVICE and not self._running:
+            self._reset()  # set-up happens once, and would drown what the steps of a short run take
+            self._is_setting_up = False
         self._running.append(_Running(action_name, self._now()))
         self._first = self._last if self._first is None else self._first
 
