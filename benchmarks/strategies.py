@@ -1,9 +1,9 @@
 """Step time and memory of the distributed strategies, on CPU ranks over gloo.
 
-    python benchmarks/strategies.py [time] [memory] [--rounds N]
+    python benchmarks/strategies.py [time] [memory] [--steps N]
 
-Time: `ddp` and `fsdp` against a hand-written loop on the same torch parts. The two take turns in the same
-processes, and the ratio is the median over rounds of the ratio of their median steps.
+Time: `ddp` and `fsdp` against a hand-written loop on the same torch parts. The two take turns step by step
+in the same processes, so that both meet the same noise, and the ratio is the median over those pairs.
 Memory: the bytes that the fullest of 4 ranks holds just after an update, and its peak resident memory.
 """
 
@@ -17,7 +17,6 @@ import sys
 import time
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import fulmen as L
@@ -26,7 +25,7 @@ from fulmen.strategies.spawn_launcher import SpawnLauncher
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "enable_checkpointing": False}
 TIME_TARGET, MEMORY_TARGETS = 1.10, {"ddp_sharded": 0.70, "fsdp": 0.30}
-STEPS, WARM_UP = 20, 4
+WARM_UP = 10
 
 
 class Block(nn.Module):
@@ -45,10 +44,8 @@ class Model(L.LightningModule):
         super().__init__()
         self.first, self.head = nn.Linear(32, width), nn.Linear(width, 1)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
-        self.starts = []
 
     def forward(self, x):
-        self.starts.append(time.perf_counter())
         return self.head(self.blocks(self.first(x))).square().mean()
 
     def training_step(self, batch, batch_idx):
@@ -71,33 +68,35 @@ def with_trainer(name, model, batches, devices=2, **flags):
     return trainer
 
 
-def by_hand(name, model, batches):
-    if name == "ddp":
-        wrapped = nn.parallel.DistributedDataParallel(model)
-    else:
+class ByHand(L.Callback):
+    """Between any two steps of the Trainer, takes one of a hand-written loop on a second model, and times both."""
+
+    def __init__(self, name, model):
+        self.name, self.model, self.moments = name, model, []
+
+    def on_train_start(self, trainer, module):
         from torch.distributed.fsdp import fully_shard
 
-        for unit in (*model.blocks, model):
-            wrapped = fully_shard(unit)
-    optimizer = model.configure_optimizers()
-    for batch in batches:
-        loss = wrapped(batch)
-        optimizer.zero_grad()
+        self.wrapped = nn.parallel.DistributedDataParallel(self.model) if self.name == "ddp" else self.model
+        for unit in (*self.model.blocks, self.model) if self.name == "fsdp" else ():
+            fully_shard(unit)
+        self.optimizer = self.model.configure_optimizers()
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        start = time.perf_counter()
+        loss = self.wrapped(batch)
+        self.optimizer.zero_grad()
         loss.backward()
-        optimizer.step()
+        self.optimizer.step()
+        self.moments.append((start, time.perf_counter()))
 
 
-def time_steps(name, rounds):
-    """The median step of each runner in each round."""
-    batches, medians = list(torch.randn(WARM_UP + STEPS + 1, 128, 32)), {with_trainer: [], by_hand: []}
-    for number in range(rounds):
-        for runner in list(medians)[:: -1 if number % 2 else 1]:
-            model = Model(width=128, depth=4)
-            runner(name, model, batches)
-            starts = model.starts[WARM_UP:]
-            medians[runner].append(statistics.median(b - a for a, b in itertools.pairwise(starts)))
-            dist.barrier()
-    return medians[with_trainer], medians[by_hand]
+def time_steps(name, steps):
+    """The seconds of each step of the Trainer, and of the hand-written step after it."""
+    by_hand = ByHand(name, Model(width=128, depth=4))
+    with_trainer(name, Model(width=128, depth=4), list(torch.randn(WARM_UP + steps + 1, 128, 32)), callbacks=[by_hand])
+    pairs = itertools.pairwise(by_hand.moments[WARM_UP:])
+    return list(zip(*[(start - before, end - start) for (_, before), (start, end) in pairs], strict=True))
 
 
 class Scale(L.Callback):
@@ -120,10 +119,10 @@ def weigh(name, device):
     return sum(parameter.numel() for parameter in model.parameters()), max(held), max(peaks)
 
 
-def report_time(rounds):
-    print(f"Step time: 2 ranks, 0.5M parameters, 128 samples a rank, {rounds} rounds of {STEPS} steps")
+def report_time(steps):
+    print(f"Step time: 2 ranks, 0.5M parameters, 128 samples a rank, {steps} pairs of steps")
     for name in ("ddp", "fsdp"):
-        ours, theirs = on_ranks(2, time_steps, name, rounds)
+        ours, theirs = on_ranks(2, time_steps, name, steps)
         low, ratio, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)], n=4)
         ours, theirs = statistics.median(ours) * 1e3, statistics.median(theirs) * 1e3
         print(
@@ -148,11 +147,11 @@ def report_memory():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="time, memory, or by default both")
-    parser.add_argument("--rounds", type=int, default=12, help="turns that each runner gets; at least 2")
+    parser.add_argument("--steps", type=int, default=300, help="timed steps of each runner; at least 2")
     arguments = parser.parse_args()
-    if set(arguments.parts) - {"time", "memory"} or arguments.rounds < 2:
-        parser.error("the parts are time and memory, and --rounds is at least 2")
+    if set(arguments.parts) - {"time", "memory"} or arguments.steps < 2:
+        parser.error("the parts are time and memory, and --steps is at least 2")
     if "time" in (arguments.parts or ["time"]):
-        report_time(arguments.rounds)
+        report_time(arguments.steps)
     if "memory" in (arguments.parts or ["memory"]):
         report_memory()

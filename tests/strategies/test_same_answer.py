@@ -20,7 +20,7 @@ CASES = [
     ("model_parallel", 4),
 ]
 CLIPPING = [None, ("norm", 0.3), ("value", 0.05)]
-# About two roundings of a weight near 1 in each type. Training moves the weights by more than 0.05.
+# About two roundings of a weight near 1 in each type.
 TOLERANCES = {"32-true": 1e-5, "16-mixed": 1e-3, "bf16-mixed": 8e-3, "bf16-true": 1.6e-2}
 
 
