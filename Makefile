@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: downstream demo test lint bench
+.PHONY: demo test lint bench docs downstream
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -24,6 +24,11 @@ lint: $(READY)
 
 bench: $(READY)
 	for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python $$benchmark || exit; done
+
+PUBLIC := accelerators callbacks cli compat errors loggers plugins profilers strategies tuner utilities
+
+docs: $(READY)
+	$(BIN)/pdoc --docformat google --output-directory site fulmen $(addprefix fulmen.,$(PUBLIC))
 
 .venv-downstream/.ready: downstream/requirements.txt constraints.txt
 	$(PYTHON) -m venv .venv-downstream

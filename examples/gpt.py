@@ -16,8 +16,6 @@ import fulmen as L
 from fulmen.callbacks import ModelCheckpoint
 from fulmen.loggers import CSVLogger
 
-MOST_BYTES = 8_000_000
-
 
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
@@ -82,9 +80,11 @@ class GPT(L.LightningModule):
 class Text(L.LightningDataModule):
     """A file, or the text files of a folder, cut into windows. Every twentieth window is held out."""
 
-    def __init__(self, path: str | None = None, context: int = 64, batch_size: int = 32) -> None:
+    def __init__(
+        self, path: str | None = None, context: int = 64, batch_size: int = 32, most_bytes: int = 8_000_000
+    ) -> None:
         super().__init__()
-        self.path, self.context, self.batch_size = path, context, batch_size
+        self.path, self.context, self.batch_size, self.most_bytes = path, context, batch_size, most_bytes
 
     def setup(self, stage: str) -> None:
         if self.path is None:
@@ -93,7 +93,7 @@ class Text(L.LightningDataModule):
             files = Path(self.path).rglob("*") if Path(self.path).is_dir() else [Path(self.path)]
         text = bytearray()
         for file in sorted(files):
-            if file.is_file() and len(text) < MOST_BYTES and b"\0" not in (content := file.read_bytes()):
+            if file.is_file() and len(text) < self.most_bytes and b"\0" not in (content := file.read_bytes()):
                 text += content
         if len(text) < (least := 40 * (self.context + 1)):
             raise ValueError(f"{self.path} has {len(text)} bytes of text. Give a file or folder with at least {least}.")
@@ -109,7 +109,7 @@ class Text(L.LightningDataModule):
         return DataLoader(TensorDataset(self.held_out_windows[::spread]), self.batch_size)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--text", help="a file or folder; by default the source of Python's standard library")
     parser.add_argument("--strategy", default="auto")
@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("--precision", default="32-true")
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--out", default="lightning_logs", help="the folder for logs and checkpoints")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
 
     L.seed_everything(0)
     best = ModelCheckpoint(monitor="val_loss")

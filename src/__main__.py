@@ -2,6 +2,6 @@
 
 import sys
 
-from .trainer.command import main
+from .trainer.commands.main import main
 
 sys.exit(main())
