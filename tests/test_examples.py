@@ -73,7 +73,7 @@ def test_the_gan_learns_where_digits_have_ink():
     import gan
 
     real = torch.tensor(gan.load_digits().data).mean(0) / 16
-    drawn = gan.main(["--epochs", "8"])(500).mean(0)
+    drawn = gan.main(["--epochs", "20"])(500).mean(0)
     assert torch.corrcoef(torch.stack([real, drawn]))[0, 1] > 0.7
 
 

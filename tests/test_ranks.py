@@ -14,6 +14,7 @@ import fulmen as L
 from fulmen.callbacks import EarlyStopping, ModelCheckpoint
 from fulmen.errors import MisconfigurationException, RankError
 from fulmen.strategies import DDPStrategy
+from fulmen.strategies.launcher import Launcher
 
 
 class Averaging(OneWeight):
@@ -244,3 +245,14 @@ def test_what_cannot_be_pickled_is_refused_before_launch():
 
     with pytest.raises(MisconfigurationException, match="top level of a file"):
         on_ranks(strategy="ddp_spawn").fit(Local(), numbers(1, 2))
+
+
+def test_after_spawning_a_script_is_not_run_again_for_ranks(monkeypatch):
+    monkeypatch.setattr(Launcher, "spawned_by", None)
+    built_before = on_ranks(strategy="ddp")
+    on_ranks().fit(model := OneWeight(), numbers(1, 3))
+    on_ranks(strategy="ddp").fit(model, numbers(1, 3))
+
+    assert model.applied == 4.0
+    with pytest.raises(MisconfigurationException, match="Use one kind"):
+        built_before.fit(model, numbers(1, 3))

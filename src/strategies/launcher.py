@@ -6,10 +6,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch.distributed as dist
 
+from ..errors import MisconfigurationException
 from ..plugins.environments import ClusterEnvironment
 
 T = TypeVar("T")
@@ -24,9 +25,20 @@ class Launcher:
     returns_from_other_process = False
     """Whether the function works on copies of its arguments, so that only its result reaches the caller."""
 
+    spawned_by: ClassVar[str | None] = None
+    """The start method with which this process last spawned ranks."""
+
     def launch(self, function: Callable[..., T], *args: Any) -> T:
         """Return what `function(*args)` returns in this node's first rank."""
         return function(*args)
+
+
+def mixed_launchers() -> MisconfigurationException:
+    """The error for Trainers that were built to start their ranks in different ways."""
+    return MisconfigurationException(
+        "This script has Trainers that spawn their ranks and Trainers that run the script again for theirs. Use one "
+        "kind, such as 'ddp_spawn' with 'fsdp_spawn', or build each Trainer only after the one before has run."
+    )
 
 
 def host_meeting_point(environment: ClusterEnvironment, world_size: int) -> tuple[dict[str, str], Any]:

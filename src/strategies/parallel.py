@@ -21,6 +21,7 @@ from ..plugins.environments import ClusterEnvironment, LightningEnvironment
 from ..plugins.precision import Precision
 from .bulletin import Bulletin
 from .gathering import all_gather_nested
+from .launcher import Launcher
 from .script_launcher import ScriptLauncher
 from .spawn_launcher import SpawnLauncher
 from .strategy import Strategy
@@ -123,10 +124,12 @@ class ParallelStrategy(Strategy):
         self.parallel_devices, self.num_nodes, self.cluster_environment = devices, num_nodes, environment
         self.process_group_backend = self.process_group_backend or ("nccl" if devices[0].type == "cuda" else "gloo")
         self._set_ranks(environment)
-        if self.start_method == "popen" or environment.creates_processes_externally:
+        # A script that has spawned ranks already cannot be run again, as each copy would repeat that run.
+        start_method = (Launcher.spawned_by or "popen") if self.start_method == "popen" else self.start_method
+        if start_method == "popen" or environment.creates_processes_externally:
             self.launcher = ScriptLauncher(len(devices), environment)
         else:
-            self.launcher = SpawnLauncher(self.start_method, len(devices), environment)
+            self.launcher = SpawnLauncher(start_method, len(devices), environment)
 
     def setup_environment(self) -> None:
         environment = self.cluster_environment = self.cluster_environment or LightningEnvironment()

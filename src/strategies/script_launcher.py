@@ -25,6 +25,7 @@ from .launcher import (
     flush_output,
     host_meeting_point,
     is_lost_connection,
+    mixed_launchers,
 )
 
 T = TypeVar("T")
@@ -52,6 +53,8 @@ class ScriptLauncher(Launcher):
         if _PARENT in os.environ:
             return self._run_as_child(function, *args)
         if not self.environment.creates_processes_externally and not dist.is_initialized():
+            if Launcher.spawned_by is not None:
+                raise mixed_launchers()
             ScriptLauncher._family = _Family(self.processes, self.environment)
         family = ScriptLauncher._family
         try:

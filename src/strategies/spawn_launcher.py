@@ -27,6 +27,7 @@ from .launcher import (
     exit_with_parent,
     host_meeting_point,
     is_lost_connection,
+    mixed_launchers,
 )
 
 T = TypeVar("T")
@@ -47,6 +48,9 @@ class SpawnLauncher(Launcher):
         self.start_method, self.processes, self.environment = start_method, processes, environment
 
     def launch(self, function: Callable[..., T], *args: Any) -> T:
+        if self.environment.creates_processes_externally:
+            raise mixed_launchers()
+        Launcher.spawned_by = self.start_method
         context: Any = multiprocessing.get_context(self.start_method)
         job = (function, args, _ProcessSettings())
         shared: list[Any] = []
