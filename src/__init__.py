@@ -1,5 +1,6 @@
 """Fulmen: a small, fast PyTorch trainer with PyTorch Lightning's API."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -42,8 +43,15 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
-    return value
+    # Importing makes no garbage, but would set off a collection over all of torch that takes longer than it does.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    finally:
+        if was_collecting:
+            gc.enable()
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
