@@ -7,9 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
-
 Path = str | os.PathLike[str]
 
 SHARDED_META = "meta.pt"
@@ -20,11 +17,15 @@ _PARTIAL = re.compile(r"\..+\.(\d+)\.partial")
 
 def get_filesystem(path: Path, **storage_options: Any) -> Any:
     """The fsspec file system that holds `path`."""
-    return fsspec.core.url_to_fs(os.fspath(path), **storage_options)[0]
+    from fsspec.core import url_to_fs
+
+    return url_to_fs(os.fspath(path), **storage_options)[0]
 
 
 def is_local(path: Path) -> bool:
     """Whether `path` is on a file system of this machine."""
+    from fsspec.implementations.local import LocalFileSystem
+
     return "://" not in os.fspath(path) or isinstance(get_filesystem(path), LocalFileSystem)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from tqdm.auto import tqdm
 
 from ...plugins.random_state import RandomState, is_generator
 from ...strategies import Strategy
@@ -241,6 +240,8 @@ class Source:
         if self._indices is not None and self._indices.current is not None:
             self._indices.current.catch_up()
             return
+        from tqdm.auto import tqdm
+
         assert self._iterator is not None
         self._indices, is_quiet = None, not self._strategy.is_global_zero
         with self._adapted():
