@@ -27,6 +27,8 @@ class DataParallelStrategy(Strategy):
         parallel_devices: One device for each replica. By default the Trainer's `devices` choose them.
     """
 
+    allows_compiling = False  # replicas are new modules in each step
+
     def __init__(
         self,
         accelerator: Accelerator | None = None,

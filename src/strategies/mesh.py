@@ -125,6 +125,9 @@ class MeshStrategy(ParallelStrategy):
             optimizer.register_step_post_hook(after_step),
         )
 
+    def blocks_to_compile(self) -> list[nn.Module]:
+        return list(_blocks_without_inner_units(self.lightning_module))
+
     def reshard(self) -> None:
         """Free the gathered parameters, so that `parameters()` gives the sharded ones."""
         for unit in self._units:
@@ -310,6 +313,16 @@ class MeshStrategy(ParallelStrategy):
         if first := next(filter(None, self.all_gather_object(fault)), None):  # each has verified a share of the shards
             raise fault or first
         return checkpoint
+
+
+def _blocks_without_inner_units(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost submodules with parameters that have no unit inside, whose gathering would break the graph."""
+    for child in module.children():
+        has_units = any(is_unit(inner) for inner in child.modules() if inner is not child)
+        if has_units or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _blocks_without_inner_units(child)
+        elif any(True for _ in child.parameters()):
+            yield child
 
 
 def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:

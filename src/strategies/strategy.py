@@ -45,6 +45,12 @@ class Strategy:
     allows_inference_mode = True
     """Whether evaluation may run under `torch.inference_mode` rather than `torch.no_grad`."""
 
+    allows_compiling = True
+    """Whether the Trainer's `compile` flag can work."""
+
+    replaced_steps: Mapping[str, Callable[..., Any]] = {}
+    """What `run_step` calls in place of the module's step methods, such as their compiled versions."""
+
     restores_after_prepare = False
     """Whether a checkpoint's weights are loaded after `prepare` rather than before it."""
 
@@ -73,7 +79,7 @@ class Strategy:
         """Add this class's names to the registry."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "optimizers": []}  # each run builds its own
+        return {**vars(self), "optimizers": [], "replaced_steps": {}}  # each run builds its own
 
     # Where this process stands
 
@@ -183,6 +189,10 @@ class Strategy:
         """Return the module, or a wrapper through whose `forward` the step methods are then entered."""
         return module
 
+    def blocks_to_compile(self) -> list[nn.Module]:
+        """The submodules to compile one by one. With none, each step is compiled whole."""
+        return []
+
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         """Adapt an optimizer in place, so that its schedulers stay bound to it."""
 
@@ -208,7 +218,7 @@ class Strategy:
 
     def run_step(self, method: str, *args: Any) -> Any:
         """Call a step method of the module, through its wrapper and in the precision's context."""
-        step = getattr(self.lightning_module, method)
+        step = self.replaced_steps.get(method) or getattr(self.lightning_module, method)
         with self.precision_plugin.forward_context():
             output = step(*args) if self.model is self.lightning_module else self.enter_wrapper(step, *args)
         return self.precision_plugin.convert_output(output)

@@ -53,6 +53,8 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     """An input of `forward`, for the model summary, loggers' graphs and export."""
 
     _trainer: Any = None
+    _held_logs: Any = None
+    """During a compiled step, the list that collects the calls of `log`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -207,27 +209,26 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
             metric_attribute: The name under which this module holds the `Metric`. By default it is looked up.
             rank_zero_only: Whether the value stays unreduced over ranks.
         """
-        if self._trainer is None:
-            rank_zero_warn(f"self.log({name!r}) records nothing, because no Trainer is running this module.")
-            return
-        self._trainer._metrics.log(
-            name,
-            value,
-            batch_size,
-            (
-                prog_bar,
-                logger,
-                on_step,
-                on_epoch,
-                reduce_fx,
-                enable_graph,
-                sync_dist,
-                sync_dist_group,
-                add_dataloader_idx,
-                metric_attribute,
-                rank_zero_only,
-            ),
+        arguments = (
+            prog_bar,
+            logger,
+            on_step,
+            on_epoch,
+            reduce_fx,
+            enable_graph,
+            sync_dist,
+            sync_dist_group,
+            add_dataloader_idx,
+            metric_attribute,
+            rank_zero_only,
         )
+        if self._held_logs is not None:
+            value = value.detach().clone() if isinstance(value, Tensor) and not enable_graph else value
+            self._held_logs.append((name, value, batch_size, arguments))
+        elif self._trainer is None:
+            rank_zero_warn(f"self.log({name!r}) records nothing, because no Trainer is running this module.")
+        else:
+            self._trainer._metrics.log(name, value, batch_size, arguments)
 
     def log_dict(
         self,

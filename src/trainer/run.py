@@ -18,7 +18,7 @@ from .callbacks.timer import Timer
 from .checkpoints import contents
 from .checkpoints.locate import find_checkpoint
 from .checks import check_run
-from .compiling import compiled_like, without_compile_wrapper
+from .compiling import compiled, without_compile_wrapper
 from .datamodule import LightningDataModule
 from .defaults import with_module_callbacks
 from .hooks import Hook, is_overridden
@@ -142,7 +142,7 @@ def _run(trainer: Trainer, call: Call) -> Any:
         try:
             _set_up(trainer, call)
             anomalies = torch.autograd.set_detect_anomaly(True) if trainer.detect_anomaly else nullcontext()
-            with compiled_like(call.model), anomalies:
+            with compiled(trainer, call.model), anomalies:
                 if call.fn == TrainerFn.FITTING:
                     _fit(trainer)
                 else:

@@ -21,6 +21,7 @@ from . import flags
 from .callbacks.callback import Callback
 from .checkpoints import contents
 from .checkpoints.format import checked
+from .compiling import compile_options
 from .data.slot import DataSlot
 from .datamodule import LightningDataModule
 from .defaults import complete_callbacks, complete_loggers
@@ -87,6 +88,7 @@ class Trainer(TrainerProperties):
         reload_dataloaders_every_n_epochs: Ask for the loaders again after this many epochs.
         default_root_dir: The folder or fsspec URL for logs and checkpoints. The default is the working folder.
         enable_autolog_hparams: Whether loggers get the hyperparameters at the start of a run.
+        compile: Whether the steps run under `torch.compile`, or that function's arguments.
     """
 
     predict_loop: PredictionPass
@@ -136,6 +138,7 @@ class Trainer(TrainerProperties):
         reload_dataloaders_every_n_epochs: int = 0,
         default_root_dir: Path | None = None,
         enable_autolog_hparams: bool = True,
+        compile: bool | dict[str, Any] = False,
     ) -> None:
         self.barebones: bool = flags.switch("barebones", barebones, False)
         if barebones:
@@ -194,6 +197,7 @@ class Trainer(TrainerProperties):
         num_nodes = flags.whole("num_nodes", num_nodes, 1, 1)
         sync_batchnorm = flags.switch("sync_batchnorm", sync_batchnorm, False)
         self.strategy = build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
+        self.compile_options = compile_options(compile, self.strategy)
         self.default_root_dir = storage.absolute(default_root_dir or os.getcwd())
         self.loggers = complete_loggers(logger, self.default_root_dir)
         self.callbacks = complete_callbacks(
