@@ -1,3 +1,4 @@
+import importlib
 import multiprocessing
 import os
 
@@ -9,8 +10,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-_SHARDING = ["torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch.distributed.checkpoint"]
-multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "fulmen.trainer.trainer", "pytest", *_SHARDING])
+multiprocessing.set_forkserver_preload(["preloaded"])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
@@ -21,7 +23,12 @@ def _own_folder_and_environment(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
-    torch.use_deterministic_algorithms(False) if torch.are_deterministic_algorithms_enabled() else None
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
+
+
+def pytest_collection_finish(session):
+    importlib.import_module("preloaded")  # also for forked ranks
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Starting ranks with `multiprocessing`, while the calling process waits for them."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -148,6 +149,7 @@ def _run_rank(connection: Connection, variables: dict[str, str], job: Any, share
     parent, first_parent_id = multiprocessing.parent_process(), os.getppid()
     exit_with_parent(lambda: parent is not None and parent.is_alive() and os.getppid() == first_parent_id)
     if job is not None:
+        gc.freeze()  # collecting would touch, and so copy, all of the parent's memory
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them would hang
         os.environ["OMP_NUM_THREADS"] = "1"
     try:
