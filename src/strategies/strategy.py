@@ -73,13 +73,15 @@ class Strategy:
         self.lightning_module: Any = None
         self.model: Any = None
         self.optimizers: list[Optimizer] = []
+        self.lr_scheduler_configs: list[Any] = []
 
     @classmethod
     def register_strategies(cls, strategy_registry: Registry) -> None:
         """Add this class's names to the registry."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "optimizers": [], "replaced_steps": {}}  # each run builds its own
+        # Each run builds its own.
+        return {**vars(self), "optimizers": [], "lr_scheduler_configs": [], "replaced_steps": {}}
 
     # Where this process stands
 
@@ -192,6 +194,13 @@ class Strategy:
     def blocks_to_compile(self) -> list[nn.Module]:
         """The submodules to compile one by one. With none, each step is compiled whole."""
         return []
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        """Call `configure_optimizers`, and train with what it returns. Call it again to start the optimizers over."""
+        trainer._configure_optimizers()
+        for optimizer in self.optimizers:
+            self.precision_plugin.check_optimizer(optimizer)
+            self.setup_optimizer(optimizer)
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         """Adapt an optimizer in place, so that its schedulers stay bound to it."""

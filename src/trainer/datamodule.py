@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..plugins.storage import Path
-from .checkpoints.instantiate import load_datamodule
+from .checkpoints.instantiate import classmethod_only, load_datamodule
 from .hparams import HyperparametersMixin
 from .module_hooks import DataHooks
 
@@ -57,7 +57,7 @@ class LightningDataModule(DataHooks, HyperparametersMixin):
                 setattr(datamodule, f"{stage}_dataloader", partial(_loaders_of, data, stage == "train", **sizes))
         return datamodule
 
-    @classmethod
+    @classmethod_only
     def load_from_checkpoint(
         cls: type[Self],
         checkpoint_path: Path | IO[bytes],

@@ -78,7 +78,7 @@ def collect(trainer: Trainer, result: Any, signal: int | None = None) -> Outcome
 
 def apply(trainer: Trainer, outcome: Outcome) -> None:
     """Bring the outcome into the parent's Trainer, module, callbacks and data module."""
-    trainer.state, trainer.should_stop, trainer.ckpt_path = outcome.state, outcome.should_stop, outcome.ckpt_path
+    trainer.state, trainer.should_stop, trainer._ckpt_path = outcome.state, outcome.should_stop, outcome.ckpt_path
     for counter in fields(Progress):
         setattr(trainer.fit_loop.progress, counter.name, getattr(outcome.progress, counter.name))
     trainer._metrics.reset()

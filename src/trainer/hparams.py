@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -64,8 +64,8 @@ class HyperparametersMixin:
         ignored = [ignore] if isinstance(ignore, str) else list(ignore or ())
         containers = [arg for arg in args if not isinstance(arg, str)]
         if containers:
-            self._hparams_name = next((name for name, value in given.items() if value is containers[0]), None)
-            self._set_hparams(containers[0])
+            self._hparams_name = _name_of(containers[0], given)
+            self._set_hparams({} if containers[0] is None else containers[0])
         else:
             for name in set(args) - given.keys():
                 raise MisconfigurationException(
@@ -110,6 +110,15 @@ class HyperparametersMixin:
                 arguments.update(values.get(keywords or "", {}))
             frame = frame.f_back
         return arguments
+
+
+def _name_of(container: Any, arguments: dict[str, Any]) -> str | None:
+    """The argument that is `container`, or that it is a copy of."""
+    same = [name for name, value in arguments.items() if value is container]
+    for name, value in arguments.items() if isinstance(container, dict) else ():
+        if isinstance(value, Mapping) and value.keys() == container.keys():
+            same.append(name)
+    return next(iter(same), None)
 
 
 def _copy_if_possible(value: Any) -> Any:

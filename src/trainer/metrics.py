@@ -328,9 +328,7 @@ class Metrics:
         shown = (self.for_callbacks, self.for_loggers, self.for_progress_bar)
         return {
             "series": [(key, series.state_dict()) for key, series in training.items()],
-            "published": [
-                {name: torch.as_tensor(value).detach().cpu() for name, value in each.items()} for each in shown
-            ],
+            "published": [{} if self.trainer.sanity_checking else _numbers_on_host(each) for each in shown],
         }
 
     def load_state_dict(self, *states: dict[str, Any]) -> None:
@@ -353,6 +351,12 @@ def _merge(of_ranks: dict[int, Series], parts: list[tuple[Any, Any]]) -> Series:
     for total, weight in parts:
         merged.absorb(total, weight)
     return merged
+
+
+def _numbers_on_host(shown: Mapping[str, Any]) -> dict[str, Tensor]:
+    """User code also keeps other things in these dicts, which a checkpoint leaves out."""
+    kinds = (Tensor, int, float, np.number)
+    return {name: torch.as_tensor(value).detach().cpu() for name, value in shown.items() if isinstance(value, kinds)}
 
 
 def to_floats(values: Mapping[str, Any]) -> dict[str, float]:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from ..errors import MisconfigurationException
 from ..messages import rank_zero_warn, unknown_choice
 from ..plugins.storage import Path, atomic_write
-from .checkpoints.instantiate import load_module
+from .checkpoints.instantiate import classmethod_only, load_module
 from .hparams import HyperparametersMixin
 from .module_hooks import CheckpointHooks, DataHooks, ModelHooks
 from .optimizers import LightningOptimizer, check_clipping
@@ -108,6 +108,11 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         for module in self.modules():
             if isinstance(module, LightningModule):
                 vars(module)["_trainer"] = trainer
+
+    def __dir__(self) -> list[str]:
+        # Tracing and `inspect.getmembers` read every listed attribute, and this one would raise.
+        names: list[str] = super().__dir__()  # type: ignore[no-untyped-call]
+        return [name for name in names if name != "trainer" or self._trainer is not None]
 
     def _ask_trainer(self, name: str, default: Any) -> Any:
         return default if self._trainer is None else getattr(self._trainer, name)
@@ -385,7 +390,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         self.requires_grad_(True).train()
         return self
 
-    @classmethod
+    @classmethod_only
     def load_from_checkpoint(
         cls: type[Self],
         checkpoint_path: Path | IO[bytes],

@@ -115,7 +115,7 @@ def build_optimizers(trainer: Trainer) -> None:
     """Call `configure_optimizers`, and give the Trainer what it returns."""
     hooks, is_automatic = trainer._hooks, trainer.lightning_module.automatic_optimization
     optimizers, configs = read_optimizers(hooks.configure_optimizers(), is_automatic, bool(hooks.lr_scheduler_step))
-    trainer.strategy.optimizers, trainer._scheduler_configs = optimizers, configs
+    trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = optimizers, configs
 
 
 def read_optimizers(

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..plugins.precision import Precision
+from ..plugins.storage import Path
 from ..strategies import Strategy
+from . import flags
 from .callbacks.callback import Callback, Checkpoint
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.progress_bar import ProgressBar
@@ -64,11 +68,13 @@ class TrainerProperties:
     default_root_dir: str
     accumulate_grad_batches: int
     limit_val_batches: int | float
+    val_check_interval: int | float | timedelta
     num_sanity_val_steps: int | float
     _data: dict[str, DataSlot]
     _metrics: Metrics
     _signals: Signals
-    _scheduler_configs: list[LRSchedulerConfig]
+    _ckpt_path: str | None = None
+    _preset_ckpt_path: Path | None = None
     _build_optimizers: Callable[[], None] | None = None
     """Set after a spawned run: the parent builds its optimizers only if someone asks for them."""
     _log_dir_of_rank_zero: str | None = None
@@ -187,6 +193,11 @@ class TrainerProperties:
         """The training batches between two validations."""
         return self.fit_loop.validation.every_batches
 
+    @val_check_batch.setter
+    def val_check_batch(self, batches: int) -> None:
+        self.val_check_interval = flags.whole("val_check_batch", batches, 1)
+        self.fit_loop.validation.measure()
+
     @property
     def enable_validation(self) -> bool:
         """Whether `fit` validates."""
@@ -213,7 +224,7 @@ class TrainerProperties:
         """The schedulers from `configure_optimizers`, with their settings."""
         if self._build_optimizers is not None:
             self._build_optimizers()
-        return self._scheduler_configs
+        return self.strategy.lr_scheduler_configs
 
     # Metrics and loggers
 
@@ -252,6 +263,15 @@ class TrainerProperties:
         if self._log_dir_of_rank_zero is not None and not self.is_global_zero:
             return self._log_dir_of_rank_zero
         return (self.loggers[0].log_dir or self.loggers[0].save_dir) if self.loggers else self.default_root_dir
+
+    @property
+    def ckpt_path(self) -> str | None:
+        """The checkpoint that the latest call loaded. One that you set is loaded by every call that is given none."""
+        return self._ckpt_path
+
+    @ckpt_path.setter
+    def ckpt_path(self, path: Path | None) -> None:
+        self._ckpt_path = self._preset_ckpt_path = None if path is None else os.fspath(path)
 
     # Callbacks
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,6 @@ from .loops.evaluation import EvaluationPass
 from .loops.prediction import PredictionPass
 from .module import LightningModule
 from .module_hooks import DataHooks
-from .optimizers import build_optimizers
 from .signals import stop_exception
 from .states import RunningStage, TrainerFn, TrainerStatus
 
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 _DEFAULT_MAX_EPOCHS = 1000
+_AFTER_TRAINING = ("on_train_end", "on_fit_end", "teardown")
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Call:
 
 def launch(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: LightningDataModule | None) -> Any:
     """Check the call, run it in all processes, and return its result."""
+    _refuse_inside_training(trainer, call.fn)
     _attach(trainer, call, data, datamodule)
     check_run(trainer, call.fn)
     launcher = trainer.strategy.launcher
@@ -71,8 +73,20 @@ def launch(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: Light
     return outcome.result
 
 
+def _refuse_inside_training(trainer: Trainer, fn: TrainerFn) -> None:
+    """The inner call would take over the Trainer's state, and the rest of the run would save no checkpoint."""
+    is_fitting = trainer.state.status == TrainerStatus.RUNNING and trainer.state.fn == TrainerFn.FITTING
+    if is_fitting and trainer._metrics.hook not in _AFTER_TRAINING:
+        raise MisconfigurationException(
+            f"{fn} was called from {trainer._metrics.hook} while this Trainer is training. Call it after fit or from "
+            "on_train_end, or run the module over the loader yourself."
+        )
+
+
 def _attach(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: LightningDataModule | None) -> None:
     previous, first_kind = trainer.strategy.lightning_module, next(iter(data))
+    if call.ckpt_path is None:
+        call.ckpt_path = trainer._preset_ckpt_path
     if call.model is None and call.fn != TrainerFn.FITTING and previous is not None:
         call.model = previous
         if call.ckpt_path is None and getattr(trainer.checkpoint_callback, "best_model_path", False):
@@ -93,14 +107,16 @@ def _attach(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: Ligh
         raise MisconfigurationException(f"{call.fn} got both loaders and a data module. Pass one or the other.")
 
     if call.fn == TrainerFn.FITTING or module is not previous:
-        trainer.optimizers, trainer._scheduler_configs = [], []
+        trainer.optimizers, trainer.strategy.lr_scheduler_configs = [], []
         trainer.fit_loop.resume_point.clear()
     trainer.strategy.connect(module)
-    module.trainer, trainer.datamodule = trainer, datamodule
+    module.trainer, trainer._datamodule_in_use = trainer, datamodule
+    if datamodule is not None or not (previous is None or module is previous):
+        trainer.datamodule = datamodule
     for kind, given in data.items():
         trainer._data[kind].attach(given)
     trainer.state.fn, trainer.state.stage = call.fn, None
-    trainer.should_stop, trainer.ckpt_path, trainer._loads_weights_only = False, None, call.weights_only
+    trainer.should_stop, trainer._ckpt_path, trainer._loads_weights_only = False, None, call.weights_only
     trainer.callbacks = with_module_callbacks(trainer.callbacks, module.configure_callbacks())
     loop = trainer.fit_loop
     if call.fn == TrainerFn.FITTING and loop.max_epochs is None:
@@ -179,6 +195,8 @@ def _set_up(trainer: Trainer, call: Call) -> None:
     )
     _call_stage_hook(trainer, "setup", call.fn)
     strategy.barrier("after setup")
+    # Ranks that were seeded differently must still deal out the same order.
+    trainer._sampler_seed = strategy.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)))
     vars(trainer).pop("_hooks", None)  # `setup` may have added callbacks
     if trainer._hooks.configure_model:
         with strategy.model_sharded_context():
@@ -191,7 +209,7 @@ def _set_up(trainer: Trainer, call: Call) -> None:
         loop.progress.forget_unfinished_work()
     if found:
         rank_zero_info(f"{'Resuming from' if trains else 'Loading'} {path}")
-        trainer.ckpt_path = path
+        trainer._ckpt_path = path
     if strategy.restores_after_prepare:
         strategy.prepare(module, trains)
     if found:
@@ -202,10 +220,7 @@ def _set_up(trainer: Trainer, call: Call) -> None:
     if not strategy.restores_after_prepare:
         strategy.prepare(module, trains)
     if trains:
-        build_optimizers(trainer)
-        for optimizer in trainer.optimizers:
-            trainer.precision_plugin.check_optimizer(optimizer)
-            strategy.setup_optimizer(optimizer)
+        strategy.setup_optimizers(trainer)
     if found and trains:
         contents.restore_optimizers(trainer, checkpoint, path)
         loop.resume_point.restore_progress()

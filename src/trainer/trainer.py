@@ -33,7 +33,7 @@ from .loops.fit import FitLoop
 from .loops.prediction import PredictionPass
 from .metrics import Metrics
 from .module import LightningModule
-from .optimizers import check_clipping
+from .optimizers import build_optimizers, check_clipping
 from .profilers import profiler_named
 from .profilers.profiler import PassThroughProfiler, Profiler
 from .properties import TrainerProperties
@@ -213,11 +213,11 @@ class Trainer(TrainerProperties):
         self.state = TrainerState()
         self.should_stop = False
         """Set it, on any rank, to end training after this step."""
-        self.ckpt_path: str | None = None
-        """The checkpoint that the latest call loaded."""
         self.datamodule: LightningDataModule | None = None
+        """The latest data module that was given with this module."""
+        self._datamodule_in_use: LightningDataModule | None = None
+        self._sampler_seed = 0
         self._loads_weights_only: bool | None = None
-        self._scheduler_configs = []
         self._data = {kind: DataSlot(self, kind) for kind in ("train", "val", "test", "predict")}
         self._metrics, self._signals = Metrics(self), Signals()
         self._agreement = Agreement(self)
@@ -344,6 +344,9 @@ class Trainer(TrainerProperties):
         vars(self).pop("_hooks", None)
         self.fit_loop.setup()
 
+    def _configure_optimizers(self) -> None:
+        build_optimizers(self)
+
     def _timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function itself, or with a profiler one that reports to it."""
         if isinstance(profiler := self.profiler, PassThroughProfiler):
@@ -366,6 +369,4 @@ class Trainer(TrainerProperties):
 
     def __getstate__(self) -> dict[str, Any]:
         of_one_process = ("_hooks", "predict_loop", "_build_optimizers")
-        return {name: value for name, value in vars(self).items() if name not in of_one_process} | {
-            "_scheduler_configs": []
-        }
+        return {name: value for name, value in vars(self).items() if name not in of_one_process}

@@ -26,7 +26,7 @@ NEVER_CALLED = {
         "_enable_model_averaging",
         "Override setup_environment.": "setup_distributed set_world_ranks _get_process_group_backend",
         "Set self.launcher in configure.": "_configure_launcher",
-        "Override setup_optimizer.": "setup_optimizers _setup_optimizer _reset_optimizers_and_schedulers",
+        "Override setup_optimizer.": "_setup_optimizer _reset_optimizers_and_schedulers",
         "Override it in a Precision plugin.": "backward pre_backward post_backward optimizer_step",
         "Override get_module_state_dict or load_module_state_dict.": "lightning_module_state_dict "
         "load_model_state_dict",

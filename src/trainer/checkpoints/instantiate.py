@@ -5,7 +5,8 @@ import csv
 import inspect
 import io
 import os
-from typing import IO, Any, TypeVar, cast
+from functools import wraps
+from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
@@ -19,6 +20,29 @@ from .format import checked, mismatch
 
 Source = Path | IO[bytes]
 T = TypeVar("T")
+
+
+if TYPE_CHECKING:
+    from builtins import classmethod as classmethod_only
+else:
+
+    class classmethod_only(classmethod):
+        """Refuses a call on an instance, which would seem to load into it and leave it as it was."""
+
+        def __get__(self, instance: object, owner: type | None = None) -> Any:
+            method = super().__get__(instance, owner)
+
+            @wraps(method)
+            def refuse(*args: Any, **kwargs: Any) -> None:
+                raise TypeError(
+                    f"{method.__name__} builds a new object and would leave this one as it is. Call it on the class "
+                    f"and use the result: loaded = {type(instance).__name__}.{method.__name__}(...)."
+                )
+
+            return method if instance is None else refuse
+
+
+__all__ = ["classmethod_only", "load_datamodule", "load_module", "read_hparams_file"]
 
 
 def load_module(

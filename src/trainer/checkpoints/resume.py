@@ -98,8 +98,11 @@ class ResumePoint:
             "window_absent": progress.window_absent,
             "gradients": move_data_to_device(strategy.get_gradients(module), "cpu") if keeps_gradients else {},
         }
-        if rank["train"] is not None and rank["train"]["feeds"][0]["repeats"]:  # saved in the middle of a batch
-            counters["is_last_batch"] = False
+        if _is_inside_batch(rank):
+            counters["is_last_batch"], before = False, trainer.fit_loop.window_before_batch
+            if progress.window_batches > before:  # the gradients hold some of this batch, which must not count twice
+                counters |= {"window_batches": before, "window_weight": 0.0, "window_divisor": None}
+                rank |= {"window_absent": before, "gradients": {}}
         return {
             "progress": move_data_to_device(counters, "cpu"),
             "cut": self._cut,
@@ -154,6 +157,11 @@ class ResumePoint:
         for name, value in self._pending["progress"].items():
             setattr(self._trainer.fit_loop.progress, name, copy.copy(value))
 
+    def show_final_metrics(self) -> None:
+        """For a run that was over when it was saved: bring back the metrics that it ended with."""
+        if ranks := self._pending["ranks"] if self._pending else []:
+            self._trainer._metrics.load_state_dict(ranks[self._trainer.global_rank % len(ranks)]["metrics"])
+
     def saved_data(self, kind: str) -> dict[str, Any] | None:
         """This rank's saved state of the `"train"` or `"val"` data, while a point is pending."""
         ranks = self._pending["ranks"] if self._pending else []
@@ -187,6 +195,12 @@ class ResumePoint:
                 f"the gradients of an unfinished accumulation window ({progress.window_batches} batches) are lost"
             )
             progress.empty_window()
+        if own is not None and _is_inside_batch(own):
+            lost = progress.window_batches and progress.window_absent == progress.window_batches
+            changes.append(
+                "it was saved inside a batch, which is run again with other random numbers"
+                + (" and without the gradients accumulated before it" if lost else "")
+            )
         if own is not None:
             RandomState.from_state_dict(own["random"]).restore(device=strategy.root_device)
         if changes:
@@ -220,6 +234,10 @@ class ResumePoint:
             # With weight averaging, `state_dict` is the average rather than the weights in training.
             checkpoint["state_dict"] = checkpoint.get("current_model_state", checkpoint["state_dict"])
             contents.restore_module(trainer, checkpoint, trainer.ckpt_path)
+
+
+def _is_inside_batch(rank: dict[str, Any]) -> bool:
+    return rank["train"] is not None and bool(rank["train"]["feeds"][0]["repeats"])
 
 
 def _is_ours(listener: Any) -> bool:

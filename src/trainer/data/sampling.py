@@ -7,10 +7,20 @@ from itertools import cycle, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+)
 
 from ...errors import MisconfigurationException
 from ...messages import rank_zero_warn
+from ...plugins.random_state import isolate_rng
+from .workers import seed_all
 
 
 def is_map_style(loader: object) -> bool:
@@ -31,16 +41,19 @@ def samplers_of(loader: object) -> list[Any]:
 
 
 class RankShare(Sampler[Any]):
-    """Every `num_replicas`-th item of another sampler, which must give the same items on every rank.
+    """Every `num_replicas`-th item of another sampler.
 
     Args:
         pads: Whether the first items are repeated to give each rank equally many.
-        shuffle_seed: If given, the items are shuffled anew for each epoch.
+        seed: Shared by all ranks. The sampler draws under it, so that the shares fit together.
+        shuffles: Whether the items are shuffled anew for each epoch.
     """
 
-    def __init__(self, sampler: Any, num_replicas: int, rank: int, pads: bool, shuffle_seed: int | None = None) -> None:
+    def __init__(
+        self, sampler: Any, num_replicas: int, rank: int, pads: bool, seed: int, shuffles: bool = False
+    ) -> None:
         self.sampler, self.num_replicas, self.rank = sampler, num_replicas, rank
-        self.pads, self.shuffle_seed, self.epoch = pads, shuffle_seed, 0
+        self.pads, self.seed, self.shuffles, self.epoch = pads, seed, shuffles, 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -52,9 +65,11 @@ class RankShare(Sampler[Any]):
         return math.ceil((len(self.sampler) - (0 if self.pads else self.rank)) / self.num_replicas)
 
     def __iter__(self) -> Iterator[Any]:
-        items = list(self.sampler)
-        if self.shuffle_seed is not None:
-            generator = torch.Generator().manual_seed(self.shuffle_seed + self.epoch)
+        with isolate_rng(include_cuda=False):
+            seed_all(self.seed, self.epoch)
+            items = list(self.sampler)
+        if self.shuffles:
+            generator = torch.Generator().manual_seed(self.seed + self.epoch)
             items = [items[index] for index in torch.randperm(len(items), generator=generator).tolist()]
         return iter(share_of(items, self.num_replicas, self.rank, self.pads))
 
@@ -107,14 +122,49 @@ def split_over_ranks(loader: Any, trains: bool, shuffles: bool, seed: int, num_r
             "A sampler without a length cannot be split over ranks. Give it __len__, or split the data yourself and "
             "pass use_distributed_sampler=False."
         )
-    if sampler is None:
+    if sampler is None or not _follows_its_sampler(loader.batch_sampler):
         changed = copy.copy(loader)
-        vars(changed).update(batch_sampler=RankShare(loader.batch_sampler, num_replicas, rank, trains), _iterator=None)
+        share = RankShare(loader.batch_sampler, num_replicas, rank, trains, seed)
+        vars(changed).update(batch_sampler=share, _iterator=None)
         return changed
     if _takes_each_sample_once(sampler, loader.dataset):
         kind = DistributedSampler if trains else UnpaddedSampler
         return _with_sampler(loader, kind(loader.dataset, num_replicas, rank, shuffle=shuffles, seed=seed))
-    return _with_sampler(loader, RankShare(sampler, num_replicas, rank, trains, seed if shuffles else None))
+    return _with_sampler(loader, RankShare(sampler, num_replicas, rank, trains, seed, shuffles))
+
+
+class _WasRead(Exception):
+    pass
+
+
+class _Tripwire:
+    """Stands in for a sampler, and raises when its indices are asked for."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        raise _WasRead
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+
+def _follows_its_sampler(batch_sampler: Any) -> bool:
+    """One that made its batches in `__init__` does not, and with a new sampler would give every rank all of them."""
+    if batch_sampler is None or type(batch_sampler) is BatchSampler:
+        return True
+    probe = copy.copy(batch_sampler)
+    probe.sampler = _Tripwire(batch_sampler.sampler)
+    try:
+        with isolate_rng(include_cuda=False):
+            next(iter(probe), None)
+    except _WasRead:
+        return True
+    return False
 
 
 def _takes_each_sample_once(sampler: Any, dataset: Any) -> bool:

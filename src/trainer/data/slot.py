@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +43,7 @@ class DataSlot:
         return {**vars(self), "feeds": None, "loaders": None}
 
     def _provider(self) -> Any:
-        providers = (self.trainer.datamodule, self.trainer.lightning_module)
+        providers = (self.trainer._datamodule_in_use, self.trainer.lightning_module)
         return next((each for each in providers if is_overridden(self._hook_name, each, DataHooks)), None)
 
     def is_defined(self) -> bool:
@@ -109,8 +108,7 @@ class DataSlot:
         split = trainer.strategy.distributed_sampler_kwargs
         if split is None or not trainer.use_distributed_sampler:
             return loader
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        return split_over_ranks(loader, trains, trains and not overfits, seed, **split)
+        return split_over_ranks(loader, trains, trains and not overfits, trainer._sampler_seed, **split)
 
     def _check_iterable(self, loader: Any) -> None:
         if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset) and not hasattr(loader, "__len__"):

@@ -29,7 +29,8 @@ def _seed(for_torch: int, for_python: int, for_numpy: int) -> None:
     np.random.seed(for_numpy)
 
 
-def _seed_all(*parts: object) -> None:
+def seed_all(*parts: object) -> None:
+    """Seed the host's global generators from any values."""
     _seed(mix("torch", *parts), mix("python", *parts), mix("numpy", *parts))
 
 
@@ -47,7 +48,7 @@ class SeededIndices:
 
 
 def _seed_and_unwrap(indices: Any, seed: tuple[int, int]) -> Any:
-    _seed_all(*seed)
+    seed_all(*seed)
     return indices
 
 
@@ -67,7 +68,7 @@ class WorkerSetup:
         if self.own is not None:
             self.own(worker_id)
         elif self.rank and os.environ.get("PL_SEED_WORKERS") == "1":
-            _seed_all(info.seed, self.rank)
+            seed_all(info.seed, self.rank)
         if self.first_pass is not None and not isinstance(info.dataset, IterDataPipe):
             _seed_each_pass(info.dataset, self.first_pass)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...plugins.random_state import isolate_rng
 from ..metrics import to_floats
-from ..states import RunningStage
+from ..states import RunningStage, TrainerFn
 from .passes import Pass
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ class EvaluationPass(Pass):
             agreement.receive()
             agreement.reduce_step_metrics("after an evaluation step")
         if not trainer.sanity_checking:
-            steps, key = trainer.fit_loop.progress.evaluation_steps, f"{self.word} {index}"
+            word = "validate" if trainer.state.fn == TrainerFn.VALIDATING else self.word  # counted apart from fit's
+            steps, key = trainer.fit_loop.progress.evaluation_steps, f"{word} {index}"
             trainer._metrics.write(trainer._metrics.step_row(), steps.get(key, 0), with_epoch=False)
             steps[key] = steps.get(key, 0) + 1
 
@@ -50,7 +51,7 @@ def sanity_check(trainer: Trainer) -> None:
     if not trainer.enable_validation or not trainer.num_sanity_val_steps:
         return
     trainer.state.stage = RunningStage.SANITY_CHECKING
-    with isolate_rng():
+    with trainer.fit_loop.resume_point.repeatable(), isolate_rng():
         trainer._hooks.on_sanity_check_start()
         EvaluationPass(trainer, RunningStage.SANITY_CHECKING).run(log_step=0)
         trainer._hooks.on_sanity_check_end()

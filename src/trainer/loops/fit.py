@@ -23,7 +23,7 @@ from .validation_timing import ValidationTiming
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
-_RUN_STATE = ("step", "_transfer", "_batch_result")
+_RUN_STATE = ("step", "_transfer", "_optimizers")
 
 
 class FitLoop:
@@ -45,12 +45,15 @@ class FitLoop:
         self.wrapped_optimizers: list[LightningOptimizer] = []
         self.resume_point = ResumePoint(trainer)
         self.batch_idx = 0
+        self.window_before_batch = 0
+        self._batch_result: tuple[Any, Any] = (None, None)
         self.validation = ValidationTiming(trainer)
         self._epoch_end = EpochEnd(trainer)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _RUN_STATE} | {
-            "wrapped_optimizers": []
+            "wrapped_optimizers": [],
+            "_batch_result": (None, None),
         }
 
     @property
@@ -91,7 +94,15 @@ class FitLoop:
         self.step = AutomaticStep(trainer) if trainer.lightning_module.automatic_optimization else ManualStep(trainer)
         self.wrapped_optimizers = wrap_optimizers(trainer.optimizers, self.step)
         self._transfer = batch_transfer(trainer)
-        self._batch_result: tuple[Any, Any] = (None, None)
+        self._optimizers = list(trainer.optimizers)
+
+    def _follow_changes(self) -> None:
+        """User code may replace callbacks and optimizers at any time."""
+        trainer = self.trainer
+        if trainer._hooks.callbacks != trainer.callbacks or trainer.strategy.optimizers != self._optimizers:
+            is_weighted = self.step._is_weighted  # finding out again takes a collective, which other ranks may not join
+            trainer._resolve_hooks()
+            self.step._is_weighted = is_weighted
 
     def setup_data(self) -> None:
         """Build the training loaders if that is due."""
@@ -110,7 +121,7 @@ class FitLoop:
 
     def run(self) -> None:
         """Train until done."""
-        trainer, progress, hooks = self.trainer, self.progress, self.trainer._hooks
+        trainer, progress = self.trainer, self.progress
         if not self.resume_point.is_pending:
             sanity_check(trainer)
         if trainer.limit_train_batches == 0:
@@ -121,10 +132,12 @@ class FitLoop:
         self.resume_point.settle_cut(goes_on=not self.done)
         if self.done and not progress.due and (progress.was_cut_short or not progress.in_epoch):
             rank_zero_info(f"There is nothing left to train: {self._reason_to_stop()}.")
+            self.resume_point.show_final_metrics()
             return
         if self.validation.is_on_this_epoch and trainer._data["val"].feeds is None and not self.resume_point.is_pending:
             trainer._data["val"].load()
-        hooks.on_train_start()
+        trainer._hooks.on_train_start()
+        self._follow_changes()
         self.validation.restart_clock()
         self.resume_point.take_up()
 
@@ -137,7 +150,7 @@ class FitLoop:
         rank_zero_info(f"Training is over: {self._reason_to_stop()}.")
         self._agree_and_preempt()
         self.resume_point.freeze()
-        hooks.on_train_end()
+        trainer._hooks.on_train_end()
 
     def _reason_to_stop(self) -> str:
         if self._has_reached_max_steps:
@@ -164,9 +177,11 @@ class FitLoop:
         trainer, progress = self.trainer, self.progress
         hooks, metrics, agreement = trainer._hooks, trainer._metrics, trainer._agreement
         batch_idx = self.batch_idx = progress.batches
+        self.window_before_batch = progress.window_batches
         batch = metrics.batch = self._transfer(batch, 0)
         progress.is_last_batch = is_last
-        if hooks.on_train_batch_start and hooks.on_train_batch_start(batch, batch_idx) == -1:
+        answer = hooks.on_train_batch_start(batch, batch_idx) if hooks.on_train_batch_start else None
+        if answer == -1 and hooks.only_module("on_train_batch_start"):
             self._skip_rest_of_epoch()
             return
 
@@ -266,6 +281,7 @@ class FitLoop:
         while progress.due:
             getattr(self, progress.due[0])()
             del progress.due[0], progress.notified[:]
+            self._follow_changes()
             if agreement.signal and not progress.window_batches:
                 preempt(self.trainer, agreement.signal)
 
@@ -278,8 +294,6 @@ class FitLoop:
 
     def _begin_epoch(self) -> None:
         trainer, progress = self.trainer, self.progress
-        if trainer._hooks.callbacks != trainer.callbacks:
-            trainer._resolve_hooks()
         self.setup_data()
         self.feed.set_epoch(progress.epoch)
         progress.batches, progress.is_last_batch, self.batch_idx = 0, False, 0

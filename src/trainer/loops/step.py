@@ -32,6 +32,7 @@ class Step:
         self.trainer, self.module, self.strategy = trainer, trainer.lightning_module, trainer.strategy
         self.precision, self.hooks, self.metrics = trainer.precision_plugin, trainer._hooks, trainer._metrics
         self.progress, self.agreement = trainer.fit_loop.progress, trainer._agreement
+        self._is_weighted: bool | None = None
         self._takes_index = positional_range(self.module.training_step)[1] > 1
         self._training_step = trainer._timed("forward", self.strategy.training_step)
         self._backward = trainer._timed("backward", self.precision.backward)
@@ -90,7 +91,6 @@ class AutomaticStep(Step):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
         (self.optimizer,) = trainer.optimizers
-        self._is_weighted: bool | None = None
         is_stock = getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
         self._zero_grad: Closure = self._drop_gradients if is_stock else self.optimizer.zero_grad
         # torch's own optimizers, LBFGS aside, call a closure once before all else, so they can do without.

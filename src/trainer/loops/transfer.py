@@ -17,7 +17,7 @@ def batch_transfer(trainer: Trainer) -> Callable[[Any, int], Any]:
     strategy, convert = trainer.strategy, trainer.precision_plugin.convert_input
 
     def overriding(name: str) -> Hook | None:
-        for owner in (trainer.datamodule, trainer.lightning_module):
+        for owner in (trainer._datamodule_in_use, trainer.lightning_module):
             if is_overridden(name, owner, DataHooks):
                 return Hook(name, trainer._metrics, {"owner": getattr(owner, name)})
         return None

@@ -52,8 +52,9 @@ class ValidationTiming:
     @property
     def is_on_this_epoch(self) -> bool:
         """Whether the running epoch validates at all."""
-        every = self._trainer.check_val_every_n_epoch
-        return self._is_enabled and (every is None or (self._trainer.current_epoch + 1) % every == 0)
+        trainer = self._trainer
+        every, is_on = trainer.check_val_every_n_epoch, self._is_enabled and trainer.limit_val_batches > 0
+        return is_on and (every is None or (trainer.current_epoch + 1) % every == 0)
 
     @property
     def follows_each_epoch(self) -> bool:
@@ -74,7 +75,8 @@ class ValidationTiming:
         trainer, progress = self._trainer, self._trainer.fit_loop.progress
         if self._every_seconds is not None:
             return trainer._agreement.is_time(time.monotonic() - self._latest >= self._every_seconds)
-        if progress.is_last_batch and (self.follows_each_epoch or trainer.num_training_batches == math.inf):
-            return True
-        count = progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batches
-        return count % self.every_batches == 0
+        counts_across_epochs = trainer.check_val_every_n_epoch is None
+        count = progress.total_batches if counts_across_epochs else progress.batches
+        # A stream that is shorter than the interval would otherwise never be validated.
+        is_too_short = not counts_across_epochs and count < self.every_batches
+        return (progress.is_last_batch and (self.follows_each_epoch or is_too_short)) or count % self.every_batches == 0

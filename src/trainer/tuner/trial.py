@@ -20,7 +20,6 @@ from ..loops.agreement import Agreement
 from ..loops.fit import FitLoop
 from ..metrics import Metrics
 from ..module import restoring_modes
-from ..optimizers import build_optimizers
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
@@ -57,7 +56,8 @@ class TrialLoop(FitLoop):
 @contextmanager
 def borrowed(trainer: Trainer, callbacks: list[Callback], steps: int) -> Iterator[None]:
     """Inside the block the Trainer has these callbacks, and its own new counters, data and metrics. It logs nothing."""
-    before, optimizers, data = dict(vars(trainer)), trainer.strategy.optimizers, trainer._data
+    before, data = dict(vars(trainer)), trainer._data
+    optimizers, schedulers = trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs
     vars(trainer).pop("_hooks", None)
     trainer.callbacks, trainer.loggers = callbacks, [DummyLogger()] if trainer.loggers else []
     trainer.state, trainer.should_stop = copy.copy(trainer.state), False
@@ -73,7 +73,7 @@ def borrowed(trainer: Trainer, callbacks: list[Callback], steps: int) -> Iterato
             slot.close()
         vars(trainer).clear()
         vars(trainer).update(before)
-        trainer.strategy.optimizers = optimizers
+        trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = optimizers, schedulers
 
 
 @contextmanager
@@ -98,16 +98,14 @@ def trial(trainer: Trainer, callbacks: list[Callback], steps: int, kinds: list[s
         if trains:
             # Optimizers of its own leave the run's as they are, however a strategy keeps their state.
             new_optimizers(trainer)
-            trainer._scheduler_configs = []
+            trainer.strategy.lr_scheduler_configs = []
         yield
 
 
 def new_optimizers(trainer: Trainer) -> None:
     """Call `configure_optimizers` again, and train with what it returns."""
     with isolate_rng():
-        build_optimizers(trainer)
-    for optimizer in trainer.optimizers:
-        trainer.strategy.setup_optimizer(optimizer)
+        trainer.strategy.setup_optimizers(trainer)
     trainer.fit_loop.setup()
 
 
