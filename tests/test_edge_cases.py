@@ -5,16 +5,18 @@ import random
 
 import pytest
 import torch
-from kit import OneWeight, Regression, Validated, batches, on_ranks, rows, trainer
+from kit import OneWeight, Regression, Validated, assert_same_weights, batches, numbers, on_ranks, rows, seeded, trainer
 from parity_kit import memory_logger
 from resume_kit import assert_identical, train
 from torch.optim import SGD
 from torch.optim.lr_scheduler import StepLR
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler, SubsetRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler, SubsetRandomSampler
+from torchmetrics.classification import BinaryAUROC
+from torchmetrics.retrieval import RetrievalMAP
 
 import fulmen as L
 from fulmen.callbacks import ModelCheckpoint
-from fulmen.errors import MisconfigurationException
+from fulmen.errors import MisconfigurationException, RankError
 from fulmen.trainer.optimizers import LRSchedulerConfig
 
 
@@ -223,6 +225,75 @@ def test_a_batch_that_was_saved_half_done_counts_once(hook, call, applied):
     assert any("without the gradients" in str(each.message) for each in caught) == (applied != 22)
 
 
+class Staged(Regression):
+    """Changes its data, what is frozen and what drops out from epoch to epoch."""
+
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, torch.nn.Dropout())
+        self.data, self.generator = Resampled(), torch.Generator().manual_seed(1)
+
+    def train_dataloader(self):
+        return DataLoader(self.data, 4, generator=self.generator)
+
+    def on_train_epoch_start(self):
+        count = 8 + 4 * self.current_epoch * (self.trainer.world_size == 1)  # a DistributedSampler has a fixed length
+        self.data.rows = torch.randn(count, 5) + torch.rand((), generator=self.generator)
+        if self.current_epoch == 1:
+            self.net[0].requires_grad_(False)
+            self.net[1].eval()
+
+
+class Resampled(Dataset):
+    rows = rows(8)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+@pytest.mark.parametrize("flags", [{}, {"devices": 2, "strategy": "ddp_fork"}], ids=str)
+def test_what_epoch_hooks_changed_is_resumed(flags, tmp_path):
+    by_step = ModelCheckpoint("steps", every_n_train_steps=1, save_top_k=-1)
+    by_validation = ModelCheckpoint("validations", save_top_k=-1, save_on_train_epoch_end=False)
+    trainer(max_epochs=3, callbacks=[by_step, by_validation], **flags).fit(unbroken := seeded(Staged))
+
+    points = sorted(tmp_path.glob("*/*.ckpt"))
+    assert len(points) >= 6
+    for point in points[:: 2 if flags else 1]:
+        trainer(max_epochs=3, **flags).fit(resumed := Staged(), ckpt_path=point)
+        assert_same_weights(resumed, unbroken)
+
+
+def test_a_layer_that_the_new_script_freezes_stays_frozen():
+    (first := trainer()).fit(saved := seeded())
+    first.save_checkpoint("first.ckpt")
+    (model := Regression()).net[0].requires_grad_(False)
+    trainer(max_epochs=2).fit(model, ckpt_path="first.ckpt")
+
+    assert_same_weights(model.net[0], saved.net[0])
+    assert not torch.equal(model.net[2].weight, saved.net[2].weight)
+
+
+def test_a_checkpoint_callback_serves_a_second_trainer():
+    saver = ModelCheckpoint("shared")
+    for value in (1, 2):
+        trainer(callbacks=[saver]).fit(OneWeight(), batches(value))
+
+    assert OneWeight.load_from_checkpoint(saver.best_model_path).applied == 2
+
+
+@pytest.mark.filterwarnings("error:Rank 0 has waited")
+def test_saving_on_one_rank_is_pointed_out(monkeypatch):
+    monkeypatch.setattr("fulmen.trainer.trainer._SAVE_WAIT_SECONDS", 0)
+    save = once("on_train_epoch_end", lambda run, _: run.is_global_zero and run.save_checkpoint("alone.ckpt"))
+
+    with pytest.raises(RankError, match="Every rank has to call it"):
+        on_ranks(callbacks=[save]).fit(OneWeight(), numbers(1, 1))
+
+
 # The module on its own
 
 
@@ -255,7 +326,35 @@ def test_hyperparameters_from_a_copy_of_an_argument_or_from_none():
     assert Configured(None).hparams == {}
 
 
-# Samplers on ranks
+# Ranks
+
+
+def test_changed_hyperparameters_come_back_from_spawned_ranks():
+    change = once("on_train_start", lambda _, module: module.hparams.update(lr=5))
+    on_ranks(callbacks=[change]).fit(model := Regression())
+
+    assert model.hparams.lr == 5
+
+
+class Ranking(OneWeight):
+    """Its metrics keep lists: one joins the items before it syncs, and one sends them one by one."""
+
+    def __init__(self):
+        super().__init__()
+        self.joined, self.itemised = BinaryAUROC(), RetrievalMAP()
+
+    def validation_step(self, batch, batch_idx):
+        scores, labels = (batch + torch.tensor([0.1, 0.5, 0.3])) % 1, torch.tensor([0, 1, 1])
+        self.joined.update(scores, labels)
+        self.itemised.update(scores, labels, (batch * 10).long().expand(3))
+        self.log_dict({"joined": self.joined, "itemised": self.itemised})
+
+
+@pytest.mark.parametrize("samples", [[0.6], [0.6, 0.1, 0.8]], ids=str)
+def test_list_metrics_sync_over_uneven_shares(samples):
+    results = [run.validate(Ranking(), numbers(*samples), verbose=False) for run in (on_ranks(), trainer())]
+
+    assert results[0] == results[1]
 
 
 class Prebuilt(BatchSampler):

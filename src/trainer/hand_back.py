@@ -14,6 +14,7 @@ from ..plugins.random_state import RandomState
 from ..strategies.meta_init import allocate
 from ..strategies.state_dicts import clean_state_dict, load_clean_state_dict
 from .checkpoints import contents
+from .hparams import AttributeDict
 from .optimizers import build_optimizers
 from .progress import Progress
 from .states import TrainerFn, TrainerState
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 _TORCH_ATTRIBUTES = set(vars(nn.Module()))
-_CONTAINERS = (list, tuple, set, deque, dict, OrderedDict, Counter)
+_CONTAINERS = (list, tuple, set, deque, dict, OrderedDict, Counter, AttributeDict)
 
 
 @dataclass

@@ -26,6 +26,7 @@ from .hooks import Hook, is_overridden
 from .loops.agreement import Agreement
 from .loops.evaluation import EvaluationPass
 from .loops.prediction import PredictionPass
+from .metric_sync import uneven_metrics
 from .module import LightningModule
 from .module_hooks import DataHooks
 from .signals import stop_exception
@@ -158,7 +159,7 @@ def _run(trainer: Trainer, call: Call) -> Any:
         try:
             _set_up(trainer, call)
             anomalies = torch.autograd.set_detect_anomaly(True) if trainer.detect_anomaly else nullcontext()
-            with compiled(trainer, call.model), anomalies:
+            with compiled(trainer, call.model), anomalies, uneven_metrics(trainer):
                 if call.fn == TrainerFn.FITTING:
                     _fit(trainer)
                 else:

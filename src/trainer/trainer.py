@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -42,6 +43,7 @@ from .signals import Signals
 from .states import TrainerFn, TrainerState, TrainerStatus
 
 Duration = str | timedelta | dict[str, int]
+_SAVE_WAIT_SECONDS = 30
 
 
 class Trainer(TrainerProperties):
@@ -216,7 +218,7 @@ class Trainer(TrainerProperties):
         self.datamodule: LightningDataModule | None = None
         """The latest data module that was given with this module."""
         self._datamodule_in_use: LightningDataModule | None = None
-        self._sampler_seed = 0
+        self._sampler_seed = self._saves = 0
         self._loads_weights_only: bool | None = None
         self._data = {kind: DataSlot(self, kind) for kind in ("train", "val", "test", "predict")}
         self._metrics, self._signals = Metrics(self), Signals()
@@ -313,6 +315,13 @@ class Trainer(TrainerProperties):
         is_running = self.state.status == TrainerStatus.RUNNING
         if not is_running:
             vars(self).pop("_hooks", None)
+        self._saves += 1
+        if not self.strategy.all_arrive(f"save/{self._saves}", _SAVE_WAIT_SECONDS):
+            warnings.warn(
+                f"Rank {self.global_rank} has waited {_SAVE_WAIT_SECONDS} s in save_checkpoint for the other ranks. "
+                "Every rank has to call it, so take it out of any `if trainer.is_global_zero`.",
+                stacklevel=2,
+            )
         self.strategy.save_checkpoint(
             contents.dump(self, bool(weights_only)), filepath, storage_options=storage_options
         )

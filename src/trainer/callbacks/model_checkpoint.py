@@ -189,6 +189,8 @@ class ModelCheckpoint(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_time_checked, self._steps_written = time.monotonic(), {}
+        if not trainer.global_step:  # the callback may have served another Trainer
+            self._last_global_step_saved = 0
         trainer.strategy.on_rank_zero(partial(storage.remove_abandoned_writes, self._folder))
 
     def on_train_batch_end(

@@ -21,11 +21,14 @@ def restore_positions(trainer: Trainer, point: dict[str, Any]) -> list[str]:
 
     feed = trainer.fit_loop.feed
     feed.set_epoch(progress.epoch)
+    for source in feed.sources if progress.epoch else ():  # the first epoch is measured before its start hooks
+        source.measure()
     saved = resume_point.saved_data("train")
     if saved is None:
         return _skip_batches(trainer, feed) if progress.in_epoch else []
     changes = _differences(feed, saved["feeds"][0])
-    if len(point["ranks"]) != trainer.world_size or point["data_ranks"] != strategy.data_ranks:
+    has_other_ranks = len(point["ranks"]) != trainer.world_size or point["data_ranks"] != strategy.data_ranks
+    if has_other_ranks:
         changes = [change for change in changes if "number of batches" not in change]
         changes.insert(0, f"the world size was {len(point['ranks'])} and is {trainer.world_size}")
     changes = max(strategy.all_gather_object(changes), key=len)
@@ -38,6 +41,9 @@ def restore_positions(trainer: Trainer, point: dict[str, Any]) -> list[str]:
         feed.load_state_dict(state)
         rest = "goes on with the samples that it has not used" if uses_each_once else "may repeat or leave out samples"
         changes.append(f"the epoch {rest}")
+    elif not has_other_ranks:  # between epochs, the loaders' generators go on whatever their sizes
+        for source, state in zip(feed.sources, saved["feeds"][0]["sources"], strict=False):
+            source.load_state_dict({**state, "own": None}, is_open=False)
     return changes
 
 

@@ -15,7 +15,7 @@ from ...plugins.random_state import RandomState
 from ...strategies.transfer import move_data_to_device
 from ..callbacks.callback import Checkpoint
 from ..progress import Progress
-from . import contents
+from . import contents, switches
 from .format import OWN_KEY
 from .lightning_format import progress_from
 from .metric_states import get_metric_states, load_metric_states
@@ -41,8 +41,20 @@ class ResumePoint:
         self._cut: dict[str, Any] | None = None
         self._ending: dict[str, Any] | None = None
         self.is_newest = False
+        self._at_epoch_start: RandomState | None = None
+        self._first_trainable: switches.Switches = {}
+        self._first_modes: switches.Switches = {}
 
     # Saving
+
+    def mark_start(self) -> None:
+        """Note what is frozen before training, so that a checkpoint can hold what hooks change from here on."""
+        module = self._trainer.lightning_module
+        self._first_trainable, self._first_modes = switches.trainable(module), switches.modes(module)
+
+    def mark_epoch_start(self) -> None:
+        """Note the random state, so that `on_train_epoch_start` can draw the same numbers when it is repeated."""
+        self._at_epoch_start = RandomState(self._trainer.fit_loop.feed.generators, self._trainer.strategy.root_device)
 
     def state_dict(self) -> dict[str, Any]:
         """The point that a checkpoint saved now resumes from. Every rank has to call this."""
@@ -81,6 +93,7 @@ class ResumePoint:
             "random": RandomState(device=trainer.strategy.root_device).state_dict(),
             "val": trainer._data["val"].state_dict(),
             "torchmetrics": get_metric_states(trainer.lightning_module, trainer._metrics.logged_in_evaluation()),
+            "modes": switches.changed(switches.modes(trainer.lightning_module), self._first_modes),
             "evaluation_steps": dict(trainer.fit_loop.progress.evaluation_steps),
             "logs": [logger.bookmark() for logger in trainer.loggers] if trainer.is_global_zero else [],
         }
@@ -89,12 +102,15 @@ class ResumePoint:
         trainer, progress = self._trainer, self._trainer.fit_loop.progress
         strategy, module = trainer.strategy, trainer.lightning_module
         rank = dict((not progress.notified and self._before_validation) or self._what_validation_changes())
+        rank["modes"] = (self._before_validation or rank)["modes"]  # `on_validation_end` runs in evaluation mode
         counters = {field.name: copy.copy(getattr(progress, field.name)) for field in fields(Progress)}
         counters["evaluation_steps"], logs = rank.pop("evaluation_steps"), rank.pop("logs")
         keeps_gradients = progress.window_batches or not module.automatic_optimization
         rank |= {
             "train": trainer._data["train"].state_dict(progress.batches if progress.in_epoch else None),
             "metrics": trainer._metrics.state_dict(),
+            "trainable": switches.changed(switches.trainable(module), self._first_trainable),
+            "random_at_epoch_start": self._at_epoch_start and self._at_epoch_start.state_dict(),
             "window_absent": progress.window_absent,
             "gradients": move_data_to_device(strategy.get_gradients(module), "cpu") if keeps_gradients else {},
         }
@@ -121,8 +137,8 @@ class ResumePoint:
 
     def clear(self) -> None:
         """Forget the last run's point."""
-        self.frozen = self._pending = self._cut = self._ending = None
-        self.is_newest = False
+        self.frozen = self._pending = self._cut = self._ending = self._at_epoch_start = None
+        self.is_newest, self._first_trainable, self._first_modes = False, {}, {}
 
     def expect(self, checkpoint: dict[str, Any], is_newest: bool) -> None:
         """Note the point that `take_up` will go to. `is_newest` says that no later checkpoint of that run exists."""
@@ -176,12 +192,16 @@ class ResumePoint:
         if trainer.is_global_zero:
             for logger, bookmark in zip(trainer.loggers, point["logs"], strict=False):
                 logger.rewind(bookmark, also_elsewhere=self.is_newest)
+        own = ranks[trainer.global_rank % len(ranks)] if ranks else None
+        if own is not None and own.get("random_at_epoch_start"):
+            self._at_epoch_start = RandomState.from_state_dict(own["random_at_epoch_start"])
         if progress.in_epoch:
             self._repeat_epoch_start()
+        if own is not None:
+            switches.set_switches(module, own.get("trainable", {}), own.get("modes", {}))
         changes = restore_positions(trainer, point)
 
         is_same = len(ranks) == trainer.world_size and point["data_ranks"] == strategy.data_ranks
-        own = ranks[trainer.global_rank % len(ranks)] if ranks else None
         split = strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         taken_over = [trainer.global_rank] if is_same else point["data_ranks"][split["rank"] :: split["num_replicas"]]
         inherited = [ranks[rank] for rank in taken_over]
@@ -217,6 +237,9 @@ class ResumePoint:
         saved_callbacks = copy.deepcopy(contents.callback_states(trainer))
         has_user_hooks = any(not _is_ours(listener) for listener in trainer._hooks.on_train_epoch_start)
 
+        trainer.fit_loop.feed.set_epoch(trainer.current_epoch)
+        if self._at_epoch_start is not None:
+            self._at_epoch_start.restore(trainer.fit_loop.feed.generators, trainer.strategy.root_device)
         trainer._hooks.on_train_epoch_start()
 
         if not has_user_hooks:

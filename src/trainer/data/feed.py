@@ -57,6 +57,11 @@ class Feed:
         """Whether a pass gives exactly `length` batches. A stream may end before the length that it states."""
         return self.full_length is not None and not any(is_stream(source.loader) for source in self.sources)
 
+    @property
+    def generators(self) -> list[Any]:
+        """The random generators that the loaders hold."""
+        return [generator for source in self.sources for generator in source._generators]
+
     def set_limit(self, limit: int | None) -> None:
         """End each pass after this many batches."""
         self.limit = limit

@@ -68,12 +68,17 @@ class Source:
 
     # Iterating
 
+    def measure(self) -> None:
+        """Read the lengths again, as hooks may change them between two passes."""
+        self.length = length_of(self.loader)
+        self._sample_count = None if self._sample_count is None else length_of(self.loader.dataset) or 0
+
     def open(self) -> None:
         """Begin a pass."""
         self.passes += 1
         self.consumed = self.consumed if self.is_one_shot else 0
-        self.length, self._left_out = length_of(self.loader), None
-        self._sample_count = None if self._sample_count is None else length_of(self.loader.dataset) or 0
+        self._left_out = None
+        self.measure()
         self._seen, self.latest_indices = SeenSamples(self._sample_count or 0), None
         self._moments["open"] = RandomState(self._generators)
         self._moments.setdefault("first open", self._moments["open"])

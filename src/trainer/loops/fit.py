@@ -116,12 +116,16 @@ class FitLoop:
                 self.feed.open()
         else:
             return
+        self._measure()
+
+    def _measure(self) -> None:
         self._epoch_end.measure(self.feed)
         self.validation.measure()
 
     def run(self) -> None:
         """Train until done."""
         trainer, progress = self.trainer, self.progress
+        self.resume_point.mark_start()
         if not self.resume_point.is_pending:
             sanity_check(trainer)
         if trainer.limit_train_batches == 0:
@@ -140,6 +144,7 @@ class FitLoop:
         self._follow_changes()
         self.validation.restart_clock()
         self.resume_point.take_up()
+        self._measure()  # what is still due must go by the resumed epoch's length
 
         self._finish_due()
         while not self.done or (progress.in_epoch and not progress.was_cut_short):
@@ -160,8 +165,7 @@ class FitLoop:
     def _run_batches(self) -> None:
         trainer, progress, feed = self.trainer, self.progress, self.feed
         fetch = trainer._timed("train_dataloader_next", feed.fetch)
-        self._epoch_end.measure(feed)
-        self.validation.measure()
+        self._measure()
         progress.was_cut_short = False
         while not (progress.is_last_batch or self._has_reached_max_steps or self._should_stop):
             batch = fetch()
@@ -297,6 +301,8 @@ class FitLoop:
         self.setup_data()
         self.feed.set_epoch(progress.epoch)
         progress.batches, progress.is_last_batch, self.batch_idx = 0, False, 0
+        if not progress.notified:
+            self.resume_point.mark_epoch_start()
         trainer._hooks.on_train_epoch_start.call_rest(progress.notified)
         if progress.epoch or not self.feed.is_open:
             self.feed.open()
