@@ -98,6 +98,16 @@ class Regression(L.LightningModule):
     predict_dataloader = val_dataloader
 
 
+class WholeBatches(Regression):
+    """Each rank takes its slice of the same global batches."""
+
+    def setup(self, stage):
+        self.late = getattr(self, "late", None) or torch.nn.Linear(1, 1).requires_grad_(False)
+
+    def train_dataloader(self):
+        return [batch.chunk(self.trainer.world_size)[self.global_rank] for batch in rows(16).split(4)]
+
+
 def rows(count):
     return torch.randn(count, 5, generator=torch.Generator().manual_seed(count))
 

@@ -4,6 +4,7 @@ import gc
 import importlib
 
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch.distributed.checkpoint")
-for name in ("torch._dynamo", "fulmen.trainer.trainer", "fulmen.callbacks", "pytest", "hypothesis", *_SHARDING):
+_OF_TESTS = ("pytest", "hypothesis", "torchmetrics", "torchdata.stateful_dataloader", "s3fs")
+for name in ("torch._dynamo", "fulmen.trainer.trainer", "fulmen.callbacks", *_SHARDING, *_OF_TESTS):
     importlib.import_module(name)
 gc.freeze()

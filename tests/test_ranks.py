@@ -5,7 +5,19 @@ import warnings
 
 import pytest
 import torch
-from kit import OneWeight, PerRank, Regression, Validated, assert_same_weights, numbers, on_ranks, rows, seeded, trainer
+from kit import (
+    OneWeight,
+    PerRank,
+    Regression,
+    Validated,
+    WholeBatches,
+    assert_same_weights,
+    numbers,
+    on_ranks,
+    rows,
+    seeded,
+    trainer,
+)
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import MeanMetric
@@ -192,16 +204,6 @@ def test_unused_parameters_are_named_with_the_remedy():
         on_ranks().fit(Partial(), numbers(1, 2))
     on_ranks(strategy="ddp_fork_find_unused_parameters_true").fit(model := Partial(), numbers(1, 2))
     assert model.applied == 1.5
-
-
-class WholeBatches(Regression):
-    """Each rank takes its slice of the same global batches."""
-
-    def setup(self, stage):
-        self.late = getattr(self, "late", None) or torch.nn.Linear(1, 1).requires_grad_(False)
-
-    def train_dataloader(self):
-        return [batch.chunk(self.trainer.world_size)[self.global_rank] for batch in rows(16).split(4)]
 
 
 @pytest.mark.parametrize("start_method", ["spawn", "fork"])
