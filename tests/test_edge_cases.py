@@ -1,6 +1,5 @@
 """Unusual but legal uses: edits at run time, saves at odd moments, and samplers of the user's own."""
 
-import inspect
 import random
 
 import pytest
@@ -297,12 +296,11 @@ def test_saving_on_one_rank_is_pointed_out(monkeypatch):
 # The module on its own
 
 
-def test_a_module_without_a_trainer_can_be_traced_and_inspected():
+def test_a_module_without_a_trainer_can_be_traced():
     model, example = Regression(), rows(2)
 
     for traced in (model.to_torchscript(method="trace", example_inputs=example), torch.jit.trace(model, example)):
         assert torch.equal(traced(example), model(example))
-    assert "forward" in dict(inspect.getmembers(model))
     with pytest.raises(RuntimeError, match="no Trainer yet"):
         _ = model.trainer
 

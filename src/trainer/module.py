@@ -110,9 +110,10 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
                 vars(module)["_trainer"] = trainer
 
     def __dir__(self) -> list[str]:
-        # Tracing and `inspect.getmembers` read every listed attribute, and this one would raise.
+        # `torch.jit.trace` reads every listed attribute, and this one would raise.
+        hides = self._trainer is None and torch.jit._trace._trace_module_map is not None
         names: list[str] = super().__dir__()  # type: ignore[no-untyped-call]
-        return [name for name in names if name != "trainer" or self._trainer is not None]
+        return [name for name in names if not (hides and name == "trainer")]
 
     def _ask_trainer(self, name: str, default: Any) -> Any:
         return default if self._trainer is None else getattr(self._trainer, name)
