@@ -106,8 +106,8 @@ RUNNERS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=31)
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
