@@ -1,5 +1,6 @@
 """The base class of strategies with one process for each device: launching, ranks and collectives."""
 
+import atexit
 import multiprocessing
 import os
 import pickle
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import MisconfigurationException, RankError
+from ..errors import MisconfigurationException, Preempted, RankError
 from ..messages import is_interactive, set_process_rank, unknown_choice
 from ..plugins.accelerators import Accelerator
 from ..plugins.checkpoint_io import CheckpointIO
@@ -161,6 +162,9 @@ class ParallelStrategy(Strategy):
 
     def teardown(self) -> None:
         self.bulletin = Bulletin()  # a process group cannot be pickled
+        atexit.unregister(_end_host_group)
+        if isinstance(sys.exc_info()[1], Preempted | None):  # after a failure, ending it could wait for other ranks
+            atexit.register(_end_host_group)
         super().teardown()
 
     def join_backward(self, loss: Tensor | None, sends_bulletin: bool = False) -> Tensor | None:
@@ -250,6 +254,14 @@ class ParallelStrategy(Strategy):
         if failure is not None:
             raise failure
         return result  # type: ignore[no-any-return]
+
+
+def _end_host_group() -> None:
+    """Join its threads while Python still runs. One that frees a tensor after that aborts the process."""
+    while ParallelStrategy._host_groups:
+        world, group = ParallelStrategy._host_groups.popitem()
+        if world is dist.group.WORLD:
+            dist.destroy_process_group(group)
 
 
 def _sendable(error: Exception) -> Exception:
