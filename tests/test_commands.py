@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import kit
 import pytest
 import torch
 from kit import Regression, assert_same_weights, on_ranks, trainer
@@ -14,6 +15,20 @@ from fulmen.trainer.commands.curves import read_runs
 from fulmen.trainer.commands.main import main
 
 CONFIG = "model: {class_path: kit.Regression, init_args: {width: 3}}\ntrainer: {max_epochs: 1, accelerator: cpu}\n"
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_real_lightning(monkeypatch):
+    monkeypatch.setattr("fulmen.trainer.compat.finder.install", lambda: None)
+
+
+def test_a_config_may_name_a_module_that_imports_lightning():
+    Path("project.py").write_text(Path(kit.__file__).read_text().replace("import fulmen as L", "import lightning as L"))
+    Path("run.yaml").write_text(CONFIG.replace("kit.", "project."))
+    result = subprocess.run([sys.executable, "-m", "fulmen", "fit", "-c", "run.yaml"], capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr
+    assert "fulmen" in torch.load(next(Path().rglob("*.ckpt")))
 
 
 def test_help_answers_without_torch():

@@ -27,7 +27,9 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command in _TRAINER_CALLS:
             from ..cli.lightning_cli import LightningCLI
+            from ..compat import finder
 
+            finder.install()  # the classes that a config names may import Lightning
             LightningCLI(args=argv, parser_kwargs={"prog": "fulmen"})
         else:
             args = _parser().parse_args(argv)
