@@ -88,6 +88,12 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+def advice_if_lightnings(value: object, otherwise: str) -> str:
+    """What to tell a user whose object has the wrong class, perhaps because it is built on Lightning's."""
+    is_lightnings = any("lightning" in base.__module__.partition(".")[0] for base in type(value).__mro__)
+    return "Import its class from fulmen, or start the script with `fulmen run`." if is_lightnings else otherwise
+
+
 def is_interactive() -> bool:
     """Whether Python runs in a notebook or at a prompt, where there is no script to start again."""
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or "ipykernel" in sys.modules

@@ -11,13 +11,13 @@ from torch import nn
 
 from ..errors import MisconfigurationException
 from ..plugins.environments import ClusterEnvironment
+from ..plugins.metric_objects import is_metric
 from ..plugins.random_state import RandomState
 from ..plugins.shards import broadcast_part, is_sharded
 from .lockstep import is_spread_over
 from .mesh import MeshStrategy
 from .meta_init import Materialiser, children_first
 from .parallel import DEFAULT_TIMEOUT
-from .replica_results import is_metric
 
 
 class ModelParallelStrategy(MeshStrategy):

@@ -14,11 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import MisconfigurationException
-
-
-def is_metric(value: object) -> bool:
-    """Whether `value` is a torchmetrics `Metric`."""
-    return hasattr(value, "_forward_cache")
+from ..plugins.metric_objects import is_metric
 
 
 def _items(value: Any) -> dict[Any, Any] | None:

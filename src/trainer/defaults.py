@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..errors import MisconfigurationException
-from ..messages import rank_zero_info
+from ..messages import advice_if_lightnings, rank_zero_info
 from .callbacks.callback import Callback, Checkpoint
 from .callbacks.model_checkpoint import ModelCheckpoint
 from .callbacks.model_summary import ModelSummary
@@ -24,8 +24,7 @@ def _list_of(kind: type, setting: str, given: Any) -> list[Any]:
         if isinstance(item, type) and issubclass(item, kind):
             raise MisconfigurationException(f"{setting} holds the class {item.__name__}. Pass {item.__name__}(...).")
         if not isinstance(item, kind):
-            is_foreign = any("lightning" in base.__module__ for base in type(item).__mro__)
-            advice = "Import it from fulmen, or start the script with `fulmen run`." if is_foreign else "Pass one."
+            advice = advice_if_lightnings(item, "Pass one.")
             raise MisconfigurationException(f"{setting} holds {item!r}, which is no fulmen {kind.__name__}. {advice}")
     return items
 

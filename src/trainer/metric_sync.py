@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .series import is_metric
+from ..plugins.metric_objects import is_metric
 
 if TYPE_CHECKING:
     from .trainer import Trainer

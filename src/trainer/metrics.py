@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..errors import MisconfigurationException, MissingMetricError
 from ..messages import nearest, rank_zero_warn
-from .series import ARGUMENT_NAMES, Series, batch_lengths, is_metric, new_series, scalar
+from ..plugins.metric_objects import is_metric
+from .series import ARGUMENT_NAMES, Series, batch_lengths, new_series, scalar
 
 if TYPE_CHECKING:
     from .trainer import Trainer

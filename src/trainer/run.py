@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import MisconfigurationException
-from ..messages import rank_zero_info, rank_zero_warn
+from ..messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
 from ..plugins.random_state import isolate_rng
 from ..plugins.storage import Path
 from . import hand_back, reports
@@ -99,8 +99,7 @@ def _attach(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: Ligh
             datamodule = trainer.datamodule
     module = without_compile_wrapper(call.model)
     if not isinstance(module, LightningModule):
-        is_foreign = any("lightning" in base.__module__ for base in type(module).__mro__)
-        advice = "Import LightningModule from fulmen, or use `fulmen run`." if is_foreign else "Subclass it."
+        advice = advice_if_lightnings(module, "Subclass it.")
         raise _NotAModule(f"{call.fn} needs a fulmen.LightningModule, but got a {type(module).__name__}. {advice}")
     if isinstance(data[first_kind], LightningDataModule) and datamodule is None:
         datamodule, data[first_kind] = data[first_kind], None

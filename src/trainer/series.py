@@ -2,7 +2,6 @@
 
 import numbers
 import operator
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
@@ -150,11 +149,6 @@ def new_series(name: str, value: Any, hook: str, dataloader_idx: int | None, arg
         metric_path=given["metric_attribute"],
         arguments=arguments,
     )
-
-
-def is_metric(value: Any) -> bool:
-    """Whether `value` is a torchmetrics `Metric`. It never imports torchmetrics."""
-    return isinstance(value, getattr(sys.modules.get("torchmetrics"), "Metric", ()))
 
 
 def scalar(name: str, value: Any, keeps_graph: bool = False) -> Any:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..series import is_metric
+from ...plugins.metric_objects import is_metric
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
