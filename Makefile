@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench docs downstream
+.PHONY: demo test test-gpu lint bench docs downstream
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -15,6 +15,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"
+	$(BIN)/pytest --quiet -m gpu $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Train a small byte-level GPT on real text, load its checkpoint, and let it write.
 
 python examples/gpt.py --text notes.txt --strategy fsdp --devices 2 --precision bf16-mixed
+python examples/gpt.py --cuda-graph --compile
 """
 
 import argparse
@@ -115,6 +116,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--strategy", default="auto")
     parser.add_argument("--devices", default="1")
     parser.add_argument("--precision", default="32-true")
+    parser.add_argument("--cuda-graph", action="store_true", help="replay each step as one CUDA graph; needs a GPU")
+    parser.add_argument("--compile", action="store_true", help="run the steps under torch.compile")
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--out", default="lightning_logs", help="the folder for logs and checkpoints")
     args = parser.parse_args(argv)
@@ -125,6 +128,8 @@ def main(argv: list[str] | None = None) -> None:
         strategy=args.strategy,
         devices=args.devices,
         precision=args.precision,
+        cuda_graph=args.cuda_graph,
+        compile=args.compile,
         max_steps=args.steps,
         val_check_interval=max(args.steps // 5, 1),
         check_val_every_n_epoch=None,

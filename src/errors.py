@@ -11,6 +11,10 @@ class MissingMetricError(MisconfigurationException, RuntimeError):
     """A callback or scheduler monitors a metric that was never logged."""
 
 
+class CudaGraphError(MisconfigurationException):
+    """The training step cannot be replayed as a CUDA graph. The message names the cause and the line."""
+
+
 class CheckpointError(RuntimeError):
     """A checkpoint cannot be used. The message names the file and the cause."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import MisconfigurationException
+from .cuda_graphs import CudaGraphs
 from .registry import Registry
 
 Devices = list[int] | str | int
@@ -40,6 +41,10 @@ class Accelerator(ABC):
     def get_device_stats(self, device: torch.device) -> dict[str, Any]:
         """Figures on the device's state, such as memory in use."""
         return {}
+
+    def graphs(self, device: torch.device) -> CudaGraphs | None:
+        """What captures and replays work on this device, if anything can."""
+        return None
 
     def teardown(self) -> None:
         """Called when a run ends."""
@@ -124,6 +129,9 @@ class CUDAAccelerator(Accelerator):
 
     def get_device_stats(self, device: torch.device) -> dict[str, Any]:
         return torch.cuda.memory_stats(device)
+
+    def graphs(self, device: torch.device) -> CudaGraphs:
+        return CudaGraphs(device)
 
     def teardown(self) -> None:
         torch.cuda.empty_cache()

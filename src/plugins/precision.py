@@ -214,11 +214,14 @@ class ScaledPrecision(Precision):
         self.check_optimizer(optimizer)
         loss = closure() if closure else None
         gradient = self._first_gradient(optimizer)
-        self._scale_before_step = None
         if gradient is not None:  # the scaler raises on an optimizer without gradients
-            self._scale_before_step = self.scaler.scale(torch.ones((), device=gradient.device, dtype=torch.float32))
+            scale = self.scaler.scale(torch.ones((), device=gradient.device, dtype=torch.float32))
+            # It stays one tensor, so that a replayed CUDA graph updates it too.
+            self._scale_before_step = scale if self._scale_before_step is None else self._scale_before_step.copy_(scale)
             self.scaler.step(optimizer, **kwargs)
             self._update_is_due = True
+        elif self._scale_before_step is not None:
+            self._scale_before_step.zero_()
         if not self._scale_is_shared:
             self._update_scale()
         return loss
@@ -251,6 +254,9 @@ class ScaledPrecision(Precision):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.scaler is not None and state_dict:
             self.scaler.load_state_dict(state_dict)
+
+    def teardown(self) -> None:
+        self._scale_before_step = None
 
     def _first_gradient(self, optimizer: Optimizer) -> Tensor | None:
         return next((parameter.grad for parameter in self.main_params(optimizer) if parameter.grad is not None), None)

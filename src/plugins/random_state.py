@@ -47,7 +47,8 @@ def is_generator(value: object) -> bool:
     return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
-def _state_of(generator: Any) -> Any:
+def generator_state(generator: Any) -> Any:
+    """The state of a generator of torch, NumPy or `random`."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if hasattr(generator, "getstate"):
@@ -85,7 +86,7 @@ class RandomState:
     """The state, at one moment, of the global generators on the host and of any `own` ones."""
 
     def __init__(self, own: Sequence[Any] = (), device: torch.device | None = None) -> None:
-        self._states = [_state_of(generator) for generator in (torch.default_generator, random, np.random, *own)]
+        self._states = [generator_state(generator) for generator in (torch.default_generator, random, np.random, *own)]
         on_device = device is not None and device.type != "cpu"
         self._device_states = (
             {device.type: _device_module(device).get_rng_state(device)} if device and on_device else {}

@@ -1,7 +1,7 @@
 """Data parallelism with torch's `DistributedDataParallel`: every rank holds the whole model."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -25,6 +25,7 @@ from .parallel import DEFAULT_TIMEOUT, ParallelStrategy
 
 # With only these of DDP's arguments, gradients are plainly averaged, so other numbers can travel with them.
 _PLAIN_ARGUMENTS = {"broadcast_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}
+_SETTLING_STEPS = 11  # in which DDP regroups its buckets and times itself
 
 
 class DDPStrategy(ParallelStrategy):
@@ -80,6 +81,7 @@ class DDPStrategy(ParallelStrategy):
         self._averaging_period = model_averaging_period
         self._entry: _Entry | None = None
         self._is_sync_blocked = False
+        self._synced_steps = 0
 
     @classmethod
     def register_strategies(cls, strategy_registry: Registry) -> None:
@@ -121,7 +123,8 @@ class DDPStrategy(ParallelStrategy):
         # On a GPU, reading numbers back from the gradients would make the host wait for the device.
         has_tally = is_plain and not self._is_manual and self.root_device.type == "cpu"
         self._entry = _Entry(module, has_tally)
-        model = DistributedDataParallel(self._entry, **arguments)
+        model, self._synced_steps = DistributedDataParallel(self._entry, **arguments), 0
+        model._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # timing a step makes the host wait for the device
         if self.world_size > 2 and not (model.find_unused_parameters or model.static_graph):
             self._settle_buckets(model, self._entry)
         if self._comm_hook:
@@ -140,6 +143,29 @@ class DDPStrategy(ParallelStrategy):
         model(_zero_loss, entry).backward()
         for parameter, gradient in gradients:
             parameter.grad = gradient
+
+    def capture_obstacle(self) -> str | None:
+        if self._ddp_kwargs.get("find_unused_parameters"):
+            return "DDP reads from the device which parameters were unused"
+        if self._comm_hook is not None:
+            return "ddp_comm_hook runs on the host"
+        if self.root_device.type == "cuda" and "nccl" not in str(self.process_group_backend):
+            return f"the backend {self.process_group_backend!r} sends gradients through the host, which NCCL does not"
+        if type(self).setup_module is not DDPStrategy.setup_module:
+            return f"{type(self).__name__} wraps the module in a way of its own"
+        return None
+
+    @property
+    def is_warm(self) -> bool:
+        return self._synced_steps >= _SETTLING_STEPS
+
+    @property
+    def host_state(self) -> Hashable:
+        return getattr(self.model, "require_forward_param_sync", None)
+
+    @host_state.setter
+    def host_state(self, syncs_buffers: Hashable) -> None:
+        self.model.require_forward_param_sync = syncs_buffers
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         if self._averaging_period is not None and dist.is_initialized():
@@ -164,6 +190,7 @@ class DDPStrategy(ParallelStrategy):
         # Under manual optimization backward runs inside the step, so `join_backward` arms DDP instead.
         self.model.require_backward_grad_sync = not (self._is_sync_blocked or self._is_manual)
         self.model.require_forward_param_sync |= self._is_manual
+        self._synced_steps += not self._is_sync_blocked
         return self.model(self.run_step, "training_step", *args)
 
     def skip_training_step(self) -> None:

@@ -51,6 +51,9 @@ class DataParallelStrategy(Strategy):
             raise MisconfigurationException("'dp' cannot share batch statistics. Remove sync_batchnorm, or use 'ddp'.")
         self.parallel_devices, self.cluster_environment = devices, environment
 
+    def capture_obstacle(self) -> str:
+        return "'dp' builds its replicas and threads anew in each step"
+
     def prepare(self, module: nn.Module, training: bool = True) -> None:
         has_replicas = len(self.parallel_devices) > 1
         if has_replicas and training and not getattr(module, "automatic_optimization", True):

@@ -125,6 +125,9 @@ class MeshStrategy(ParallelStrategy):
             optimizer.register_step_post_hook(after_step),
         )
 
+    def capture_obstacle(self) -> str:
+        return "the ranks of a sharded model agree on the host, in each backward pass, which parameters were used"
+
     def blocks_to_compile(self) -> list[nn.Module]:
         return list(_blocks_without_inner_units(self.lightning_module))
 

@@ -160,6 +160,9 @@ class ParallelStrategy(Strategy):
         environment.set_global_rank(environment.node_rank() * processes + environment.local_rank())
         set_process_rank(environment.global_rank())
 
+    def capture_obstacle(self) -> str | None:
+        return f"{type(self).__name__} does not say that its collectives can be replayed"
+
     def teardown(self) -> None:
         self.bulletin = Bulletin()  # a process group cannot be pickled
         atexit.unregister(_end_host_group)

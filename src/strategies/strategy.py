@@ -1,6 +1,6 @@
 """The base class of strategies. On its own it runs one process on one device."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from ..plugins.storage import Path
 from .bulletin import Bulletin
 from .launcher import Launcher
 from .state_dicts import clean_state_dict, load_clean_state_dict
-from .transfer import move_data_to_device
+from .transfer import move_batch, move_data_to_device
 
 T = TypeVar("T")
 
@@ -223,7 +223,7 @@ class Strategy:
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         """Move a batch to `device`, by default this process's."""
-        return move_data_to_device(batch, device or self.root_device)
+        return move_batch(batch, torch.device(device) if isinstance(device, str) else device or self.root_device)
 
     def run_step(self, method: str, *args: Any) -> Any:
         """Call a step method of the module, through its wrapper and in the precision's context."""
@@ -289,6 +289,26 @@ class Strategy:
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str) -> None:
         """Clip the gradients of the whole model, wherever their parts are."""
         self.precision_plugin.clip_gradients(optimizer, clip_val, algorithm)
+
+    # CUDA graphs
+
+    def capture_obstacle(self) -> str | None:
+        """Why a training step cannot be captured under this strategy, or `None` if it can."""
+        return None
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the wrapper is past what it does only in its first steps."""
+        return True
+
+    @property
+    def host_state(self) -> Hashable:
+        """What one training step leaves on the host for the next. It is set after a replay, which runs no Python."""
+        return None
+
+    @host_state.setter
+    def host_state(self, state: Hashable) -> None:
+        pass
 
     # Collectives
 

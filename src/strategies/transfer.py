@@ -1,12 +1,16 @@
 """Moving batches to a device."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..plugins.nesting import map_nested
+
+_AHEAD_BYTES = 1 << 20  # a smaller copy takes about as long as switching streams
 
 
 class _Movable(ABC):
@@ -23,7 +27,12 @@ class _Movable(ABC):
 def move_data_to_device(batch: Any, device: torch.device | str) -> Any:
     """Move the tensors, and other objects with a `to` method, in any nesting of containers and dataclasses."""
     device = torch.device(device) if isinstance(device, str) else device
-    return _move(batch, device)
+    return _move(batch, device, _move_tensor)
+
+
+def move_batch(batch: Any, device: torch.device) -> Any:
+    """As `move_data_to_device`, but large tensors reach a GPU while it is still busy with the step before."""
+    return _move(batch, device, _copy_ahead if device.type == "cuda" else _move_tensor)
 
 
 def _move_tensor(tensor: Tensor, device: torch.device) -> Tensor:
@@ -31,17 +40,35 @@ def _move_tensor(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def _move(data: Any, device: torch.device) -> Any:
+def _copy_ahead(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy on a stream of its own. The host is ahead of the device anyway, so it need not fetch any batch early."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if not (is_plain and tensor.is_cpu and tensor.nbytes >= _AHEAD_BYTES) or tensor.requires_grad:
+        return _move_tensor(tensor, device)
+    steps, copies = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copies):
+        moved = tensor.to(device, non_blocking=True)
+    steps.wait_stream(copies)
+    moved.record_stream(steps)  # or else the next copy could reuse its memory while a step still reads it
+    return moved
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _move(data: Any, device: torch.device, move_tensor: Callable[[Tensor, torch.device], Tensor]) -> Any:
     kind = type(data)  # the usual kinds come first, as this runs at every step
     if kind is Tensor:
-        return data if data.device == device else _move_tensor(data, device)
+        return data if data.device == device else move_tensor(data, device)
     if kind is list or kind is tuple:
-        return kind([_move(item, device) for item in data])
+        return kind([_move(item, device, move_tensor) for item in data])
     if kind is dict:
-        return {key: _move(item, device) for key, item in data.items()}
+        return {key: _move(item, device, move_tensor) for key, item in data.items()}
 
     def move_one(item: _Movable) -> Any:
-        moved = _move_tensor(item, device) if isinstance(item, Tensor) else item.to(device)
+        moved = move_tensor(item, device) if isinstance(item, Tensor) else item.to(device)
         return item if moved is None else moved  # some move themselves in place
 
     return map_nested(data, _Movable, move_one)

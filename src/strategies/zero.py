@@ -50,6 +50,9 @@ class DDPShardedStrategy(DDPStrategy):
             return MixedPrecision(name, self.root_device.type, ShardedScaler(self.root_device.type))
         return super().precision_named(name)
 
+    def capture_obstacle(self) -> str:
+        return "a sharded optimizer hands parameters and gradients around on the host in each step"
+
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, LBFGS):
             raise _needs_all_parameters(optimizer)

@@ -15,6 +15,7 @@ from ..errors import MisconfigurationException
 from ..messages import unknown_choice
 from ..strategies import Strategy
 from .module import LightningModule
+from .replacing import replacing
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -52,7 +53,7 @@ def compiled(trainer: Trainer, model: Any) -> Iterator[None]:
     with ExitStack() as stack:
 
         def replace(owner: object, name: str, value: Any) -> None:
-            stack.enter_context(_replacing(owner, name, value))
+            stack.enter_context(replacing(vars(owner), **{name: value}))
 
         if module is not model:
             replace(module, "_compiled_call_impl", model.dynamo_ctx(module._call_impl))
@@ -70,18 +71,6 @@ def compiled(trainer: Trainer, model: Any) -> Iterator[None]:
             }
             replace(strategy, "replaced_steps", steps)
         yield
-
-
-@contextmanager
-def _replacing(owner: object, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        attributes.pop(name, None)
-        attributes.update(before)
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -34,6 +34,12 @@ def is_overridden(method_name: str, instance: object, parent: type) -> bool:
         return True
 
 
+def is_ours(listener: Listener) -> bool:
+    """Whether a listener is a method of one of Fulmen's own callbacks."""
+    listener = getattr(listener, "__wrapped__", listener)
+    return str(getattr(listener, "func", listener).__module__).startswith("fulmen.")
+
+
 def positional_range(function: Callable[..., Any]) -> tuple[int, int]:
     """The fewest and the most positional arguments that a function takes."""
     parameters = inspect.signature(function).parameters.values()

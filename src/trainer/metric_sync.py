@@ -1,8 +1,8 @@
-"""Letting torchmetrics objects sync when ranks have had different numbers of updates."""
+"""Bringing logged values and torchmetrics objects together from ranks that hold different ones."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +11,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..plugins.metric_objects import is_metric
+from ..strategies import Strategy
 
 if TYPE_CHECKING:
     from .trainer import Trainer
+
+
+def gather_without_waiting(strategy: Strategy, own: Mapping[Any, dict[str, Any]]) -> list[Mapping[Any, dict[str, Any]]]:
+    """Every rank's dicts. Their 0-dim tensors travel on the device, so that the host need not read them."""
+    places = [(key, name) for key, state in own.items() for name, value in state.items() if isinstance(value, Tensor)]
+    on_host = {key: {**state} for key, state in own.items()}
+    tensors = [on_host[key].pop(name).detach() for key, name in places]
+    everyones = strategy.all_gather_object((on_host, places))
+    if most := max(len(of_rank) for _, of_rank in everyones):
+        table = torch.zeros(len(everyones), most, dtype=torch.float64, device=strategy.root_device)
+        if tensors:
+            table[strategy.global_rank, : len(tensors)] = torch.stack([each.to(table.device) for each in tensors])
+        for (states, of_rank), row in zip(everyones, strategy.reduce(table, reduce_op="sum"), strict=True):
+            for (key, name), value in zip(of_rank, row, strict=False):
+                states[key][name] = value
+    return [states for states, _ in everyones]
 
 
 @contextmanager

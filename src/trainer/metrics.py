@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import MisconfigurationException, MissingMetricError
 from ..messages import nearest, rank_zero_warn
 from ..plugins.metric_objects import is_metric
+from .metric_sync import gather_without_waiting
 from .series import ARGUMENT_NAMES, Series, batch_lengths, new_series, scalar
 
 if TYPE_CHECKING:
@@ -176,10 +177,10 @@ class Metrics:
             series.metric = self.trainer.lightning_module.get_submodule(series.metric_path)
         return series.metric
 
-    def _everyones(self, wanted: Mapping[_Key, Series]) -> dict[_Key, dict[int, Series]]:
-        """For each name that any rank has, the series of the ranks that count for it. One collective."""
+    def _everyones(self, own: Mapping[_Key, dict[str, Any]]) -> dict[_Key, dict[int, Series]]:
+        """For each name that any rank has, the series of the ranks that count for it, given this rank's states."""
         strategy = self.trainer.strategy
-        states = strategy.all_gather_object({key: series.state_dict() for key, series in wanted.items()})
+        states = gather_without_waiting(strategy, own)
         gathered: dict[_Key, dict[int, Series]] = {}
         for rank in strategy.data_ranks if strategy.is_distributed else [0]:
             for key, state in states[rank].items():
@@ -189,7 +190,7 @@ class Metrics:
 
     def reduce_steps(self) -> bool:
         """Reduce the step values logged with `sync_dist` over ranks, by name. Returns whether there were any."""
-        gathered = self._everyones({key: series for key, series in self._series.items() if series.is_unsynced})
+        gathered = self._everyones({key: s.latest_state() for key, s in self._series.items() if s.is_unsynced})
         for key, of_ranks in gathered.items():
             merged = _merge(
                 of_ranks, [(part.latest * part.latest_weight, part.latest_weight) for part in of_ranks.values()]
@@ -209,7 +210,8 @@ class Metrics:
         if not self.trainer.strategy.is_distributed:
             self.publish()
         else:
-            for key, of_ranks in self._everyones({k: s for k, s in self._series.items() if s.on_epoch}).items():
+            own = {key: series.state_dict() for key, series in self._series.items() if series.on_epoch}
+            for key, of_ranks in self._everyones(own).items():
                 if any(part.is_new for part in of_ranks.values()):
                     self._reduce_over_ranks(key, of_ranks)
         for series in self._series.values():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -156,13 +156,9 @@ def _run(trainer: Trainer, call: Call) -> Any:
     result, token = None, running_module.set(module)
     try:
         try:
-            _set_up(trainer, call)
-            anomalies = torch.autograd.set_detect_anomaly(True) if trainer.detect_anomaly else nullcontext()
-            with compiled(trainer, call.model), anomalies, uneven_metrics(trainer):
-                if call.fn == TrainerFn.FITTING:
-                    _fit(trainer)
-                else:
-                    result = _evaluate(trainer, call)
+            strategy.setup_environment()
+            with _graphing(trainer, call.fn):
+                result = _set_up_and_loop(trainer, call)
         except BaseException as error:
             _fail(trainer, error)
             raise
@@ -181,10 +177,24 @@ def _run(trainer: Trainer, call: Call) -> Any:
     return result
 
 
+def _graphing(trainer: Trainer, fn: TrainerFn) -> AbstractContextManager[None]:
+    if not trainer.cuda_graph or fn != TrainerFn.FITTING:
+        return nullcontext()
+    from .graphs.graphing import graphing  # a run without the flag need not import it
+
+    return graphing(trainer)
+
+
+def _set_up_and_loop(trainer: Trainer, call: Call) -> Any:
+    _set_up(trainer, call)
+    anomalies = torch.autograd.set_detect_anomaly(True) if trainer.detect_anomaly else nullcontext()
+    with compiled(trainer, call.model), anomalies, uneven_metrics(trainer):
+        return _fit(trainer) if call.fn == TrainerFn.FITTING else _evaluate(trainer, call)
+
+
 def _set_up(trainer: Trainer, call: Call) -> None:
     module, strategy, loop = trainer.lightning_module, trainer.strategy, trainer.fit_loop
     trains = call.fn == TrainerFn.FITTING
-    strategy.setup_environment()
     trainer._agreement = Agreement(trainer)
     _prepare_data(trainer)
     for logger in trainer.loggers:

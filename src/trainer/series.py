@@ -3,7 +3,7 @@
 import numbers
 import operator
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,11 @@ class Series:
             field.name: getattr(self, field.name) for field in fields(self) if field.name not in ("metric", "arguments")
         }
         return {name: value.item() if isinstance(value, Tensor) else value for name, value in state.items()}
+
+    def latest_state(self) -> dict[str, Any]:
+        """As `state_dict`, with only the latest value, which stays where it is."""
+        settings = replace(self, latest=None, latest_weight=1, total=None, weight=0).state_dict()
+        return settings | {"latest": self.latest, "latest_weight": self.latest_weight}
 
 
 def new_series(name: str, value: Any, hook: str, dataloader_idx: int | None, arguments: tuple[Any, ...]) -> Series:

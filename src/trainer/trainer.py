@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import MisconfigurationException
 from ..messages import rank_zero_info
@@ -41,6 +41,9 @@ from .properties import TrainerProperties
 from .run import Call, launch
 from .signals import Signals
 from .states import TrainerFn, TrainerState, TrainerStatus
+
+if TYPE_CHECKING:
+    from .graphs.graphing import Graphing
 
 Duration = str | timedelta | dict[str, int]
 _SAVE_WAIT_SECONDS = 30
@@ -91,10 +94,14 @@ class Trainer(TrainerProperties):
         default_root_dir: The folder or fsspec URL for logs and checkpoints. The default is the working folder.
         enable_autolog_hparams: Whether loggers get the hyperparameters at the start of a run.
         compile: Whether the steps run under `torch.compile`, or that function's arguments.
+        cuda_graph: Whether the training step is replayed as a CUDA graph. Where it cannot be, `True` raises, and
+            `"auto"` warns and goes on without.
     """
 
     predict_loop: PredictionPass
     """The running or latest prediction pass."""
+
+    _graphing: Graphing | None = None
 
     @flags.naming_unknown_flags
     def __init__(
@@ -141,6 +148,7 @@ class Trainer(TrainerProperties):
         default_root_dir: Path | None = None,
         enable_autolog_hparams: bool = True,
         compile: bool | dict[str, Any] = False,
+        cuda_graph: bool | Literal["auto"] = False,
     ) -> None:
         self.barebones: bool = flags.switch("barebones", barebones, False)
         if barebones:
@@ -200,6 +208,11 @@ class Trainer(TrainerProperties):
         sync_batchnorm = flags.switch("sync_batchnorm", sync_batchnorm, False)
         self.strategy = build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
         self.compile_options = compile_options(compile, self.strategy)
+        self.cuda_graph = cuda_graph
+        if cuda_graph is not False:
+            from .graphs.graphing import check_flag
+
+            check_flag(self)
         self.default_root_dir = storage.absolute(default_root_dir or os.getcwd())
         self.loggers = complete_loggers(logger, self.default_root_dir)
         self.callbacks = complete_callbacks(
@@ -377,5 +390,5 @@ class Trainer(TrainerProperties):
         return checked(self.strategy.load_checkpoint(path, **options), path)
 
     def __getstate__(self) -> dict[str, Any]:
-        of_one_process = ("_hooks", "predict_loop", "_build_optimizers")
+        of_one_process = ("_hooks", "predict_loop", "_build_optimizers", "_graphing")
         return {name: value for name, value in vars(self).items() if name not in of_one_process}

@@ -80,7 +80,7 @@ class PacedProgressBar(ProgressBar):
             self._draw(
                 "train", batch_idx + 1, None if self._waits_for_metrics else self.get_metrics(trainer, pl_module)
             )
-        if self._waits_for_metrics and trainer.fit_loop.progress.windows % (trainer.log_every_n_steps or 50) == 0:
+        if self._waits_for_metrics and _is_logging_step(trainer):
             self._waits_for_metrics = False
             self._draw_training(trainer, pl_module)
 
@@ -176,6 +176,11 @@ class PacedProgressBar(ProgressBar):
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_pass("predict")
+
+
+def _is_logging_step(trainer: Trainer) -> bool:
+    progress = trainer.fit_loop.progress
+    return not progress.window_batches and progress.windows % (trainer.log_every_n_steps or 50) == 0
 
 
 def _known(length: float) -> int | None:

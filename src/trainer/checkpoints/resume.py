@@ -14,6 +14,7 @@ from ...messages import rank_zero_warn
 from ...plugins.random_state import RandomState
 from ...strategies.transfer import move_data_to_device
 from ..callbacks.callback import Checkpoint
+from ..hooks import is_ours
 from ..progress import Progress
 from . import contents, switches
 from .format import OWN_KEY
@@ -170,7 +171,7 @@ class ResumePoint:
     def restore_progress(self) -> None:
         """Set the counters."""
         assert self._pending is not None
-        for name, value in self._pending["progress"].items():
+        for name, value in move_data_to_device(self._pending["progress"], self._trainer.strategy.root_device).items():
             setattr(self._trainer.fit_loop.progress, name, copy.copy(value))
 
     def show_final_metrics(self) -> None:
@@ -235,7 +236,7 @@ class ResumePoint:
         states = [{parameter: dict(state) for parameter, state in each.state.items()} for each in trainer.optimizers]
         saved_schedulers = copy.deepcopy([scheduler.state_dict() for scheduler in schedulers])
         saved_callbacks = copy.deepcopy(contents.callback_states(trainer))
-        has_user_hooks = any(not _is_ours(listener) for listener in trainer._hooks.on_train_epoch_start)
+        has_user_hooks = any(not is_ours(listener) for listener in trainer._hooks.on_train_epoch_start)
 
         trainer.fit_loop.feed.set_epoch(trainer.current_epoch)
         if self._at_epoch_start is not None:
@@ -261,8 +262,3 @@ class ResumePoint:
 
 def _is_inside_batch(rank: dict[str, Any]) -> bool:
     return rank["train"] is not None and bool(rank["train"]["feeds"][0]["repeats"])
-
-
-def _is_ours(listener: Any) -> bool:
-    listener = getattr(listener, "__wrapped__", listener)
-    return str(getattr(listener, "func", listener).__module__).startswith("fulmen.")

@@ -91,7 +91,8 @@ class FitLoop:
     def setup(self) -> None:
         """Look up all that a step needs. It has to run again when the callbacks or optimizers change."""
         trainer = self.trainer
-        self.step = AutomaticStep(trainer) if trainer.lightning_module.automatic_optimization else ManualStep(trainer)
+        kind = AutomaticStep if trainer.lightning_module.automatic_optimization else ManualStep
+        self.step = kind(trainer) if trainer._graphing is None else trainer._graphing.new_step()
         self.wrapped_optimizers = wrap_optimizers(trainer.optimizers, self.step)
         self._transfer = batch_transfer(trainer)
         self._optimizers = list(trainer.optimizers)

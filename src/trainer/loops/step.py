@@ -97,11 +97,11 @@ class AutomaticStep(Step):
         is_plain_optimizer = type(self.optimizer).step.__module__.startswith("torch.optim.") and not isinstance(
             self.optimizer, LBFGS
         )
-        is_plain_precision = type(self.precision).optimizer_step in (
+        self._has_plain_precision = type(self.precision).optimizer_step in (
             Precision.optimizer_step,
             ScaledPrecision.optimizer_step,
         )
-        self._needs_closure = bool(self.hooks.optimizer_step) or not (is_plain_optimizer and is_plain_precision)
+        self._needs_closure = bool(self.hooks.optimizer_step) or not (is_plain_optimizer and self._has_plain_precision)
 
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
         progress = self.progress
@@ -188,8 +188,7 @@ class AutomaticStep(Step):
                 f"training_step returned loss_weight={weight}. It must be finite and at least 0."
             )
         if self.agreement.is_shared and self._is_weighted is not False:
-            total, *seen = self.strategy.sum_on_host(float(weight), has_weight, lacks_weight)
-            mean_weight, (has_weight, lacks_weight) = total / self.strategy.world_size, map(bool, seen)
+            mean_weight, has_weight, lacks_weight = self._share_weight(weight, has_weight, lacks_weight)
         if self._is_weighted is None and has_weight != lacks_weight:
             self._is_weighted = has_weight
         if (has_weight and not self._is_weighted) or (lacks_weight and self._is_weighted):
@@ -207,6 +206,16 @@ class AutomaticStep(Step):
         weighted: Tensor = loss * (weight / progress.window_divisor)
         return weighted
 
+    def _share_weight(self, weight: Any, has_weight: bool, lacks_weight: bool) -> tuple[Any, bool, bool]:
+        """The mean weight of the ranks, whether any has one, and whether any lacks one."""
+        strategy, is_on_device = self.strategy, isinstance(weight, Tensor)
+        total: Any
+        total, *counts = strategy.sum_on_host(0.0 if is_on_device else weight, has_weight, lacks_weight, is_on_device)
+        if counts[2]:  # reading those weights would make the host wait
+            own = weight.clone() if is_on_device else torch.zeros((), dtype=torch.float64, device=strategy.root_device)
+            total = total + strategy.reduce(own, reduce_op="sum")
+        return total / strategy.world_size, bool(counts[0]), bool(counts[1])
+
     def _finish_gradients(self, planned: int) -> None:
         """Turn the summed gradients into their mean, unscale them, and clip them."""
         progress, hooks, optimizer, trainer = self.progress, self.hooks, self.optimizer, self.trainer
@@ -221,9 +230,10 @@ class AutomaticStep(Step):
         if not isinstance(actual, Tensor) and not actual:
             optimizer.zero_grad()  # with no loss at all, not even momentum or weight decay may act
         elif isinstance(actual, Tensor) or actual != assumed:
+            correction = assumed / _or_one(actual)
             for parameter in self.precision.main_params(optimizer):
                 if parameter.grad is not None:
-                    parameter.grad.mul_(assumed / _or_one(actual))
+                    parameter.grad.mul_(correction)
 
         self.precision.unscale_gradients(optimizer)
         if hooks.on_before_optimizer_step:

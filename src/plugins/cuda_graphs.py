@@ -1,0 +1,80 @@
+"""The CUDA calls behind `Trainer(cuda_graph=...)`. What may be captured, and when, is decided elsewhere."""
+
+import functools
+import gc
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_WAIT_WARNING = "called a synchronizing CUDA operation"
+
+
+@functools.cache  # cuBLAS keeps a workspace for every stream that it has seen
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class CudaGraphs:
+    """Captures functions as CUDA graphs that share one memory pool.
+
+    So what one graph wrote holds only until any of them is replayed.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._alive: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The context of a whole run. The default stream cannot capture, and autograd remembers its streams."""
+        outer, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
+        side.wait_stream(outer)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            outer.wait_stream(side)
+
+    @contextmanager
+    def noting_waits(self, note: Callable[[], None]) -> Iterator[None]:
+        """Inside the block, call `note` from wherever this thread waits for the device."""
+        mode, thread = torch.cuda.get_sync_debug_mode(), threading.get_ident()
+        with warnings.catch_warnings():
+            show = warnings.showwarning
+
+            def intercept(message: Warning | str, *details: Any, **more: Any) -> None:
+                if _WAIT_WARNING not in str(message):
+                    show(message, *details, **more)
+                elif threading.get_ident() == thread:
+                    note()
+
+            warnings.showwarning = intercept
+            warnings.filterwarnings("always", _WAIT_WARNING)
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
+            torch.cuda.set_sync_debug_mode(mode or "warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+
+    def capture(self, function: Callable[[], None]) -> Callable[[], None]:
+        """Record the kernels that `function` launches, without running them. Returns the function that runs them."""
+        graph = torch.cuda.CUDAGraph()
+        sibling = next(iter(self._alive), None)  # a pool ends with its last graph
+        pool = None if sibling is None else sibling.pool()
+        collects = gc.isenabled()
+        gc.disable()  # freeing an old graph would end the capture
+        try:
+            # A loader's thread pins memory meanwhile, which the default mode takes for an error.
+            with torch.cuda.graph(graph, pool, _side_stream(self.device), capture_error_mode="thread_local"):
+                function()
+        finally:
+            if collects:
+                gc.enable()
+        self._alive.add(graph)
+        return graph.replay

@@ -1,0 +1,142 @@
+"""Whether a training step does the same on the host each time. Nothing here needs CUDA."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+import random
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ...plugins.random_state import generator_state
+from ..hooks import positional_range
+from .arguments import ArgumentSearch
+from .obstacle import Authors, Obstacle, Place
+from .reach import Reach
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+_HOOKS_INSIDE = (
+    *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
+    *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
+)
+_HOOKS_BETWEEN = (
+    *("on_train_batch_start", "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end"),
+    "lr_scheduler_step",
+)
+_FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
+_IN_A_BUFFER = "Keep the value in a buffer, and set it in place in on_train_batch_start, as with buffer.fill_(value)."
+_AT_BATCH_END = "Move that to on_train_batch_end, which gets what training_step returns."
+_MOVING = {
+    "global_step": _IN_A_BUFFER,
+    "fit_loop": _IN_A_BUFFER,
+    **dict.fromkeys(("callback_metrics", "logged_metrics", "progress_bar_metrics"), _AT_BATCH_END),
+}
+
+
+class Analysis:
+    """The host state that the step depends on, as it is now.
+
+    Args:
+        trainer: A Trainer that is training under automatic optimization.
+        fed: The parameter groups whose learning rate reaches a graph as a tensor.
+
+    Raises:
+        Obstacle: The step's code alone shows that it cannot be replayed.
+    """
+
+    def __init__(self, trainer: Trainer, fed: list[dict[str, Any]]) -> None:
+        self._trainer, module = trainer, trainer.lightning_module
+        self.authors = Authors(module)
+        roots = {"self": module, "training_step": module.training_step, **self._listeners(_HOOKS_INSIDE)}
+        roots |= {"optimizer": trainer.optimizers[0], "trainer.scaler": trainer.scaler, "trainer.model": trainer.model}
+        roots |= self._plugin_methods()
+        self.reach = Reach(trainer, roots, self._check_arguments(), fed)
+        self.change = self.reach.guards.change
+        for flag in _FLAGS:
+            self.reach.guards.attribute(f"trainer.{flag}", trainer, flag)
+        self._check_names()
+
+    def _listeners(self, hooks: tuple[str, ...]) -> dict[str, Any]:
+        found = {name: self._trainer._hooks.everyone(name) for name in hooks}
+        return {name: tuple(listeners) for name, listeners in found.items()}
+
+    def _plugin_methods(self) -> dict[str, Any]:
+        """Those of the user's own strategy and precision that run inside a step."""
+        strategy, precision = self._trainer.strategy, self._trainer.precision_plugin
+        of_strategy = ("training_step", "run_step", "block_backward_sync", "join_backward", "clip_gradients")
+        of_precision = [name for name in dir(precision) if inspect.isfunction(getattr(type(precision), name, None))]
+        outside = ("__", "state_dict", "load_state_dict", "convert_input", "teardown", "skipped_last_step")
+        return {
+            "trainer.strategy": tuple(getattr(strategy, name) for name in of_strategy),
+            "trainer.precision_plugin": tuple(
+                getattr(precision, name) for name in of_precision if not name.startswith(outside)
+            ),
+        }
+
+    def _check_arguments(self) -> set[str]:
+        """Refuse a use of `batch_idx`. Returns the Trainer's attributes that come in as arguments and are used."""
+        module, search = self._trainer.lightning_module, ArgumentSearch(self.authors)
+        take_both = [module.optimizer_step, module.optimizer_zero_grad]
+        for method in [module.training_step] * (positional_range(module.training_step)[1] > 1) + take_both:
+            if place := search.first_use(method, 1):
+                raise Obstacle("it uses batch_idx", _IN_A_BUFFER, place)
+        return {"current_epoch" for method in take_both if search.first_use(method, 0)}
+
+    def _check_names(self) -> None:
+        mentions = self.reach.mentions
+        for name, advice in _MOVING.items():
+            if name in mentions.in_code or (name in mentions.quoted and "getattr" in mentions.in_code):
+                raise Obstacle(f"it uses {name}", advice, self._place(name))
+        for name in ("synchronize", "empty_cache"):
+            if place := mentions.place(name):
+                raise Obstacle(f"it calls {name}()", _AT_BATCH_END, place)
+        for path in self.reach.unguardable:
+            advice = "Move that to on_train_batch_start or on_train_batch_end, and take all data from the batch."
+            raise Obstacle(f"it uses {path}, which is a clock, a file or an iterator", advice, self._place(path))
+
+    def _place(self, path: str) -> Place | None:
+        return self.reach.mentions.place(path) or Place.of(self._trainer.lightning_module.training_step)
+
+    def random_states(self) -> dict[str, bytes]:
+        """The states of the host's generators."""
+        generators = {**self.reach.generators, "random": random, "np.random": np.random}
+        if self._trainer.strategy.root_device.type != "cpu":
+            generators["torch.default_generator"] = torch.default_generator
+        return {path: _fingerprint(generator) for path, generator in generators.items()}
+
+    def draw_since(self, before: dict[str, bytes]) -> Obstacle | None:
+        """An obstacle if random numbers were drawn on the host since `random_states` returned `before`."""
+        for path, state in self.random_states().items():
+            if state != before[path]:
+                advice = "Draw them with torch on the device, or in the data set or on_train_batch_start."
+                return Obstacle(f"it draws random numbers on the host, from {path}", advice, self._place(path))
+        return None
+
+    def changed_inside(self, path: str) -> Obstacle:
+        """The obstacle for state that the step itself changes."""
+        advice = f"{_AT_BATCH_END} A tensor on the device can also be updated in place."
+        if path.startswith("optimizer"):
+            advice = "Use Adam, AdamW or SGD, or build the optimizer with capturable=True."
+        return Obstacle(f"it changes {path} on the host", advice, self._place(path))
+
+    def changed_between(self, path: str) -> Obstacle:
+        """The obstacle for state that something else changes too often."""
+        writers = Reach(self._trainer, self._listeners(_HOOKS_BETWEEN), set(), [])
+        advice, place = _IN_A_BUFFER, writers.mentions.place(path) or self.reach.mentions.place(path)
+        if path.startswith(("optimizer", "trainer.lr_scheduler_configs")):
+            advice = (
+                "Only the learning rate of Adam, AdamW and SGD can change freely, and only if the step does not read "
+                "it. Give OneCycleLR or CyclicLR cycle_momentum=False, and log the rate with LearningRateMonitor."
+            )
+            place = place or Place.of(self._trainer.lightning_module.configure_optimizers)
+        cause = f"it depends on {path}, which changes too often to capture again each time"
+        return Obstacle(cause, advice, place or self._place(path))
+
+
+def _fingerprint(generator: Any) -> bytes:
+    state = generator_state(generator)
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)

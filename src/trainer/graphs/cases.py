@@ -1,0 +1,80 @@
+"""The kinds of step that a run takes, such as one for each shape of batch, and how far each is trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ...messages import rank_zero_warn
+from .captured import CapturedStep
+from .host_calls import Returns
+from .trace import Trace
+
+MOST_CASES = 8
+FIRST_CHECK = 1000
+"""The replays before a step is watched again. The gap then doubles a few times."""
+
+_DOUBLINGS = 3
+_MOST_SIGHTINGS = 256
+
+
+@dataclass
+class Case:
+    """Steps that one graph can stand for.
+
+    They are traced until two in a row agree. One more runs untraced, as a capture will, since a few operations take
+    another path under a trace.
+    """
+
+    trace: Trace | None = None
+    returns: Returns | None = None
+    mismatches: int = 0
+    is_steady: bool = False
+    is_trusted: bool = False
+    graph: CapturedStep | None = None
+    replays: int = 0
+    """Since the latest check."""
+    checks: int = 0
+
+    @property
+    def is_check_due(self) -> bool:
+        """Whether the next step is to be a real one, and watched."""
+        return self.replays >= FIRST_CHECK << min(self.checks, _DOUBLINGS)
+
+    def pass_check(self) -> None:
+        """Note that a watched step was still the captured one."""
+        self.replays, self.checks = 0, self.checks + 1
+
+
+class Cases:
+    """A bounded table. A kind of step gets its place when it comes a second time, and keeps it."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Case] = {}
+        self._sighted: set[Hashable] = set()
+        self._has_warned = False
+
+    def find(self, key: Hashable) -> Case | None:
+        """The case for a step, or `None` if it is to run eagerly and unwatched."""
+        case = self._known.get(key)
+        if case is not None:
+            return case
+        if key not in self._sighted:
+            if len(self._sighted) == _MOST_SIGHTINGS:
+                self._sighted.clear()
+            self._sighted.add(key)
+        elif len(self._known) < MOST_CASES:
+            case = self._known[key] = Case()
+        elif not self._has_warned:
+            self._has_warned = True
+            rank_zero_warn(
+                f"cuda_graph keeps graphs for {MOST_CASES} kinds of step, and further ones run eagerly. Pad the "
+                "batches to fewer shapes."
+            )
+        return case
+
+    def forget(self, also_sightings: bool) -> None:
+        """Free the graphs, and trust nothing."""
+        self._known.clear()
+        if also_sightings:
+            self._sighted.clear()

@@ -1,0 +1,205 @@
+"""The training step under `cuda_graph`: for each batch, the choice between a replay, a capture and a real step."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...errors import CudaGraphError
+from ...messages import log, rank_zero_info
+from ..loops.step import NO_BATCH, AutomaticStep, Closure
+from .analysis import Analysis
+from .captured import CapturedStep, CaptureFailed, window_inputs
+from .cases import Case
+from .fused import FusedUpdate
+from .host_calls import HostCalls
+from .layout import BatchLayouts, Layout
+from .obstacle import Authors, Obstacle, Place
+from .watching import watch
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+    from .graphing import Graphing
+
+_CALM_STEPS, _MOST_HASTY_CHANGES = 6, 5
+"""Host state that changes this many times in a row, each within so few optimizer steps, leaves nothing to gain."""
+
+
+class GraphedStep(AutomaticStep):
+    """Takes the steps of `AutomaticStep`, by replaying a graph wherever that is known to give the same."""
+
+    def __init__(self, trainer: Trainer, graphing: Graphing) -> None:
+        super().__init__(trainer)
+        self._graphing, self._device = graphing, trainer.strategy.root_device
+        self._fused = FusedUpdate(self.optimizer, self._device)
+        self._own_update, self._optimizer_step = self._optimizer_step, self._fused_update
+        self._calls, self._cases = HostCalls(self.metrics, Authors(self.module), self._device), graphing.cases
+        self._analysis: Analysis | None = None
+        self._parameters: list[Tensor] = []
+        self._kept_across_windows: list[Tensor] = []
+        self._layouts = BatchLayouts(self._device, Place.of(self.module.training_step))
+        self._is_capturing = self._is_fed = False
+        self._has_started_over = True  # other ranks may have graphs from before this object
+        self._hasty_changes, self._last_change = 0, self.progress.windows
+
+    def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
+        case, inputs = self._find_case(batch, planned, closes) if self._graphing.is_on else (None, [])
+        if self._is_fed:
+            self._fused.feed()
+        if case is None or case.graph is None or case.is_check_due:
+            step = partial(super().__call__, batch_idx=batch_idx, planned=planned, closes=closes)
+            is_ready = self._graphing.is_on and self._are_all_ready(case)
+            if case is None or not (is_ready and self._capture(case, step, batch, closes)):
+                return self._take_real_step(case, step, batch)
+        assert case.graph is not None
+        case.replays += 1
+        outputs = case.graph(inputs)
+        if closes and self.agreement.is_shared:  # what the ranks tell each other during a real step
+            self.agreement.send()
+            self.agreement.receive()
+        return outputs
+
+    # Before the step
+
+    def _find_case(self, batch: Any, planned: int, closes: bool) -> tuple[Case | None, list[Tensor]]:
+        """The case of the next step if it has one, and the tensors that its graph is fed."""
+        graphing, key = self._graphing, None
+        inputs: list[Tensor] = []
+        try:
+            if graphing.obstacle is None and batch is not NO_BATCH:
+                self._follow_host_state()
+                key, inputs = self._describe(batch, planned, closes)
+        except Obstacle as obstacle:
+            graphing.obstacle = obstacle
+        is_refused = graphing.obstacle is not None
+        if self.agreement.is_shared:
+            key, is_refused = self._confer(key, is_refused)
+        if is_refused:
+            self._give_up()
+        case = None if is_refused or batch is NO_BATCH else self._cases.find(key)
+        return case if case is not None and (case.is_trusted or self.strategy.is_warm) else None, inputs
+
+    def _follow_host_state(self) -> None:
+        if self._analysis is None:
+            self._analyse()
+        elif change := self._analysis.change():
+            self._start_over(change, is_inside=False)
+
+    def _analyse(self) -> None:
+        self._is_fed = self._has_plain_precision and self._fused.is_possible
+        self._analysis = analysis = Analysis(self.trainer, self._fused.fed_groups if self._is_fed else [])
+        self._calls.follow(analysis.reach.metrics)
+        updated = dict.fromkeys(self.precision.main_params(self.optimizer))
+        everyones = dict.fromkeys(chain(self.module.parameters(), updated))
+        self._parameters = [each for each in everyones if each.requires_grad or each.grad is not None]
+        is_plain = self._zero_grad == self._drop_gradients and not self.hooks.optimizer_zero_grad
+        is_unseen = is_plain and "grad" not in analysis.reach.mentions
+        self._kept_across_windows = [each for each in self._parameters if not (is_unseen and each in updated)]
+
+    def _start_over(self, change: str, is_inside: bool) -> None:
+        """After host state has changed. One change inside a step may be the filling of a cache, so the next tells."""
+        assert self._analysis is not None
+        log.debug("cuda_graph starts over, as %s has changed.", change)
+        self._cases.forget(also_sightings=not is_inside)
+        self._has_started_over, windows = True, self.progress.windows
+        self._hasty_changes = self._hasty_changes + 1 if windows - self._last_change < _CALM_STEPS else 1
+        self._last_change = windows
+        if self._hasty_changes > _MOST_HASTY_CHANGES:
+            raise (self._analysis.changed_inside if is_inside else self._analysis.changed_between)(change)
+        self._analyse()
+
+    @property
+    def _incoming(self) -> list[Tensor]:
+        """The parameters whose present gradients matter to the next step."""
+        return self._parameters if self.progress.window_batches else self._kept_across_windows
+
+    def _describe(self, batch: Any, planned: int, closes: bool) -> tuple[Hashable, list[Tensor]]:
+        """All that tells one kind of step from another, and the tensors that come in."""
+        progress, layout = self.progress, self._layouts.checked(batch)
+        window = Layout(window_inputs(progress, closes), self._device) if self._is_weighted else None
+        position = (progress.window_batches, progress.window_absent) if closes else progress.window_batches > 0
+        has_gradients = tuple([parameter.grad is not None for parameter in self._incoming])
+        key = (layout.key, window and window.key, planned, position, has_gradients, self.strategy.host_state)
+        return key, layout.tensors + window.tensors if window else layout.tensors
+
+    def _confer(self, key: Hashable, is_refused: bool) -> tuple[Hashable, bool]:
+        """One key for the steps of all ranks, and whether any is refused. NCCL needs all to replay one capture."""
+        digest = hashlib.blake2b(repr((self.strategy.global_rank, key)).encode(), digest_size=8).digest()
+        refusals, changes, *joint = self.strategy.sum_on_host(
+            is_refused, self._has_started_over, *struct.unpack("2I", digest)
+        )
+        self._has_started_over = False
+        if changes:
+            self._cases.forget(also_sightings=False)
+        return tuple(joint), bool(refusals)
+
+    def _are_all_ready(self, case: Case | None) -> bool:
+        return self.strategy.reduce_boolean_decision(case is not None and case.is_trusted and case.graph is None)
+
+    def _give_up(self) -> None:
+        self._graphing.give_up(self.strategy.all_gather_object(self._graphing.obstacle))
+
+    # The step
+
+    def _take_real_step(self, case: Case | None, step: Callable[[Any], Any], batch: Any) -> Any:
+        graphing, analysis = self._graphing, self._analysis
+        graphing.has_stepped = True
+        if graphing.is_on and analysis is not None and case is not None and (case.is_check_due or not case.is_trusted):
+            outputs, graphing.obstacle = watch(self.trainer, analysis, self._calls, case, step, batch)
+            return outputs
+        with self._calls.passing():
+            outputs = step(batch)
+        if graphing.is_on and analysis is not None and (change := analysis.change()):
+            try:
+                self._start_over(change, is_inside=True)
+            except Obstacle as obstacle:
+                graphing.obstacle = obstacle
+        return outputs
+
+    def _capture(self, case: Case, step: Callable[[Any], Any], batch: Any, closes: bool) -> bool:
+        """Give the case a graph. Returns false if that failed, and left all as it was."""
+        assert case.returns is not None and self._analysis is not None
+        graphing, is_compiled = self._graphing, self.trainer.compile_options is not None
+        self._is_capturing = True
+        try:
+            with torch.compiler.set_stance("fail_on_recompile") if is_compiled else nullcontext():
+                graph = CapturedStep(
+                    self.trainer, step, batch, closes, self._parameters, self._incoming, self._calls, case.returns
+                )
+        except Exception as error:
+            cause = error.__cause__ or error
+            advice = "Take what raised out of the step."
+            graphing.obstacle = Obstacle(
+                f"capturing it raised {cause!r:.300}", advice, self._analysis.authors.origin(cause)
+            )
+            # A wrapper or a scaler may have stopped halfway, and after CUDA's own errors so may the allocator.
+            is_intact = self.strategy.model is self.module and self.trainer.scaler is None
+            if not (is_intact and isinstance(error, CaptureFailed)):
+                raise CudaGraphError(graphing.explain(graphing.obstacle, "Or use cuda_graph=False.")) from cause
+            self._give_up()
+            return False
+        finally:
+            self._is_capturing = False
+        case.graph = graph
+        if not graphing.has_captured:
+            graphing.has_captured = True
+            rank_zero_info("The training step now runs as a CUDA graph.")
+        return True
+
+    def _fused_update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
+        is_wanted = self._graphing.fuses and self._has_plain_precision and optimizer is self.optimizer
+        if not (is_wanted and self._fused.is_possible):
+            return self._own_update(optimizer, closure=closure, **kwargs)
+        loss = closure() if closure else None  # first, as these optimizers would, and under the user's settings
+        with self._fused.applied(self._is_capturing) if self._fused.is_possible else nullcontext():
+            self._own_update(optimizer, closure=None, **kwargs)
+        return loss

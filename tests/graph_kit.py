@@ -1,0 +1,193 @@
+"""Running a module with and without `cuda_graph`, on a GPU or on recorded graphs, and comparing the results."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+
+import kit
+import numpy as np
+import pytest
+import torch
+from recorded_graphs import RecordedGraphs
+from torch import nn
+from torch.utils.data import DataLoader
+
+import fulmen as L
+from fulmen.accelerators import CPUAccelerator, CUDAAccelerator
+from fulmen.loggers import Logger
+
+PLACES = ["recorded", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Counting:
+    """An accelerator that counts captures and replays."""
+
+    def __init__(self):
+        self.counts = Counter()
+
+    def graphs(self, device):
+        graphs = super().graphs(device) or RecordedGraphs(device)
+        capture = graphs.capture
+
+        def counted_capture(function):
+            replay = capture(function)
+            self.counts["captures"] += 1
+            return lambda: (self.counts.update(["replays"]), replay())
+
+        graphs.capture = counted_capture
+        return graphs
+
+
+class CountingCPU(Counting, CPUAccelerator):
+    pass
+
+
+class CountingCUDA(Counting, CUDAAccelerator):
+    pass
+
+
+def accelerator_for(place, monkeypatch):
+    if place == "cuda":
+        return CountingCUDA
+    # Fulmen then treats values as it does those on a GPU, and does not turn them into floats at once.
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: False), raising=False)
+    return CountingCPU
+
+
+class Net(L.LightningModule):
+    """Dropout, batch norm, a scheduler, validation and logs of both kinds."""
+
+    rows = 72
+    is_fused_by_hand = False
+
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout(0.2)
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), self.dropout, nn.Linear(8, 1))
+        self.scale = 1.0
+
+    def loss(self, batch):
+        return nn.functional.mse_loss(self.net(batch[:, :4]).float(), batch[:, 4:].float()) * self.scale
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_step=True, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val", self.loss(batch))
+
+    def optimizer(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+    def scheduler(self, optimizer):
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
+
+    def configure_optimizers(self):
+        optimizer = self.optimizer()
+        if self.is_fused_by_hand:
+            optimizer = with_graph_kernels(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self.scheduler(optimizer), "interval": "step"}}
+
+    def train_dataloader(self):
+        return DataLoader(kit.rows(self.rows), 4, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(kit.rows(6), 4)
+
+
+def with_graph_kernels(optimizer):
+    """The same optimizer, fused and with its rate rounded to float32, by torch's own means."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+        return optimizer
+    groups = [{**group, "fused": True} for group in optimizer.param_groups]
+    fused = type(optimizer)(groups, fused=True)
+
+    def round_rates(stepped, *_):
+        for group in stepped.param_groups:
+            if isinstance(group["lr"], float):
+                group["exact"], group["lr"] = group["lr"], float(np.float32(group["lr"]))
+            if group.get("momentum"):  # or else a first step that the scaler skips leaves them unfilled
+                for parameter in (each for each in group["params"] if each.grad is not None):
+                    stepped.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+    def restore_rates(stepped, *_):
+        for group in stepped.param_groups:
+            group["lr"] = group.pop("exact", group["lr"])
+
+    fused.register_step_pre_hook(round_rates)
+    fused.register_step_post_hook(restore_rates)
+    return fused
+
+
+class Rows(Logger):
+    name, version = "rows", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append({**metrics, "step": step})
+
+
+class Witness(L.Callback):
+    """Keeps, without copying, what hooks are given, and checks the random state and gradients after each batch."""
+
+    def __init__(self):
+        self.outputs, self.gradients = [], []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.outputs.append({name: getattr(each, "data", each) for name, each in outputs.items()})
+        self.gradients.append([None if each.grad is None else each.grad.clone() for each in module.parameters()])
+
+
+@dataclass
+class Run:
+    module: L.LightningModule
+    trainer: L.Trainer
+    results: dict
+    counts: Counter
+    warnings: list
+
+
+def fit(accelerator, kind=Net, callbacks=list, ckpt_path=None, fused=True, **flags):
+    L.seed_everything(0, verbose=False)
+    module, logger, witness, accelerator = kind(), Rows(), Witness(), accelerator()
+    module.is_fused_by_hand = fused and not flags.get("cuda_graph")
+    defaults = {"max_epochs": 2, "devices": 1, "log_every_n_steps": 1, "deterministic": "warn"}
+    flags = {name: flag() if name == "strategy" else flag for name, flag in flags.items()}
+    trainer = kit.trainer(
+        accelerator=accelerator, logger=logger, callbacks=[*callbacks(), witness], **{**defaults, **flags}
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.fit(module, ckpt_path=ckpt_path)
+    results = {
+        "weights": module.state_dict(),
+        "optimizer": trainer.optimizers[0].state_dict()["state"],
+        "rates": [group["lr"] for group in trainer.optimizers[0].param_groups],
+        "scaler": trainer.precision_plugin.state_dict(),
+        "steps": trainer.global_step,
+        "logs": logger.rows,
+        "outputs": witness.outputs,
+        "gradients": witness.gradients,
+    }
+    said = [str(each.message) for each in caught if "graph" in str(each.message)]
+    return Run(module, trainer, results, accelerator.counts, said)
+
+
+def assert_same(one, other):
+    torch.testing.assert_close(one.results, other.results, rtol=0, atol=0, equal_nan=True)
+    assert all(each.isfinite().all() for each in one.results["weights"].values())
+
+
+def replayed_like_eager(accelerator, kind=Net, least=8, **flags):
+    """Check that a run under `cuda_graph=True` replays graphs and equals the eager one, bit for bit. Returns both."""
+    graphed, eager = fit(accelerator, kind, cuda_graph=True, **flags), fit(accelerator, kind, **flags)
+    assert_same(graphed, eager)
+    assert graphed.counts["replays"] >= least
+    return graphed, eager

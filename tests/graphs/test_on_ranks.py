@@ -1,0 +1,128 @@
+"""`cuda_graph` under DDP. Ranks replay, capture and give up together, as NCCL needs them to."""
+
+import functools
+
+import kit
+import pytest
+import torch
+import torch.distributed as dist
+from graph_kit import Net, accelerator_for, assert_same, fit, replayed_like_eager
+from strategy_kit import ranks
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fulmen.callbacks import LambdaCallback
+from fulmen.errors import CudaGraphError
+from fulmen.strategies import DDPStrategy, ParallelStrategy
+from fulmen.strategies.bulletin import Bulletin
+
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+TWO_RANKS = pytest.mark.parametrize(
+    "place", ["recorded", pytest.param("cuda", marks=[pytest.mark.gpu, needs_two_gpus])]
+)
+
+
+def unrecorded(function):
+    @functools.wraps(function)
+    def run(*args, **kwargs):
+        with _disable_current_modes():
+            return function(*args, **kwargs)
+
+    return run
+
+
+def accelerator_in_rank(place):
+    """A recording cannot tell the host's tensors from the device's, so the host's collectives are kept from it."""
+    patch = pytest.MonkeyPatch()
+    on_host = {Bulletin: ("post", "collect"), ParallelStrategy: ("sum_on_host", "all_gather_object")}
+    for owner, names in on_host.items() if place == "recorded" else ():
+        for name in names:
+            patch.setattr(owner, name, unrecorded(getattr(owner, name)))
+    return accelerator_for(place, patch)
+
+
+def under_ddp(**flags):
+    # With an argument of DDP's own, counts travel as they do on a GPU, rather than with the gradients.
+    strategy = lambda: DDPStrategy(init_sync=True)  # noqa: E731
+    return {"strategy": strategy, "devices": dist.get_world_size() if dist.is_initialized() else 2, **flags}
+
+
+class Synced(Net):
+    """Its forward pass reads a buffer that DDP sends from rank zero."""
+
+    rows = 160
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch - self.net[1].running_mean[:5].clone())
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        return {"loss": loss, "loss_weight": (batch[:, 0] > 0).sum() + 1}
+
+
+@TWO_RANKS
+@ranks(2)
+def test_replays_equal_eager_steps(place):
+    accelerator = accelerator_in_rank(place)
+    graphed, _ = replayed_like_eager(accelerator, Synced, **under_ddp(gradient_clip_val=0.5))
+    assert graphed.counts["captures"] == 1
+    replayed_like_eager(accelerator, Synced, **under_ddp(accumulate_grad_batches=3, max_epochs=4, precision="16-mixed"))
+
+
+@pytest.mark.gpu
+@ranks(1)
+def test_one_rank_over_nccl():
+    for flags in ({}, {"accumulate_grad_batches": 2, "precision": "bf16-mixed"}):
+        replayed_like_eager(accelerator_in_rank("cuda"), Synced, **under_ddp(devices=1, **flags))
+
+
+class Uneven(Net):
+    """The ranks change their shapes at different steps, and one of them has no loss for one shape."""
+
+    def train_dataloader(self):
+        sizes = [1 if index % 7 == 6 else 3 if index % 5 == 4 else 4 for index in range(self.global_rank, 40)][:36]
+        return [kit.rows(size) + self.global_rank for size in sizes]
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) if len(batch) > 1 else None
+
+
+def on_one_rank(step, action):
+    def hook(trainer, module, *_):
+        if (trainer.global_rank, trainer.global_step) == (1, step):
+            action(module)
+
+    return lambda: [LambdaCallback(on_train_batch_end=hook)]
+
+
+@TWO_RANKS
+@ranks(2)
+def test_what_happens_on_one_rank_counts_for_all(place):
+    accelerator = accelerator_in_rank(place)
+
+    def counts_of(kind, **flags):
+        graphed, _ = replayed_like_eager(accelerator, kind, **under_ddp(**flags))
+        own, other = graphed.trainer.strategy.all_gather_object(graphed.counts)
+        assert own == other
+        return own | {"steps": graphed.trainer.global_step}
+
+    counts_of(Uneven)
+    assert counts_of(Synced, callbacks=on_one_rank(22, lambda module: setattr(module, "scale", 2.0)))["captures"] == 2
+    stop = on_one_rank(30, lambda module: setattr(module.trainer, "should_stop", True))
+    assert counts_of(Synced, callbacks=stop)["steps"] == 31
+
+
+class ReadsOnOneRank(Net):
+    rows = 160
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return loss / loss.item() if self.global_rank == 1 else loss
+
+
+@TWO_RANKS
+@ranks(2)
+def test_one_ranks_obstacle_is_everyones(place):
+    accelerator = accelerator_in_rank(place)
+    auto = fit(accelerator, ReadsOnOneRank, cuda_graph="auto", **under_ddp())
+    assert not auto.counts and len(auto.warnings) == auto.trainer.is_global_zero
+    assert_same(auto, fit(accelerator, ReadsOnOneRank, **under_ddp()))
+    with pytest.raises(CudaGraphError, match=r"(?s)reads a tensor's value.*loss\.item"):
+        fit(accelerator, ReadsOnOneRank, cuda_graph=True, **under_ddp())

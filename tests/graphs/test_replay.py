@@ -1,0 +1,412 @@
+"""A run that replays graphs equals the eager run, bit for bit."""
+
+import dataclasses
+import gc
+import weakref
+from collections import namedtuple
+
+import kit
+import pytest
+import torch
+import torchmetrics
+from graph_kit import Net, assert_same, fit, replayed_like_eager
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import DataLoader
+
+import fulmen as L
+from fulmen.callbacks import LambdaCallback, ModelCheckpoint
+
+
+def test_all_but_the_first_steps_are_replayed_and_equal_a_plain_loop(accelerator):
+    class Plain(Net):
+        def train_dataloader(self):
+            return list(kit.rows(80).split(4))
+
+        def scheduler(self, optimizer):
+            return schedulers.StepLR(optimizer, 7, 0.5)
+
+        def optimizer(self):
+            return AdamW(self.parameters(), 2**-6)
+
+    run = fit(accelerator, Plain, cuda_graph=True, max_epochs=1, limit_val_batches=0, gradient_clip_val=0.5)
+    assert run.counts == {"captures": 1, "replays": 16}
+
+    device, module = run.trainer.strategy.root_device, kit.seeded(Plain)
+    optimizer = AdamW(module.to(device).parameters(), 2**-6, fused=True)
+    scheduler = module.scheduler(optimizer)
+    for batch in module.train_dataloader():
+        optimizer.zero_grad()
+        module.loss(batch.to(device)).backward()
+        nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+        optimizer.step()
+        scheduler.step()
+    kit.assert_same_weights(module.cpu(), run.module)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"val_check_interval": 5},
+        {"precision": "bf16-mixed", "gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"},
+        {"precision": "16-mixed", "gradient_clip_val": 0.1},
+        {"precision": "64-true"},
+        {"precision": "bf16-true"},
+        {"accumulate_grad_batches": 4, "max_epochs": 6, "val_check_interval": 7},
+        {"accumulate_grad_batches": 2, "precision": "16-mixed"},
+        {"profiler": "simple"},
+    ],
+    ids=str,
+)
+def test_flags(accelerator, flags):
+    replayed_like_eager(accelerator, **flags)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "scheduler"),
+    [
+        (lambda ps: Adam(ps, 0.01, amsgrad=True, weight_decay=0.1), lambda o: schedulers.CosineAnnealingLR(o, 30)),
+        (lambda ps: SGD(ps, 0.1), lambda o: schedulers.LambdaLR(o, lambda step: 1 / (1 + step))),
+        (
+            lambda ps: SGD([{"params": ps[:2], "lr": 0.05}, {"params": ps[2:]}], 0.01, momentum=0.9, nesterov=True),
+            lambda o: schedulers.OneCycleLR(o, [0.1, 0.02], total_steps=40, cycle_momentum=False),
+        ),
+        (lambda ps: AdamW(ps, torch.tensor(0.01, device=ps[0].device), fused=True), lambda o: schedulers.StepLR(o, 3)),
+        (lambda ps: AdamW(ps[2:], 0.01), lambda o: schedulers.StepLR(o, 9)),
+    ],
+    ids=["Adam", "SGD", "momentum", "a tensor as the rate", "some parameters"],
+)
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_optimizers_and_schedulers(accelerator, optimizer, scheduler, precision):
+    class Module(Net):
+        def optimizer(self):
+            return optimizer(list(self.parameters()))
+
+        def scheduler(self, built):
+            return scheduler(built)
+
+    graphed, _ = replayed_like_eager(accelerator, Module, precision=precision)
+    assert graphed.counts["captures"] <= 2
+
+
+def test_the_optimizer_keeps_the_settings_that_the_user_gave(accelerator):
+    seen = []
+
+    def note(trainer, *_):
+        group = trainer.optimizers[0].param_groups[0]
+        seen.append((type(group["lr"]), group["fused"], group["capturable"]))
+
+    fit(accelerator, cuda_graph=True, callbacks=lambda: [LambdaCallback(on_train_batch_end=note)])
+    assert set(seen) == {(float, None, False)}
+
+
+def test_steps_that_overflow_are_skipped_along_with_the_scheduler(accelerator):
+    class Overflowing(Net):
+        def train_dataloader(self):
+            return [batch * (1e4 if index in (9, 10, 15) else 1) for index, batch in enumerate(kit.rows(80).split(4))]
+
+    graphed, _ = replayed_like_eager(accelerator, Overflowing, precision="16-mixed")
+    assert graphed.trainer.lr_scheduler_configs[0].scheduler.last_epoch <= 40 - 6
+
+
+def test_another_optimizer_is_captured_as_it_is(accelerator):
+    class SignDescent(torch.optim.Optimizer):
+        def step(self, closure):
+            closure()
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.data.add_(parameter.grad.sign(), alpha=-group["lr"])
+
+    class Module(Net):
+        def configure_optimizers(self):
+            optimizer = SignDescent(self.parameters(), {"lr": 0.01})
+            return [optimizer], [schedulers.ExponentialLR(optimizer, 0.5)]
+
+    graphed, _ = replayed_like_eager(accelerator, Module)
+    assert graphed.counts["captures"] == 2
+
+
+class Weighted(Net):
+    weighs_on_device = False
+
+    def training_step(self, batch, batch_idx):
+        weight = (batch[:, 0] > 0).sum() if self.weighs_on_device else len(batch)
+        return {"loss": super().training_step(batch, batch_idx), "loss_weight": weight, "first": batch[0]}
+
+
+@settings(max_examples=12, phases=[Phase.generate])
+@given(
+    sizes=st.lists(st.sampled_from([4, 4, 4, 3, 1]), min_size=3, max_size=7),
+    accumulate=st.integers(1, 4),
+    weighs=st.sampled_from([None, "host", "device"]),
+    validates_every=st.integers(2, 9),
+)
+def test_any_mix_of_shapes_windows_and_weights(accelerator, sizes, accumulate, weighs, validates_every):
+    class Module(Weighted if weighs else Net):
+        weighs_on_device = weighs == "device"
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) if len(batch) > 1 else None
+
+        def train_dataloader(self):
+            return [batch.clone() for batch in kit.rows(sum(sizes)).split(sizes)]  # aligned, as after a transfer
+
+    flags = {"val_check_interval": validates_every, "check_val_every_n_epoch": None}
+    replayed_like_eager(accelerator, Module, least=1, accumulate_grad_batches=accumulate, max_epochs=8, **flags)
+
+
+def test_shapes_beyond_the_cache_run_eagerly(accelerator):
+    class ManyShapes(Net):
+        def train_dataloader(self):
+            return [kit.rows(size) for size in range(2, 13)]
+
+    graphed, _ = replayed_like_eager(accelerator, ManyShapes, max_epochs=6, limit_val_batches=0)
+    assert graphed.counts["captures"] == 8
+    assert len(graphed.warnings) == 1 and "further ones run eagerly" in graphed.warnings[0]
+
+
+Pair = namedtuple("Pair", "rows task")
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    pair: Pair
+    extra: dict
+
+
+def test_each_value_of_a_plain_part_of_the_batch_gets_its_graph(accelerator):
+    class Tasks(Net):
+        def train_dataloader(self):
+            rows = kit.rows(72).split(4)
+            return [
+                Sample(Pair(each, "ab"[index % 2]), {"same": each, "none": None}) for index, each in enumerate(rows)
+            ]
+
+        def training_step(self, batch, batch_idx):
+            factor = {"a": 1.0, "b": 3.0}[batch.pair.task]
+            return super().training_step(batch.pair.rows + batch.extra["same"], batch_idx) * factor
+
+    graphed, _ = replayed_like_eager(accelerator, Tasks)
+    assert graphed.counts["captures"] == 2
+
+
+def test_hooks_see_what_the_step_wrote_into_the_batch(accelerator):
+    class InPlace(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch.clamp_(-1, 1), batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("most", batch.abs().max())
+
+    replayed_like_eager(accelerator, InPlace)
+
+
+def test_hooks_inside_the_step_are_captured_with_it(accelerator):
+    class Hooked(Net):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("norm", self.net[0].weight.grad.norm())
+
+        def on_before_zero_grad(self, optimizer):
+            if self.net[0].bias.grad is not None:
+                self.log("before", self.net[0].bias.grad.sum())
+
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            optimizer.zero_grad(set_to_none=False)
+
+        def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+            super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+            with torch.no_grad():
+                self.net[0].weight.mul_(1 - 0.01 * epoch)
+
+    def noise(trainer, module):
+        module.net[0].bias.grad.add_(torch.randn(8, device=module.device))
+
+    replayed_like_eager(accelerator, Hooked, callbacks=lambda: [LambdaCallback(on_after_backward=noise)])
+
+
+SETTINGS = {"factor": 1.0}
+OFFSET = 0.0
+
+
+def set_global(module):
+    global OFFSET
+    OFFSET = 1.0
+
+
+class Changing(Net):
+    shift = 0.0
+
+    def __init__(self):
+        super().__init__()
+        global OFFSET
+        OFFSET, SETTINGS["factor"] = 0.0, 1.0
+        self.save_hyperparameters({"power": 1})
+        self.terms, self.tasks, self.main_weight = [1.0], ["main"], 1.0
+        self.register_buffer("gain", torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch + OFFSET + self.shift, batch_idx) ** self.hparams.power
+        weight = sum(getattr(self, f"{task}_weight") for task in self.tasks)
+        return loss * self.gain * sum(self.terms) * SETTINGS["factor"] * weight
+
+
+CHANGES = {
+    "an attribute": lambda module: setattr(module, "scale", 2.0),
+    "an attribute of the class": lambda module: setattr(module, "shift", 0.5),
+    "an attribute with a built name": lambda module: setattr(module, "main_weight", 3.0),
+    "a hyperparameter": lambda module: setattr(module.hparams, "power", 2),
+    "a list": lambda module: module.terms.append(1.0),
+    "a global": set_global,
+    "a global dict": lambda module: SETTINGS.update(factor=2.0),
+    "a layer's setting": lambda module: setattr(module.dropout, "p", 0.6),
+    "a layer": lambda module: module.net.__setitem__(2, nn.ReLU()),
+    "the mode": lambda module: module.net[1].eval(),
+    "requires_grad": lambda module: module.net[0].requires_grad_(False),
+    "a buffer": lambda module: setattr(module, "gain", module.gain * 2),
+    "a weight's memory": lambda module: setattr(module.net[0].weight, "data", module.net[0].weight.data / 2),
+    "a forward hook": lambda module: module.net[0].register_forward_hook(lambda layer, args, out: out * 2),
+    "a gradient hook": lambda module: module.net[0].weight.register_hook(torch.neg),
+    "an optimizer setting": lambda module: module.optimizers().param_groups[0].update(weight_decay=0.5),
+    "the optimizer's state": lambda module: module.optimizers().state.clear(),
+    "the optimizer": lambda module: module.trainer.strategy.setup_optimizers(module.trainer),
+    "a flag": lambda module: setattr(module.trainer, "gradient_clip_val", 0.01),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_between_steps_is_captured_again(accelerator, change):
+    def at_ten(trainer, module, batch, batch_idx):
+        if trainer.global_step == 10:
+            change(module)
+
+    callbacks = lambda: [LambdaCallback(on_train_batch_start=at_ten)]  # noqa: E731
+    graphed, _ = replayed_like_eager(accelerator, Changing, callbacks=callbacks, max_epochs=1)
+    assert graphed.counts["captures"] == 2
+
+
+def test_the_epoch_may_be_used(accelerator):
+    class ByEpoch(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (1 + self.current_epoch)
+
+    graphed, _ = replayed_like_eager(accelerator, ByEpoch, max_epochs=3)
+    assert graphed.counts["captures"] == 3
+
+
+def test_changes_that_the_step_cannot_see_cost_no_capture(accelerator):
+    class Busy(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gain", torch.ones(()))
+            self.seen, self.losses = 0, []
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * self.gain
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.gain.fill_(1 / (1 + self.global_step))
+            self.scale = float(len(batch))
+            self.optimizers().param_groups[0]["lr"] = 0.001 * (batch_idx % 5)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.seen += 1
+            self.losses.append(outputs["loss"])
+
+    graphed, _ = replayed_like_eager(accelerator, Busy)
+    assert graphed.counts["captures"] == 1
+
+
+def test_a_cache_that_the_first_step_fills_is_no_obstacle(accelerator):
+    class Cached(Net):
+        mask = None
+
+        def training_step(self, batch, batch_idx):
+            if self.mask is None:
+                self.mask = torch.tensor([1.0, 0.0, 1.0, 1.0, 1.0], device=self.device)
+            return super().training_step(batch * self.mask, batch_idx)
+
+    replayed_like_eager(accelerator, Cached)
+
+
+def test_torchmetrics_objects_are_updated_after_each_replay(accelerator):
+    class Measured(Net):
+        def __init__(self):
+            super().__init__()
+            self.error, self.mean = torchmetrics.MeanSquaredError(), torchmetrics.MeanMetric()
+            self.rank = torchmetrics.SpearmanCorrCoef()  # keeps what it is given
+            kinds = (torchmetrics.Precision, torchmetrics.Recall)
+            self.both = torchmetrics.MetricCollection([kind("binary") for kind in kinds], prefix="epoch")
+            self.at_once = self.both.clone(prefix="step")
+
+        def training_step(self, batch, batch_idx):
+            guess, truth = self.net(batch[:, :4])[:, 0], batch[:, 4]
+            self.error(guess, truth)
+            self.log("error", self.error, on_step=True, on_epoch=True)
+            self.log("mean", self.mean(guess))
+            self.rank.update(guess.detach(), truth)
+            self.both.update(guess > 0, truth > 0)
+            self.log_dict({"rank": self.rank}, on_step=False, on_epoch=True)
+            self.log_dict(self.both, on_step=False, on_epoch=True)
+            self.log_dict(self.at_once(guess > 0, truth > 0))
+            return (guess - truth).square().mean()
+
+    graphed, eager = replayed_like_eager(accelerator, Measured)
+    assert graphed.counts["captures"] == 1 and graphed.module.mean.compute() == eager.module.mean.compute()
+
+
+@pytest.mark.parametrize("flags", [{}, {"precision": "16-mixed", "accumulate_grad_batches": 3}], ids=str)
+def test_a_resumed_run_has_the_same_bits(accelerator, flags):
+    class Module(Weighted):
+        weighs_on_device = True
+
+    class SaveAt(L.callbacks.Checkpoint):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if (trainer.current_epoch, batch_idx) == (1, 4):
+                trainer.save_checkpoint("middle.ckpt")
+
+    flags = {"cuda_graph": True, "max_epochs": 3, "callbacks": lambda: [SaveAt()], **flags}
+    whole = fit(accelerator, Module, **flags)
+    resumed = fit(accelerator, Module, ckpt_path="middle.ckpt", **flags)
+    assert resumed.counts["replays"] >= 8
+    for name in ("logs", "outputs", "gradients"):
+        whole.results[name] = whole.results[name][-len(resumed.results[name]) :]
+    assert_same(whole, resumed)
+
+
+def test_checkpoints_go_back_and_forth_between_graphs_and_a_default_optimizer(accelerator):
+    def train(epochs, start, **flags):
+        saver = ModelCheckpoint(f"run{epochs}", save_last=True)
+        trainer = kit.trainer(accelerator=accelerator(), devices=1, max_epochs=epochs, callbacks=[saver], **flags)
+        trainer.fit(module := kit.seeded(), DataLoader(kit.rows(40), 4), ckpt_path=start)
+        return module, saver.last_model_path, trainer.accelerator.counts["replays"]
+
+    _, first, _ = train(1, None)
+    _, second, replays = train(2, first, cuda_graph=True)
+    mixed, _, _ = train(3, second)
+    assert replays == 6
+    kit.assert_same_weights(mixed, train(3, None)[0], tolerance=1e-6)
+
+
+def test_together_with_compile(accelerator):
+    torch.compiler.reset()
+    backend = "inductor" if accelerator.__name__.endswith("CUDA") else "aot_eager"  # a recording sees only operators
+    graphed, _ = replayed_like_eager(accelerator, compile={"backend": backend}, limit_val_batches=0)
+    assert graphed.counts["captures"] == 1
+
+
+def test_graphs_end_with_the_run(accelerator):
+    replays = []
+
+    class Watched(accelerator):
+        def graphs(self, device):
+            graphs = super().graphs(device)
+            capture = graphs.capture
+            graphs.capture = lambda function: (replays.append(weakref.ref(each := capture(function))), each)[1]
+            return graphs
+
+    run = fit(Watched, cuda_graph=True)
+    gc.collect()
+    assert run.counts["replays"] and [each() for each in replays] == [None]
