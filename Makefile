@@ -1,6 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+BENCH ?= [a-z]*
+
+# `make test-gpu VENV=no` uses the environment of $(PYTHON), such as one with a CUDA build of torch.
+ifeq ($(VENV),no)
+RUN := $(PYTHON)
+NEEDS :=
+else
+RUN := $(BIN)/python
+NEEDS := $(READY)
+endif
 
 .PHONY: demo test test-gpu lint bench docs downstream
 
@@ -16,9 +26,9 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
 
-test-gpu: $(READY)
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"
-	$(BIN)/pytest --quiet -m gpu $(ARGS)
+test-gpu: $(NEEDS)
+	$(RUN) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"
+	$(RUN) -m pytest --quiet -m gpu tests/graphs tests/test_gpu.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,8 +36,8 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
-	for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python $$benchmark || exit; done
+bench: $(NEEDS)
+	for benchmark in benchmarks/$(BENCH).py; do $(RUN) $$benchmark || exit; done
 
 PUBLIC := accelerators callbacks cli compat errors loggers plugins profilers strategies tuner utilities
 

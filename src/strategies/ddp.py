@@ -121,7 +121,7 @@ class DDPStrategy(ParallelStrategy):
         arguments = {"find_unused_parameters": self._is_manual, **self._ddp_kwargs}
         is_plain = not self._comm_hook and {name for name, value in arguments.items() if value} <= _PLAIN_ARGUMENTS
         # On a GPU, reading numbers back from the gradients would make the host wait for the device.
-        has_tally = is_plain and not self._is_manual and self.root_device.type == "cpu"
+        has_tally = is_plain and self.is_distributed and not self._is_manual and self.root_device.type == "cpu"
         self._entry = _Entry(module, has_tally)
         model, self._synced_steps = DistributedDataParallel(self._entry, **arguments), 0
         model._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # timing a step makes the host wait for the device

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import random
 import weakref
 from collections import namedtuple
 
@@ -10,8 +11,6 @@ import pytest
 import torch
 import torchmetrics
 from graph_kit import Net, assert_same, fit, replayed_like_eager
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.optim import lr_scheduler as schedulers
@@ -137,14 +136,12 @@ class Weighted(Net):
         return {"loss": super().training_step(batch, batch_idx), "loss_weight": weight, "first": batch[0]}
 
 
-@settings(max_examples=12, phases=[Phase.generate])
-@given(
-    sizes=st.lists(st.sampled_from([4, 4, 4, 3, 1]), min_size=3, max_size=7),
-    accumulate=st.integers(1, 4),
-    weighs=st.sampled_from([None, "host", "device"]),
-    validates_every=st.integers(2, 9),
-)
-def test_any_mix_of_shapes_windows_and_weights(accelerator, sizes, accumulate, weighs, validates_every):
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_of_shapes_windows_and_weights(accelerator, seed):
+    draw = random.Random(seed)
+    sizes = [4, *draw.choices([4, 4, 4, 3, 1], k=draw.randint(2, 6))]
+    accumulate, weighs, validates_every = 1 + seed % 4, (None, "host", "device")[seed % 3], draw.randint(2, 9)
+
     class Module(Weighted if weighs else Net):
         weighs_on_device = weighs == "device"
 

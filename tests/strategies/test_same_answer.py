@@ -5,7 +5,18 @@ import os
 
 import pytest
 import torch
-from strategy_kit import ROWS, assert_same_weights, batches_for, fit, make_trainer, model_for, on_ranks, plain_loop
+from strategy_kit import (
+    ROWS,
+    Net,
+    assert_same_weights,
+    batches_for,
+    fit,
+    make_trainer,
+    model_for,
+    on_ranks,
+    plain_loop,
+    ranks,
+)
 from torch.utils.data import DataLoader
 
 CASES = [
@@ -72,3 +83,11 @@ def test_ranks_give_the_answer_of_one_process(name, devices):
 @pytest.mark.filterwarnings("ignore:There is a validation_step")
 def test_dp_gives_the_answer_of_one_device():
     check_all("dp", 5)  # parts of 3, 2, 3, 2 and 2 samples
+
+
+@ranks(1)
+def test_every_strategy_works_with_a_single_rank():
+    expected = plain_loop(Net(), accumulate=2, clip=("norm", 0.5))
+    for strategy in ("ddp", "ddp_find_unused_parameters_true", "ddp_sharded", "dp", "fsdp"):
+        fit(model := Net(), strategy, 1, accumulate_grad_batches=2, gradient_clip_val=0.5)
+        assert_same_weights(model, expected, label=strategy)
