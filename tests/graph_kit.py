@@ -154,14 +154,14 @@ class Run:
     warnings: list
 
 
-def fit(accelerator, kind=Net, callbacks=list, ckpt_path=None, fused=True, **flags):
+def fit(accelerator, kind=Net, callbacks=list, ckpt_path=None, fused=True, has_witness=True, **flags):
     L.seed_everything(0, verbose=False)
     module, logger, witness, accelerator = kind(), Rows(), Witness(), accelerator()
     module.is_fused_by_hand = fused and not flags.get("cuda_graph")
     defaults = {"max_epochs": 2, "devices": 1, "log_every_n_steps": 1, "deterministic": "warn"}
     flags = {name: flag() if name == "strategy" else flag for name, flag in flags.items()}
     trainer = kit.trainer(
-        accelerator=accelerator, logger=logger, callbacks=[*callbacks(), witness], **{**defaults, **flags}
+        accelerator=accelerator, logger=logger, callbacks=callbacks() + [witness] * has_witness, **{**defaults, **flags}
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -212,7 +212,7 @@ def slots_in(value):
 def test_guards_notice_any_other_value_and_no_equal_one(state, seed):
     trainer = kit.trainer()
     trainer.strategy.connect(kit.OneWeight())
-    guards = Reach(trainer, {"state": state}, set(), []).guards
+    guards = Reach(trainer, [("state", state)], set(), []).guards
     put, held = random.Random(seed).choice(slots_in(state))
     if isinstance(held, int | float):
         put(type(held)(repr(held)))

@@ -14,6 +14,7 @@ import torch
 import torchmetrics
 from graph_kit import CountingCPU, Net, assert_same, fit, replayed_like_eager
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fulmen as L
 from fulmen.callbacks import LambdaCallback
@@ -132,6 +133,32 @@ class SecondLoader(Scaled):
         return next(self.cycle)  # here
 
 
+@refused("uses log_metrics")
+class DirectLogging(Scaled):
+    def factor(self, loss, index):
+        self.logger.log_metrics({"scale": self.scale})  # here
+        return 1.0
+
+
+@refused("uses manual_seed")
+class Seeding(Scaled):
+    def factor(self, loss, index):
+        torch.manual_seed(1)  # here
+        return 1.0
+
+
+@refused("in torch.distributions.*validate_args=False")
+class Validating(Scaled):
+    def factor(self, loss, index):
+        return torch.distributions.Normal(loss, loss).mean  # here
+
+
+@refused("random numbers in the backward pass")
+class RecomputedDropout(Net):
+    def training_step(self, batch, batch_idx):  # here
+        return checkpoint(self.net, batch[:, :4], use_reentrant=False).mean()
+
+
 @refused("changes self.count on the host")
 class Counter(Scaled):
     def factor(self, loss, index):
@@ -238,7 +265,7 @@ class Arrays(FileNames):
         return [(batch, np.ones(2)) for batch in kit.rows(72).split(4)]
 
 
-@refused("replaces or removes items of the batch")
+@refused("reshapes, adds, replaces or removes items of the batch")
 class Popping(FileNames):
     def train_dataloader(self):
         return [[batch, batch + 1] for batch in kit.rows(72).split(4)]
@@ -324,6 +351,11 @@ def test_long_runs_are_checked_again_at_growing_intervals(accelerator, monkeypat
         fit(accelerator, Late, cuda_graph=True)
     auto = fit(accelerator, Late, cuda_graph="auto")
     assert auto.counts["replays"] == 12 and len(auto.warnings) == 1 and "may be wrong" in auto.warnings[0]
+
+
+def test_a_profiler_that_has_ended_fails_no_check(accelerator, monkeypatch):
+    monkeypatch.setattr(cases, "FIRST_CHECK", 4)
+    assert fit(accelerator, cuda_graph=True, profiler="pytorch").counts["replays"] >= 20
 
 
 def test_an_obstacle_in_the_last_step_is_told_too(accelerator):

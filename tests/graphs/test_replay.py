@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import multiprocessing
 import random
 import weakref
 from collections import namedtuple
@@ -14,7 +15,7 @@ from graph_kit import Net, assert_same, fit, replayed_like_eager
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.optim import lr_scheduler as schedulers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 import fulmen as L
 from fulmen.callbacks import LambdaCallback, ModelCheckpoint
@@ -201,6 +202,80 @@ def test_hooks_see_what_the_step_wrote_into_the_batch(accelerator):
     replayed_like_eager(accelerator, InPlace)
 
 
+def test_a_step_may_write_through_data_reshape_its_batch_and_ask_for_its_gradient(accelerator):
+    class Physical(Net):
+        def train_dataloader(self):
+            return DataLoader(kit.rows(90), 5)
+
+        def training_step(self, batch, batch_idx):
+            batch.data.clamp_(-1, 1)
+            (slope,) = torch.autograd.grad(self.loss(batch.requires_grad_()), batch, create_graph=True)
+            return self.loss(batch) + slope.square().sum()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("most", batch.abs().max())
+
+    class Turning(Physical):
+        on_train_batch_end = L.LightningModule.on_train_batch_end
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch.t_())
+
+    replayed_like_eager(accelerator, Physical)
+    graphed, eager = (fit(accelerator, Turning, has_witness=False, cuda_graph=flag) for flag in (True, False))
+    assert graphed.counts["replays"]
+    assert_same(graphed, eager)
+
+
+def test_a_hook_may_keep_a_gradient(accelerator):
+    class Comparing(Net):
+        earlier = 0.0
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            gradient = self.net[0].weight.grad
+            self.log("turn", (gradient - self.earlier).norm())
+            self.earlier = gradient
+
+    replayed_like_eager(accelerator, Comparing)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_mode_of_a_scripted_layer_is_followed(accelerator):
+    class Scripted(Net):
+        def __init__(self):
+            super().__init__()
+            self.net[3] = torch.jit.script(self.dropout)
+
+        def on_train_epoch_end(self):
+            self.net[3].eval()
+
+    graphed, _ = replayed_like_eager(accelerator, Scripted)
+    assert graphed.counts["captures"] == 2
+
+
+def test_a_model_from_a_library_is_captured_once(accelerator):
+    transformers = pytest.importorskip("transformers")
+
+    class Language(Net):
+        def __init__(self):
+            super().__init__()
+            sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
+            config = transformers.GPT2Config(**sizes, attn_implementation="eager", bos_token_id=0, eos_token_id=0)
+            self.net, self.tokens = transformers.GPT2LMHeadModel(config), 0
+
+        def train_dataloader(self):
+            return DataLoader(torch.randint(32, (32, 8)), 4)
+
+        def training_step(self, batch, batch_idx):
+            return self.net(batch, labels=batch).loss
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.tokens += batch.numel()
+
+    graphed, _ = replayed_like_eager(accelerator, Language, limit_val_batches=0)
+    assert graphed.counts["captures"] == 1
+
+
 def test_hooks_inside_the_step_are_captured_with_it(accelerator):
     class Hooked(Net):
         def on_before_optimizer_step(self, optimizer):
@@ -233,6 +308,17 @@ def set_global(module):
     OFFSET = 1.0
 
 
+class Options:
+    value = 1.0
+
+
+class Gained(nn.Linear):
+    gain = 1.0
+
+    def forward(self, inputs):
+        return super().forward(inputs) * self.gain
+
+
 class Changing(Net):
     shift = 0.0
 
@@ -241,19 +327,42 @@ class Changing(Net):
         global OFFSET
         OFFSET, SETTINGS["factor"] = 0.0, 1.0
         self.save_hyperparameters({"power": 1})
-        self.terms, self.tasks, self.main_weight = [1.0], ["main"], 1.0
+        self.terms, self.tasks, self.main_weight, self.w1 = [1.0], ["main"], 1.0, 1.0
+        self.limit, self.prefix, self.shared = 5.0, "", multiprocessing.RawValue("d", 1.0)
+        self.pool, self.target = Subset(kit.rows(9), [0]), Options()
+        self.weak, self.net[4] = weakref.proxy(self.target), Gained(8, 1)
+        self.net[4].weight.boost, Gained.gain = 1.0, 1.0
+        if hasattr(Options, "late"):
+            del Options.late
         self.register_buffer("gain", torch.ones(()))
 
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch + OFFSET + self.shift, batch_idx) ** self.hparams.power
         weight = sum(getattr(self, f"{task}_weight") for task in self.tasks)
+        weight *= getattr(self, f"w{len(self.tasks)}") * getattr(Options, "late", 1.0) * self.net[4].weight.boost
+        weight *= len(self.pool) * self.pool.indices[0] + self.shared.value * self.weak.value
         return loss * self.gain * sum(self.terms) * SETTINGS["factor"] * weight
+
+    def log(self, name, *args, **kwargs):
+        super().log(self.prefix + name, *args, **kwargs)
+
+    def clip_gradients(self, optimizer):
+        nn.utils.clip_grad_norm_(self.parameters(), self.limit)
 
 
 CHANGES = {
     "an attribute": lambda module: setattr(module, "scale", 2.0),
     "an attribute of the class": lambda module: setattr(module, "shift", 0.5),
     "an attribute with a built name": lambda module: setattr(module, "main_weight", 3.0),
+    "an attribute with a numbered name": lambda module: setattr(module, "w1", 3.0),
+    "a new attribute of a class": lambda module: setattr(Options, "late", 3.0),
+    "an attribute of a layer's class": lambda module: setattr(Gained, "gain", 3.0),
+    "an attribute of a weight": lambda module: setattr(module.net[4].weight, "boost", 3.0),
+    "what an overridden log reads": lambda module: setattr(module, "prefix", "later_"),
+    "what overridden clipping reads": lambda module: setattr(module, "limit", 0.01),
+    "a data set": lambda module: setattr(module.pool, "indices", [2, 3]),
+    "shared memory": lambda module: setattr(module.shared, "value", 2.0),
+    "what a weak reference leads to": lambda module: setattr(module.target, "value", 2.0),
     "a hyperparameter": lambda module: setattr(module.hparams, "power", 2),
     "a list": lambda module: module.terms.append(1.0),
     "a global": set_global,
@@ -269,7 +378,7 @@ CHANGES = {
     "an optimizer setting": lambda module: module.optimizers().param_groups[0].update(weight_decay=0.5),
     "the optimizer's state": lambda module: module.optimizers().state.clear(),
     "the optimizer": lambda module: module.trainer.strategy.setup_optimizers(module.trainer),
-    "a flag": lambda module: setattr(module.trainer, "gradient_clip_val", 0.01),
+    "a flag": lambda module: setattr(module.trainer, "gradient_clip_val", None),
 }
 
 
@@ -280,7 +389,7 @@ def test_a_change_between_steps_is_captured_again(accelerator, change):
             change(module)
 
     callbacks = lambda: [LambdaCallback(on_train_batch_start=at_ten)]  # noqa: E731
-    graphed, _ = replayed_like_eager(accelerator, Changing, callbacks=callbacks, max_epochs=1)
+    graphed, _ = replayed_like_eager(accelerator, Changing, callbacks=callbacks, max_epochs=1, gradient_clip_val=5)
     assert graphed.counts["captures"] == 2
 
 
@@ -298,10 +407,11 @@ def test_changes_that_the_step_cannot_see_cost_no_capture(accelerator):
         def __init__(self):
             super().__init__()
             self.register_buffer("gain", torch.ones(()))
-            self.seen, self.losses = 0, []
+            self.seen, self.losses, self.options = 0, [], Options()
 
         def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx) * self.gain
+            self.log("losses", getattr(self.options, "seen_nowhere", 1.0) * len(vars(self.options)))
+            return super().training_step(batch, batch_idx) * self.gain * len(self.trainer.train_dataloader.dataset)
 
         def on_train_batch_start(self, batch, batch_idx):
             self.gain.fill_(1 / (1 + self.global_step))

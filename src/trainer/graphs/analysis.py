@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import pickle
 import random
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ...plugins.random_state import generator_state
-from ..hooks import positional_range
+from ..hooks import is_ours, positional_range
 from .arguments import ArgumentSearch
 from .obstacle import Authors, Obstacle, Place
 from .reach import Reach
@@ -25,16 +25,25 @@ _HOOKS_INSIDE = (
 )
 _HOOKS_BETWEEN = (
     *("on_train_batch_start", "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end"),
-    "lr_scheduler_step",
+    *("save_after_batch", "lr_scheduler_step"),
+)
+_GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks", "_global_backward_hooks")
+_OF_STRATEGY = ("training_step", "run_step", "enter_wrapper", "block_backward_sync", "join_backward", "clip_gradients")
+_OF_PRECISION = (
+    *("forward_context", "autocast_context_manager", "convert_output", "pre_backward", "backward", "post_backward"),
+    *("unscale_gradients", "main_params", "clip_gradients", "clip_grad_by_norm", "clip_grad_by_value"),
+    "optimizer_step",
 )
 _FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 _IN_A_BUFFER = "Keep the value in a buffer, and set it in place in on_train_batch_start, as with buffer.fill_(value)."
+_IN_PLACE = "Update the tensor in place, as with copy_ or lerp_."
 _AT_BATCH_END = "Move that to on_train_batch_end, which gets what training_step returns."
 _MOVING = {
     "global_step": _IN_A_BUFFER,
     "fit_loop": _IN_A_BUFFER,
     **dict.fromkeys(("callback_metrics", "logged_metrics", "progress_bar_metrics"), _AT_BATCH_END),
 }
+_HOST_ONLY = ("synchronize", "empty_cache", "manual_seed", "seed_everything", "log_metrics")
 
 
 class Analysis:
@@ -51,31 +60,33 @@ class Analysis:
     def __init__(self, trainer: Trainer, fed: list[dict[str, Any]]) -> None:
         self._trainer, module = trainer, trainer.lightning_module
         self.authors = Authors(module)
-        roots = {"self": module, "training_step": module.training_step, **self._listeners(_HOOKS_INSIDE)}
-        roots |= {"optimizer": trainer.optimizers[0], "trainer.scaler": trainer.scaler, "trainer.model": trainer.model}
-        roots |= self._plugin_methods()
-        self.reach = Reach(trainer, roots, self._check_arguments(), fed)
+        roots = [("self", module), ("training_step", module.training_step), *self._listeners(_HOOKS_INSIDE)]
+        roots += [("optimizer", trainer.optimizers[0]), ("scaler", trainer.scaler), ("trainer.model", trainer.model)]
+        roots += [(name, getattr(nn.modules.module, name)) for name in _GLOBAL_HOOKS]
+        self.reach = Reach(trainer, [*roots, *self._plugin_methods()], self._check_arguments(), fed)
         self.change = self.reach.guards.change
         for flag in _FLAGS:
             self.reach.guards.attribute(f"trainer.{flag}", trainer, flag)
         self._check_names()
+        self._between = Reach(trainer, self._listeners(_HOOKS_BETWEEN), set(), []).mentions
 
-    def _listeners(self, hooks: tuple[str, ...]) -> dict[str, Any]:
-        found = {name: self._trainer._hooks.everyone(name) for name in hooks}
-        return {name: tuple(listeners) for name, listeners in found.items()}
+    @property
+    def may_keep_gradients(self) -> bool:
+        """Whether a hook between two steps looks at gradients."""
+        return "grad" in self._between
 
-    def _plugin_methods(self) -> dict[str, Any]:
+    def _listeners(self, hooks: tuple[str, ...]) -> list[tuple[str, Any]]:
+        return [(name, listener) for name in hooks for listener in self._trainer._hooks.everyone(name)]
+
+    def _plugin_methods(self) -> list[tuple[str, Any]]:
         """Those of the user's own strategy and precision that run inside a step."""
-        strategy, precision = self._trainer.strategy, self._trainer.precision_plugin
-        of_strategy = ("training_step", "run_step", "block_backward_sync", "join_backward", "clip_gradients")
-        of_precision = [name for name in dir(precision) if inspect.isfunction(getattr(type(precision), name, None))]
-        outside = ("__", "state_dict", "load_state_dict", "convert_input", "teardown", "skipped_last_step")
-        return {
-            "trainer.strategy": tuple(getattr(strategy, name) for name in of_strategy),
-            "trainer.precision_plugin": tuple(
-                getattr(precision, name) for name in of_precision if not name.startswith(outside)
-            ),
-        }
+        owners = {"strategy": _OF_STRATEGY, "precision_plugin": _OF_PRECISION}
+        methods = [
+            (f"trainer.{owner}", getattr(getattr(self._trainer, owner), name, None))
+            for owner, names in owners.items()
+            for name in names
+        ]
+        return [(path, method) for path, method in methods if method is not None and not is_ours(method)]
 
     def _check_arguments(self) -> set[str]:
         """Refuse a use of `batch_idx`. Returns the Trainer's attributes that come in as arguments and are used."""
@@ -89,11 +100,12 @@ class Analysis:
     def _check_names(self) -> None:
         mentions = self.reach.mentions
         for name, advice in _MOVING.items():
-            if name in mentions.in_code or (name in mentions.quoted and "getattr" in mentions.in_code):
+            if name in mentions.in_code:
                 raise Obstacle(f"it uses {name}", advice, self._place(name))
-        for name in ("synchronize", "empty_cache"):
-            if place := mentions.place(name):
-                raise Obstacle(f"it calls {name}()", _AT_BATCH_END, place)
+        uses_logger = "logger" in mentions.in_code or "loggers" in mentions.in_code
+        for name in (*_HOST_ONLY, *["experiment"] * uses_logger):
+            if name in mentions.in_code and (place := mentions.place(name)):
+                raise Obstacle(f"it uses {name}, which only acts on the host", _AT_BATCH_END, place)
         for path in self.reach.unguardable:
             advice = "Move that to on_train_batch_start or on_train_batch_end, and take all data from the batch."
             raise Obstacle(f"it uses {path}, which is a clock, a file or an iterator", advice, self._place(path))
@@ -121,12 +133,16 @@ class Analysis:
         advice = f"{_AT_BATCH_END} A tensor on the device can also be updated in place."
         if path.startswith("optimizer"):
             advice = "Use Adam, AdamW or SGD, or build the optimizer with capturable=True."
+        elif path.endswith(".data"):
+            advice = _IN_PLACE
+        elif path.endswith(".weight"):
+            advice = "For weight_norm and spectral_norm, use those of torch.nn.utils.parametrizations."
         return Obstacle(f"it changes {path} on the host", advice, self._place(path))
 
     def changed_between(self, path: str) -> Obstacle:
         """The obstacle for state that something else changes too often."""
-        writers = Reach(self._trainer, self._listeners(_HOOKS_BETWEEN), set(), [])
-        advice, place = _IN_A_BUFFER, writers.mentions.place(path) or self.reach.mentions.place(path)
+        advice = _IN_PLACE if path.endswith(".data") else _IN_A_BUFFER
+        place = self._between.place(path) or self.reach.mentions.place(path)
         if path.startswith(("optimizer", "trainer.lr_scheduler_configs")):
             advice = (
                 "Only the learning rate of Adam, AdamW and SGD can change freely, and only if the step does not read "

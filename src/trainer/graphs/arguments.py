@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dis
 import inspect
 from functools import partial
 from types import CodeType, FunctionType, MethodType
@@ -13,6 +12,7 @@ from torch import nn
 
 from ..compiling import without_compile_wrapper
 from .obstacle import Authors, Place
+from .source import operands, syntax_of
 
 Slot = int | str
 """The position or the keyword under which an argument is passed."""
@@ -35,7 +35,7 @@ class ArgumentSearch:
             return None
         self._followed.add((code, slot, id(owner)))
         name, inner = _parameter(code, slot)
-        if name is None or not _is_loaded(name, code):
+        if name is None or name not in (*code.co_cellvars, *operands(code, "LOAD_FAST")):
             return None
         use = self._search(function, name, inner, owner)
         return use if use is None or caller is None or self._authors.is_user(use.file) else caller
@@ -83,18 +83,10 @@ def _parameter(code: CodeType, slot: Slot) -> tuple[str | None, Slot | None]:
     return (arguments.args[slot], None) if slot < code.co_argcount else (arguments.varargs, slot - code.co_argcount)
 
 
-def _is_loaded(name: str, code: CodeType) -> bool:
-    operands = [each.argval for each in dis.get_instructions(code) if "LOAD_FAST" in each.opname]
-    return name in code.co_cellvars or any(name in (each if isinstance(each, tuple) else [each]) for each in operands)
-
-
 def _loads_of(name: str, code: CodeType) -> tuple[list[ast.Name], dict[ast.AST, ast.AST]]:
     """Where the source of `code` names a variable, in order, and the parent of each node."""
-    try:
-        lines, first = inspect.getsourcelines(code)
-        header = ["if True:\n"] if lines[0][0].isspace() else []
-        tree = ast.increment_lineno(ast.parse("".join(header + lines)), first - 1 - len(header))
-    except (OSError, SyntaxError):
+    tree = syntax_of(code)
+    if tree is None:
         return [], {}
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
     names = [node for node in parents if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Del)]

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ...plugins.nesting import map_nested
 from ..progress import Progress
-from .host_calls import Call, HostCalls, Returns, copied
+from .cases import Case
+from .host_calls import Call, HostCalls, copied
 from .layout import Layout
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class CapturedStep:
         parameters: All that can have a gradient.
         incoming: Those whose present gradient the step reads or adds to.
         calls: Holds back the step's calls to the host.
-        returns: What those calls returned in a watched step.
+        case: What watching such steps has shown.
     """
 
     def __init__(
@@ -52,16 +53,17 @@ class CapturedStep:
         parameters: list[Tensor],
         incoming: list[Tensor],
         calls: HostCalls,
-        returns: Returns,
+        case: Case,
     ) -> None:
-        assert trainer._graphing is not None
+        assert trainer._graphing is not None and case.returns is not None
+        returns, self._written = case.returns, sorted(case.written)
         progress = self._progress = trainer.fit_loop.progress
         self._strategy, self._calls, self._closes = trainer.strategy, calls, closes
         self._held: list[Call] = []
         self._outputs: dict[str, Any] = {}
         batch, window = map_nested((batch, window_inputs(progress, closes)), Tensor, _same_layout)
-        self._inputs = Layout((batch, window), trainer.strategy.root_device).tensors
-        versions = [tensor._version for tensor in self._inputs]
+        # Aliases, as the step may reshape its batch in place, or ask for its gradient.
+        self._inputs = [tensor.detach() for tensor in Layout((batch, window), trainer.strategy.root_device).tensors]
         # The graph adds to the gradients where they lie now.
         self._gradients_in = [(parameter, parameter.grad) for parameter in incoming if parameter.grad is not None]
         failures: list[Exception] = []
@@ -86,7 +88,6 @@ class CapturedStep:
             self._restore(before, host_state, parameters)
         if failures:
             raise CaptureFailed from failures[0]
-        self._written = [index for index, tensor in enumerate(self._inputs) if tensor._version != versions[index]]
 
     def _restore(self, progress: Progress, host_state: Any, parameters: list[Tensor]) -> None:
         for name in _STEP_FIELDS:

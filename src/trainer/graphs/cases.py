@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ...messages import rank_zero_warn
-from .captured import CapturedStep
 from .host_calls import Returns
 from .trace import Trace
+
+if TYPE_CHECKING:
+    from .captured import CapturedStep
 
 MOST_CASES = 8
 FIRST_CHECK = 1000
@@ -28,6 +31,8 @@ class Case:
 
     trace: Trace | None = None
     returns: Returns | None = None
+    written: set[int] = field(default_factory=set)
+    """The positions of the batch's tensors that the step changes in place."""
     mismatches: int = 0
     is_steady: bool = False
     is_trusted: bool = False

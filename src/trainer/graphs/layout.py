@@ -13,6 +13,13 @@ from .obstacle import Obstacle, Place
 _MOST_VARIANTS, _MOST_REMEMBERED = 8, 256
 
 
+class _NotAField:
+    """Stands for an attribute of a dataclass that would not be moved to a device, nor copied for a graph."""
+
+
+_DESCRIPTIONS: dict[type, str] = {Tensor: "sparse or nested tensor", _NotAField: "dataclass with an undeclared field"}
+
+
 class Layout:
     """The parts of nested containers.
 
@@ -21,16 +28,18 @@ class Layout:
         shape: The containers, and each tensor's size, strides and dtype.
         constants: The other values.
         foreign: The classes of parts that are neither, and so cannot be compared.
+        needs_gradient: Whether any of the tensors does.
         key: Equal for data that differs only in the values of its tensors.
     """
 
-    __slots__ = ("_device", "constants", "foreign", "key", "shape", "tensors")
+    __slots__ = ("_device", "constants", "foreign", "key", "needs_gradient", "shape", "tensors")
 
     def __init__(self, data: Any, device: torch.device) -> None:
         self.tensors: list[Tensor] = []
         self.shape: list[Any] = []
         self.constants: list[Any] = []
         self.foreign: list[str] = []
+        self.needs_gradient = False
         self._device = device
         self._add(data)
         self.key = tuple(self.shape), tuple(self.constants)
@@ -40,7 +49,8 @@ class Layout:
         if kind is Tensor and data.layout == torch.strided and not data.is_nested:
             if data.device == self._device:
                 self.tensors.append(data)
-                self.shape.append((data.shape, data.stride(), data.dtype, data.requires_grad))
+                self.shape.append((data.shape, data.stride(), data.dtype))
+                self.needs_gradient |= data.requires_grad
             else:
                 self.shape.append((data.shape, data.dtype))
                 self.constants.append(tuple(data.flatten().tolist()))
@@ -53,14 +63,17 @@ class Layout:
             parts = list(data.values())
         elif is_dataclass(kind):
             self.shape.append(kind)
-            parts = [getattr(data, field.name, None) for field in fields(data)]
+            names = [field.name for field in fields(data)]
+            extras = [each for name, each in getattr(data, "__dict__", {}).items() if name not in names]
+            parts = [getattr(data, name, None) for name in names]
+            parts += [each if isinstance(each, PLAIN) else _NotAField() for each in extras]
         else:
             if isinstance(data, PLAIN) and kind is not slice:
                 self.shape.append(kind)
                 self.constants.append(data)
             else:
                 self.shape.append((kind,))
-                self.foreign.append("sparse or nested tensor" if kind is Tensor else kind.__name__)
+                self.foreign.append(_DESCRIPTIONS.get(kind, kind.__name__))
             return
         for part in parts:
             self._add(part)
@@ -77,7 +90,7 @@ class BatchLayouts:
     def checked(self, batch: Any) -> Layout:
         """The layout of a batch."""
         layout = Layout(batch, self._device)
-        if layout.key not in self._passed:
+        if layout.key not in self._passed or layout.needs_gradient:
             self._check(layout)
             if len(self._passed) < _MOST_REMEMBERED:
                 self._passed.add(layout.key)
@@ -87,7 +100,7 @@ class BatchLayouts:
         advice = "Turn it into a tensor or leave it out, in the loader or in on_before_batch_transfer."
         if layout.foreign:
             raise Obstacle(f"the batch holds a {layout.foreign[0]}", advice, self._place)
-        if any(tensor.requires_grad or _overlaps(tensor) for tensor in layout.tensors):
+        if layout.needs_gradient or any(map(_overlaps, layout.tensors)):
             advice = "Give each tensor of the batch memory of its own, as tensor.detach().contiguous() does."
             raise Obstacle("the batch holds a tensor that is expanded or needs a gradient", advice, self._place)
         self._variants.add(tuple(layout.constants))

@@ -1,60 +1,71 @@
 """The names that a body of code mentions, and the user's lines that do."""
 
+import ast
 import dis
 import re
 from collections.abc import Iterator
 from types import CodeType
 
 from .obstacle import Place
+from .source import syntax_of, with_inner_code
 
-
-def with_inner_code(code: CodeType) -> Iterator[CodeType]:
-    """A function's code, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from with_inner_code(constant)
-
-
-def global_names(code: CodeType) -> set[str]:
-    """The global variables that a function reads or sets."""
-    instructions = (each for inner in with_inner_code(code) for each in dis.get_instructions(inner))
-    return {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
+_BY_STRING = {"getattr", "hasattr", "setattr", "delattr"}
+_AS_A_DICT = {"vars", "__dict__", "attrgetter"}
 
 
 class Mentions:
-    """Collects names.
+    """Collects the names of attributes and globals.
 
     Attributes:
-        in_code: Those of attributes and globals.
-        quoted: The strings in the code, which may be names too.
-        strings: Any others that may be used as names.
+        in_code: Those that the code spells out.
+        implied: Those that are read without being spelt out.
+        strings: The strings in the code and its data.
+        is_open: Whether the user's code takes attributes by names that cannot be foreseen.
     """
 
     def __init__(self) -> None:
         self.in_code: set[str] = set()
-        self.quoted: set[str] = set()
+        self.implied: set[str] = set()
         self.strings: set[str] = set()
+        self.is_open = False
+        self._patterns: set[str] = set()
         self._user_code: list[CodeType] = []
 
     def add(self, code: CodeType, is_users: bool) -> None:
         """Take in a function."""
-        for inner in with_inner_code(code):
-            self.in_code.update(inner.co_names)
-            constants = [each for held in inner.co_consts for each in (held if isinstance(held, tuple) else [held])]
-            self.quoted.update(each for each in constants if isinstance(each, str) and each.isidentifier())
-            if is_users:
-                self._user_code.append(inner)
+        codes = list(with_inner_code(code))
+        names = {name for inner in codes for name in inner.co_names}
+        constants = [constant for inner in codes for constant in inner.co_consts]
+        items = [item for each in constants for item in (each if isinstance(each, tuple) else [each])]
+        strings = {item for item in items if isinstance(item, str) and item.isidentifier()}
+        self.in_code |= names
+        self.strings |= strings
+        if is_users:
+            self._user_code += codes
+        if is_users and names & (_BY_STRING | _AS_A_DICT):
+            self._add_lookups(syntax_of(code))
+        elif names & _BY_STRING:
+            self.implied |= strings
+
+    def _add_lookups(self, tree: ast.AST | None) -> None:
+        self.is_open |= tree is None
+        for node in ast.walk(tree) if tree else ():
+            match node:
+                case ast.Call(ast.Name(function), [_, ast.Constant(str(spelt)), *_]) if function in _BY_STRING:
+                    self.in_code.add(spelt)
+                case ast.Call(ast.Name(function), [_, name, *_]) if function in _BY_STRING and _pattern(name):
+                    self._patterns.add(_pattern(name))
+                case ast.Call(ast.Name(function), _) if function in _BY_STRING:
+                    self.is_open = True
+                case ast.Call(ast.Name("vars"), [ast.Name()]) | ast.Attribute(ast.Name(), "__dict__"):
+                    self.is_open = True
+                case ast.Name("attrgetter") | ast.Attribute(_, "attrgetter"):
+                    self.is_open = True
 
     def __contains__(self, name: str) -> bool:
-        return name in self.in_code or name in self.quoted or name in self.strings
-
-    def may_build(self, name: str) -> bool:
-        """Whether the code may put a name together, as in `getattr(self, f"{stage}_loss")`."""
-        if "vars" in self.in_code or "__dict__" in self.in_code:
+        if name in self.in_code or name in self.implied or (self.is_open and name in self.strings):
             return True
-        parts = tuple(part for part in self.quoted if len(part) > 1) if "getattr" in self.in_code else ()
-        return name.startswith(parts) or name.endswith(parts)
+        return any(re.fullmatch(pattern, name) for pattern in self._patterns)
 
     def place(self, path: str) -> Place | None:
         """A line that sets, or else one that names, the last possible part of a path such as `self.net.dropout.p`."""
@@ -72,3 +83,10 @@ class Mentions:
                 is_name = instruction.opname.startswith(("LOAD_", "STORE_")) and "FAST" not in instruction.opname
                 if is_name and isinstance(instruction.argval, str) and instruction.argval == name:
                     yield instruction.opname.startswith("STORE_"), Place(code.co_filename, line)
+
+
+def _pattern(node: ast.expr) -> str:
+    """What an f-string such as `f"{stage}_loss"` matches, or nothing if no part of the name is known."""
+    parts = node.values if isinstance(node, ast.JoinedStr) else []
+    known = [re.escape(str(part.value)) if isinstance(part, ast.Constant) else None for part in parts]
+    return "".join(part or ".*" for part in known) if any(known) else ""

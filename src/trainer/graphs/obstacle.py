@@ -18,6 +18,8 @@ _FRAMEWORK = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, e
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _GENERATED = ("<frozen", "<eval_with_key", "torchinductor")
 _INSTALLED = ("site-packages", "dist-packages")
+_LOOP = "fulmen.trainer.loops.fit"
+_PLUMBING = ("fulmen.", "torch._", "torch.utils.", "warnings", "_py_warnings", "contextlib")
 
 
 class Place(NamedTuple):
@@ -78,8 +80,18 @@ class Authors:
         for frame, line in traceback.walk_stack(sys._getframe()):
             if self.is_user(frame.f_code.co_filename):
                 return Place(frame.f_code.co_filename, line)
-            if frame.f_globals.get("__name__") == "fulmen.trainer.loops.fit":
+            if frame.f_globals.get("__name__") == _LOOP:
                 break
+        return None
+
+    def library_here(self) -> str | None:
+        """The innermost function of a library that the user's running line has called, if it has called one."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            module = str(frame.f_globals.get("__name__"))
+            if self.is_user(frame.f_code.co_filename) or module == _LOOP:
+                break
+            if not module.startswith(_PLUMBING):
+                return f"{module}.{frame.f_code.co_name}"
         return None
 
     def origin(self, error: BaseException) -> Place | None:

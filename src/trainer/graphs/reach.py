@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import inspect
 import logging
+import sys
 import time
+import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,30 +27,40 @@ from ...plugins.precision import Precision
 from ...plugins.random_state import is_generator
 from ...strategies import Strategy
 from ..callbacks.callback import Callback
+from ..data.source import length_of
 from ..datamodule import LightningDataModule
 from ..loggers.logger import Logger
 from ..module import LightningModule
+from ..optimizers import LRSchedulerConfig
 from .guards import PLAIN, Guards
-from .mentions import Mentions, global_names
+from .mentions import Mentions
 from .obstacle import Authors
+from .source import operands
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
 _MOST_ITEMS, _MOST_ELEMENTS = 4096, 65536
-"""Of larger lists and arrays of numbers only the size is guarded, as the guards run before every replay."""
+"""Of larger containers of data and of larger arrays only the size is guarded, as guards run before every replay."""
 
-_BY_NAME = (LightningModule, LightningDataModule, Callback, Precision, Strategy)
+_DATA = (Dataset, DataLoader)
+_BY_NAME = (LightningModule, LightningDataModule, Callback, Precision, Strategy, *_DATA)
 """These hold much that a step never sees, so only attributes that its code names count. Of other objects, all do."""
 
-_CLOSED = (Dataset, DataLoader, DistributedDataParallel, Logger, logging.Logger)
+_CLOSED = (DistributedDataParallel, Logger, logging.Logger)
 _MEMBERS = ("_modules", "_parameters", "_buffers")
-_IMPLICIT = {"forward", "backward", "training", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
-_IMPLICIT |= {"_backward_pre_hooks", *_MEMBERS}
+_IMPLIED = {
+    *("forward", "backward", "log", "clip_gradients", "training", *_MEMBERS),
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+}
 _NOT_IN_A_STEP = {"__init__", "__post_init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__deepcopy__"}
+_NEVER_READ = {"_trainer", "train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader"}
+"""Code that names these means the Trainer's attributes."""
+
+_FETCHING = {"__getitem__", "__getitems__", "__iter__"}
 _BOOKKEEPING = (
     *("_state_dict_", "_load_state_dict_", "_non_persistent_", "_forward_hooks_", "_forward_pre_hooks_"),
-    *("_is_full_backward_hook", "_per_optimizer_states", "_opt_called"),
+    *("_is_full_backward_hook", "_per_optimizer_states", "_opt_called", "_optimizer_state_", "_optimizer_load_"),
 )
 _PARTS = {
     MethodType: ("__func__", "__self__"),
@@ -61,8 +76,26 @@ _OF_TRAINER = {"current_epoch", "optimizers", "lr_scheduler_configs"}
 """What a module reads from its Trainer without naming that."""
 
 
+@dataclass
+class _Namespace:
+    """Attributes that count once the code names them."""
+
+    path: str
+    entries: Mapping[str, Any]
+    unread: set[str]
+    is_guarded: bool
+    may_be_any: bool
+    """Whether `getattr` with an unforeseen name may take any of them."""
+
+
 class Reach:
     """Guards what can be reached from some functions and objects. It errs towards too much.
+
+    Args:
+        trainer: The Trainer, whose attributes count where the code names them.
+        roots: Paths and values. What several reach gets its path from the first.
+        names: Attributes that are read for sure.
+        fed: The parameter groups whose learning rate reaches a graph as a tensor.
 
     Attributes:
         mentions: The names in the code that was reached.
@@ -72,8 +105,9 @@ class Reach:
         unguardable: The paths of iterators, files and clocks, whose state cannot be seen.
     """
 
-    def __init__(self, trainer: Trainer, roots: Mapping[str, Any], names: set[str], fed: list[dict[str, Any]]) -> None:
-        """`names` are read for sure. The rates of the parameter groups in `fed` reach a graph as tensors."""
+    def __init__(
+        self, trainer: Trainer, roots: Iterable[tuple[str, Any]], names: set[str], fed: list[dict[str, Any]]
+    ) -> None:
         self.mentions, self.guards = Mentions(), Guards()
         self.generators: dict[str, Any] = {}
         self.metrics: list[Any] = []
@@ -81,68 +115,78 @@ class Reach:
         self._trainer, self._authors = trainer, Authors(trainer.lightning_module)
         self._device_type = trainer.strategy.root_device.type
         self._fed = {id(group) for group in fed}
-        self._queue = deque(roots.items())
+        self._queue: deque[tuple[str, Any]] = deque()
         self._seen: dict[int, Any] = {}
-        self._namespaces: list[tuple[str, Mapping[str, Any], set[str], bool]] = []
+        self._namespaces: list[_Namespace] = []
         self._unread_of_trainer = {name for name in dir(trainer) if _is_setting(trainer, name)}
-        self.mentions.strings |= names | _IMPLICIT
-        while self._queue:
+        self.mentions.implied |= names | _IMPLIED
+        for root in roots:
+            self._queue.append(root)
             while self._queue:
-                self._visit(*self._queue.popleft())
-            self._follow_names()
-        if "param_groups" in self.mentions and "lr" in self.mentions:
+                while self._queue:
+                    self._visit(*self._queue.popleft())
+                self._follow_names()
+        if "param_groups" in self.mentions and "lr" in self.mentions.strings:
             for index, group in enumerate(fed):
                 self.guards.item(f"optimizer.param_groups[{index}]['lr']", group, "lr")
 
+    # Names
+
     def _follow_names(self) -> None:
         mentions = self.mentions
-        mentions.strings |= {behind for name, behind in _BEHIND.items() if name in mentions}
-        for path, namespace, unread, is_guarded in self._namespaces:
-            for name in sorted(name for name in unread if self._is_read(name)):
-                unread.remove(name)
-                self._attribute(path, namespace, name, is_guarded)
+        mentions.implied |= {behind for name, behind in _BEHIND.items() if name in mentions}
+        for space in self._namespaces:
+            takes_all = space.may_be_any and mentions.is_open
+            for name in sorted(name for name in space.unread if takes_all or name in mentions):
+                space.unread.remove(name)
+                self._attribute(space.path, space.entries, name, space.is_guarded)
         knows_trainer = "trainer" in mentions or id(self._trainer) in self._seen
         for name in sorted(self._unread_of_trainer):
             if name in mentions and (knows_trainer or name in _OF_TRAINER):
                 self._unread_of_trainer.remove(name)
                 self._computed(f"trainer.{name}", partial(_setting, self._trainer, name))
 
-    def _is_read(self, name: str) -> bool:
-        if name in self.mentions or (name.startswith("__") and name.endswith("__")):
-            return name not in _NOT_IN_A_STEP and name != "_trainer"
-        return not hasattr(LightningModule, name) and not hasattr(Callback, name) and self.mentions.may_build(name)
-
-    def _attribute(self, path: str, namespace: Mapping[str, Any], name: str, is_guarded: bool = True) -> None:
+    def _by_name(
+        self, path: str, entries: Mapping[str, Any], is_guarded: bool = True, may_be_any: bool = False
+    ) -> None:
+        unread = {name for name in entries if isinstance(name, str) and not name.startswith("__")} - _NEVER_READ
+        self._namespaces.append(_Namespace(path, entries, unread, is_guarded, may_be_any))
         if is_guarded:
-            self.guards.item(f"{path}.{name}", namespace, name)
-        if name in _MEMBERS and isinstance(members := namespace[name], dict):
+            self.guards.size(f"the set of attributes of {path}", entries)
+
+    def _attribute(self, path: str, entries: Mapping[str, Any], name: str, is_guarded: bool = True) -> None:
+        if is_guarded:
+            self.guards.item(f"{path}.{name}", entries, name)
+        if name in _MEMBERS and isinstance(members := entries[name], dict):
             self.guards.size(f"{path}.{name}", members)
             for member in members:
                 self._attribute(path, members, member)
-        elif is_guarded or hasattr(namespace[name], "__get__"):
-            self._queue.append((f"{path}.{name}", namespace[name]))
+        elif is_guarded or hasattr(entries[name], "__get__"):  # of a library's class, only the code counts
+            self._queue.append((f"{path}.{name}", entries[name]))
 
-    def _computed(self, path: str, getter: Any) -> None:
+    def _computed(self, path: str, getter: Callable[[], Any]) -> None:
         self.guards.result(path, getter)
         self._queue.append((path, getter()))
 
-    def _by_name(self, path: str, namespace: Mapping[str, Any], is_guarded: bool = True) -> None:
-        unread = {name for name in namespace if isinstance(name, str)}
-        is_meaningful = {name for name in unread if not name.startswith("__") or callable(namespace[name])}
-        self._namespaces.append((path, namespace, is_meaningful, is_guarded))
+    # Values
 
     def _visit(self, path: str, value: Any) -> None:
-        if isinstance(value, str) and value.isidentifier():
+        value = _referent(value)
+        if isinstance(value, str):
             self.mentions.strings.add(value)
         if isinstance(value, PLAIN) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, Tensor | np.ndarray):
-            self._visit_array(path, value)
+        if isinstance(value, Tensor):
+            self._visit_tensor(path, value)
+        elif isinstance(value, np.ndarray | ctypes.Array | ctypes._SimpleCData):
+            self._guard_contents(path, value)
         elif is_generator(value):
             self.generators[path] = value
         elif is_metric(value) or is_metric_collection(value):
             self.metrics += [each for each in value.modules() if is_metric(each) or is_metric_collection(each)]
+        elif isinstance(value, torch.jit.ScriptModule):
+            self._visit_scripted(path, value)
         elif value is time or (isinstance(value, Iterator) and not self._is_users(type(value))):
             self.unguardable.append(path)
         elif isinstance(value, FunctionType):
@@ -156,23 +200,32 @@ class Reach:
             self._visit_class(value)
         elif value is not self._trainer and not isinstance(value, _CLOSED):
             self._visit_items(path, value)
-            self._visit_attributes(path, value)
+            self._visit_attributes(type(value).__name__ if isinstance(value, Callback) else path, value)
 
     def _is_users(self, owner: type | ModuleType) -> bool:
         return self._authors.is_user(self._authors.file_of(owner))
 
-    def _visit_array(self, path: str, array: Any) -> None:
-        if isinstance(array, Tensor):
-            if type(array) not in (Tensor, nn.Parameter) or array.layout != torch.strided or array.is_nested:
-                return
-            self.guards.tensor(path, array)
-            for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks") if array.requires_grad else ():
-                self.guards.attribute(f"{path}.{hooks}", array, hooks)
-                self._queue.append((f"{path}.{hooks}", getattr(array, hooks)))
-            if array.device.type == self._device_type:
-                return
-        if np.prod(array.shape) <= _MOST_ELEMENTS and (isinstance(array, np.ndarray) or array.device.type == "cpu"):
+    def _visit_tensor(self, path: str, tensor: Tensor) -> None:
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+            return
+        self.guards.tensor(path, tensor)
+        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks") if tensor.requires_grad else ():
+            self.guards.attribute(f"{path}.{hooks}", tensor, hooks)
+            self._queue.append((f"{path}.{hooks}", getattr(tensor, hooks)))
+        for name in (name for name in vars(tensor) if not name.startswith("_")):
+            self._attribute(path, vars(tensor), name)
+        if tensor.device.type == "cpu" != self._device_type:
+            self._guard_contents(path, tensor)
+
+    def _guard_contents(self, path: str, array: Any) -> None:
+        if np.prod(getattr(array, "shape", ())) <= _MOST_ELEMENTS:
             self.guards.result(path, partial(_contents, array))
+
+    def _visit_scripted(self, path: str, module: nn.Module) -> None:
+        """Its attributes are kept in C++."""
+        for name, part in module.named_modules(prefix=path):
+            self.guards.attribute(f"{name}.training", part, "training")
+        self._queue += [*module.named_parameters(path), *module.named_buffers(path)]
 
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__
@@ -187,30 +240,44 @@ class Reach:
             elif inspect.isroutine(_cell_contents(cell)):  # what a decorator wraps
                 self._queue.append((name, cell.cell_contents))
         if is_users:
-            for name in sorted(global_names(code)):
+            for name in operands(code, "_GLOBAL"):
                 self._computed(name, partial(function.__globals__.get, name))
+                self.unguardable += [name] * (name == "open")
+            for name in operands(code, "IMPORT_NAME"):
+                spellings = (name, name.partition(".")[0], f"{function.__globals__.get('__package__')}.{name}")
+                for spelling in spellings:
+                    self._computed(name, partial(sys.modules.get, spelling.rstrip(".")))
             held = (function.__defaults__, function.__kwdefaults__, vars(function) or None)
             self._queue += [(function.__name__, each) for each in held]
 
     def _visit_class(self, kind: type) -> None:
         self._queue += [(base.__name__, base) for base in kind.__bases__]
-        if not self._authors.is_framework(self._authors.file_of(kind)):
-            self._by_name(kind.__name__, vars(kind), is_guarded=self._is_users(kind))
-            if not issubclass(kind, (nn.Module, *_BY_NAME)):  # the step may build one
-                self._queue.append((kind.__name__, vars(kind).get("__init__")))
+        if self._authors.is_framework(self._authors.file_of(kind)):
+            return
+        self._by_name(kind.__name__, vars(kind), is_guarded=self._is_users(kind))
+        # Python calls special methods, and torch the overrides of its own, without the step naming them.
+        unnamed = {name for name in vars(kind) if name.startswith("__")} - _NOT_IN_A_STEP
+        if issubclass(kind, _BY_NAME):
+            unnamed -= _FETCHING
+        else:
+            of_torch = [base for base in kind.__mro__ if base.__module__.startswith("torch.") and base is not nn.Module]
+            unnamed |= {name for base in of_torch for name in vars(base) if not name.startswith("__")}
+            unnamed |= set() if issubclass(kind, nn.Module) else {"__init__"}  # the step may build one
+        methods = [vars(kind).get(name) for name in sorted(unnamed)]
+        self._queue += [(kind.__name__, each) for each in methods if isinstance(each, FunctionType)]
 
     def _visit_items(self, path: str, container: Any) -> None:
-        if not isinstance(container, dict | list | tuple | set | frozenset | deque):
+        is_mapping = isinstance(container, dict | MappingProxyType)
+        if not (is_mapping or isinstance(container, list | tuple | set | frozenset | deque)):
             return
         is_mutable = not isinstance(container, tuple | frozenset)
         if is_mutable:
             self.guards.size(path, container)
-        items = list(container.items() if isinstance(container, dict) else enumerate(container))
-        if len(items) > _MOST_ITEMS and isinstance(items[0][1], PLAIN):
+        if len(container) > _MOST_ITEMS and not isinstance(next(iter(container)), nn.Parameter | nn.Module):
             return
         if isinstance(container, set):
             self.guards.result(path, partial(tuple, container))
-        for key, item in items:
+        for key, item in container.items() if is_mapping else enumerate(container):
             if id(container) in self._fed and key == "lr":
                 continue
             inner = f"{path}[{key!r}]" if isinstance(key, PLAIN) else f"{path}[...]"
@@ -221,23 +288,22 @@ class Reach:
     def _visit_attributes(self, path: str, owner: Any) -> None:
         kind = type(owner)
         self._queue += [(kind.__name__, kind), (path, inspect.getattr_static(owner, "__wrapped__", None))]
-        package, _, inner = kind.__module__.partition(".")
-        is_internal = package == "fulmen" or (package == "torch" and inner.startswith("_"))
-        if is_internal and not isinstance(owner, (nn.Module, *_BY_NAME)) and not hasattr(owner, "scheduler"):
+        is_internal = kind.__module__.startswith(("fulmen.", "torch._"))
+        if is_internal and not isinstance(owner, (nn.Module, LRSchedulerConfig, *_BY_NAME)):
             return
-        for base in kind.__mro__:
+        for base in (base for base in kind.__mro__ if "__slots__" in vars(base)):
             for name in (name for name, held in vars(base).items() if inspect.ismemberdescriptor(held)):
-                if "__slots__" in vars(base):
-                    self._computed(f"{path}.{name}", partial(getattr, owner, name, None))
+                self._computed(f"{path}.{name}", partial(getattr, owner, name, None))
+        if isinstance(owner, _DATA):
+            self.guards.result(f"len({path})", partial(length_of, owner))
         attributes = getattr(owner, "__dict__", None)
-        if not isinstance(attributes, dict):
-            return
-        self.guards.size(f"the set of attributes of {path}", attributes)
         if isinstance(owner, _BY_NAME):
-            self._by_name(path, attributes)
-            return
-        for name in attributes:
-            if not name.startswith(_BOOKKEEPING):
+            self._by_name(
+                path, vars(owner), may_be_any=isinstance(owner, LightningModule | LightningDataModule | Callback)
+            )
+        elif isinstance(attributes, dict):
+            self.guards.size(f"the set of attributes of {path}", attributes)
+            for name in (name for name in attributes if not name.startswith(_BOOKKEEPING)):
                 self._attribute(path, attributes, name)
 
 
@@ -250,13 +316,21 @@ def _setting(trainer: Trainer, name: str) -> Any:
     return tuple(value) if isinstance(value, list) else value  # some make a new list each time
 
 
+def _referent(value: Any) -> Any:
+    """What a weak reference or proxy stands for, or else the value itself."""
+    if type(value) not in weakref.ProxyTypes:
+        return value() if type(value) is weakref.ref else value
+    with contextlib.suppress(ReferenceError, AttributeError):
+        return value.__repr__.__self__
+    return None
+
+
 def _cell_contents(cell: CellType) -> Any:
-    try:
+    with contextlib.suppress(ValueError):  # it is not set yet
         return cell.cell_contents
-    except ValueError:  # not set yet
-        return None
 
 
 def _contents(array: Any) -> bytes:
-    flat = array.detach().flatten().contiguous().view(torch.uint8).numpy() if isinstance(array, Tensor) else array
-    return bytes(flat.tobytes())
+    if isinstance(array, Tensor):
+        array = array.detach().flatten().contiguous().view(torch.uint8).numpy()
+    return array.tobytes() if isinstance(array, np.ndarray) else bytes(array)

@@ -21,7 +21,7 @@ from .analysis import Analysis
 from .captured import CapturedStep, CaptureFailed, window_inputs
 from .cases import Case
 from .fused import FusedUpdate
-from .host_calls import HostCalls
+from .host_calls import HostCalls, copied
 from .layout import BatchLayouts, Layout
 from .obstacle import Authors, Obstacle, Place
 from .watching import watch
@@ -47,7 +47,7 @@ class GraphedStep(AutomaticStep):
         self._parameters: list[Tensor] = []
         self._kept_across_windows: list[Tensor] = []
         self._layouts = BatchLayouts(self._device, Place.of(self.module.training_step))
-        self._is_capturing = self._is_fed = False
+        self._is_capturing = self._is_fed = self._copies_gradients = False
         self._has_started_over = True  # other ranks may have graphs from before this object
         self._hasty_changes, self._last_change = 0, self.progress.windows
 
@@ -63,6 +63,9 @@ class GraphedStep(AutomaticStep):
         assert case.graph is not None
         case.replays += 1
         outputs = case.graph(inputs)
+        if closes and self._copies_gradients:  # a real step would leave new tensors, which a hook may keep
+            for parameter in self._parameters:
+                parameter.grad = copied(parameter.grad)
         if closes and self.agreement.is_shared:  # what the ranks tell each other during a real step
             self.agreement.send()
             self.agreement.receive()
@@ -98,6 +101,7 @@ class GraphedStep(AutomaticStep):
         self._is_fed = self._has_plain_precision and self._fused.is_possible
         self._analysis = analysis = Analysis(self.trainer, self._fused.fed_groups if self._is_fed else [])
         self._calls.follow(analysis.reach.metrics)
+        self._copies_gradients = analysis.may_keep_gradients
         updated = dict.fromkeys(self.precision.main_params(self.optimizer))
         everyones = dict.fromkeys(chain(self.module.parameters(), updated))
         self._parameters = [each for each in everyones if each.requires_grad or each.grad is not None]
@@ -167,13 +171,13 @@ class GraphedStep(AutomaticStep):
 
     def _capture(self, case: Case, step: Callable[[Any], Any], batch: Any, closes: bool) -> bool:
         """Give the case a graph. Returns false if that failed, and left all as it was."""
-        assert case.returns is not None and self._analysis is not None
+        assert self._analysis is not None
         graphing, is_compiled = self._graphing, self.trainer.compile_options is not None
         self._is_capturing = True
         try:
             with torch.compiler.set_stance("fail_on_recompile") if is_compiled else nullcontext():
                 graph = CapturedStep(
-                    self.trainer, step, batch, closes, self._parameters, self._incoming, self._calls, case.returns
+                    self.trainer, step, batch, closes, self._parameters, self._incoming, self._calls, case
                 )
         except Exception as error:
             cause = error.__cause__ or error

@@ -19,6 +19,11 @@ from .obstacle import Authors, Obstacle, Place
 aten = torch.ops.aten
 
 _ON_DEVICE = "Keep values on the device: use torch.where in place of `if` or a mask, and give self.log the tensor."
+_SWITCHES = {
+    "torch.distributions": "Pass validate_args=False to the distribution.",
+    "torch.nn.modules.transformer": "Say whether the mask is causal, with is_causal.",
+    "transformers": "Pass a ready 4-D attention_mask, or without padding none at all.",
+}
 
 
 class Trace(TorchDispatchMode):
@@ -26,6 +31,7 @@ class Trace(TorchDispatchMode):
 
     Attributes:
         obstacle: The first thing seen that a graph cannot hold.
+        written: The memory that operations have changed in place.
     """
 
     supports_higher_order_operators = True
@@ -33,6 +39,7 @@ class Trace(TorchDispatchMode):
     def __init__(self, device: torch.device, authors: Authors) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.obstacle: Obstacle | None = None
+        self.written: set[StorageWeakRef] = set()
         self._device_type, self._authors = device.type, authors
         self._entries: list[tuple[str, Any, Place | None]] = []
         self._numbers: dict[StorageWeakRef, int] = {}
@@ -45,12 +52,15 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if getattr(func, "namespace", None) == "profiler":
+            return func(*args, **kwargs)
         given = _tensors((args, kwargs))
         target = kwargs.get("device") or (given[0].device if given else torch.device("cpu"))
         is_on_device = self._device_type in {target.type, *(tensor.device.type for tensor in given)}
         self._check(func, args, kwargs, given, target, is_on_device)
         if is_on_device:
             self.note(str(func), (args, kwargs), by_value=func is aten.lift_fresh.default)
+        self.written.update(storages(_tensors(_written_by(func, args, kwargs))))
         result = func(*args, **kwargs)
         for storage in storages(_tensors(result)) if is_on_device else ():
             self._numbers.setdefault(storage, len(self._numbers))
@@ -67,14 +77,17 @@ class Trace(TorchDispatchMode):
             if is_random:
                 self.refuse("it draws random numbers on the host", "Draw them on the device: pass device=self.device.")
         elif torch.Tag.data_dependent_output in tags or (crosses and target.type != self._device_type):
-            self.refuse("it reads a tensor's value", _ON_DEVICE)
+            self._refuse_wait("it reads a tensor's value")
         elif torch.Tag.dynamic_output_shape in tags and not is_sized:
-            self.refuse(f"the shape of a result ({name}) depends on a tensor's values", _ON_DEVICE)
+            self._refuse_wait(f"the shape of a result ({name}) depends on a tensor's values")
         elif crosses:
             advice = "Make the tensor on the device, as torch.full does, or once in __init__ with register_buffer."
             self.refuse("it copies a tensor from the host", advice)
         elif is_random and kwargs.get("generator") is not None:
             self.refuse("it draws from a random generator of its own", "Use the device's default generator.")
+        elif is_random and _is_recomputed_draw(func, args, kwargs):
+            advice = "Use no dropout inside activation checkpointing."
+            self.refuse("it draws random numbers in the backward pass, from a state that the host restores", advice)
         elif any(tensor.layout != torch.strided for tensor in given):
             self.refuse("it works on sparse tensors, whose size varies", "Use dense ones, as with sparse=False.")
 
@@ -83,10 +96,15 @@ class Trace(TorchDispatchMode):
         if self.obstacle is None:
             self.obstacle = Obstacle(cause, advice, self._authors.here())
 
+    def _refuse_wait(self, cause: str) -> None:
+        library = self._authors.library_here() or ""
+        advice = next((advice for prefix, advice in _SWITCHES.items() if library.startswith(prefix)), _ON_DEVICE)
+        self.refuse(f"{cause}, in {library}" if library else cause, advice)
+
     def note_wait(self) -> None:
         """Note that the host has just waited for the device."""
         if not self._is_aside:
-            self.refuse("an operation makes the host wait for the device", _ON_DEVICE)
+            self._refuse_wait("an operation makes the host wait for the device")
 
     def note(self, name: str, arguments: Any, by_value: bool = False) -> None:
         """Add an entry that later steps have to repeat."""
@@ -126,7 +144,7 @@ class Trace(TorchDispatchMode):
             for storage, place in self._from_outside.items()
             if storage not in fed and not storage.expired()
         }
-        self._numbers = {}
+        self._numbers, self.written = {}, set()
 
     def difference(self, earlier: Trace) -> Obstacle | None:
         """What this step did differently from an earlier one."""
@@ -150,6 +168,20 @@ def storages(tensors: Iterable[Tensor]) -> list[StorageWeakRef]:
 
 def _tensors(data: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(data) if isinstance(leaf, Tensor)]
+
+
+def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    parameters = func._schema.arguments if hasattr(func, "_schema") else []
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+    is_metadata = torch.Tag.inplace_view in getattr(func, "tags", ())
+    return [given.get(each.name) for each in parameters if each.is_write and not is_metadata]
+
+
+def _is_recomputed_draw(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    rates = [each.name for each in func._schema.arguments if each.name in ("dropout_p", "dropout")]
+    draws = "backward" not in str(func) and all(given.get(name) for name in rates)
+    return draws and torch._C._current_graph_task_id() != -1
 
 
 def _has_mask(indices: Iterable[Tensor | None]) -> bool:

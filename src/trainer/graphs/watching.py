@@ -40,7 +40,10 @@ def watch(
     obstacle = (
         trace.obstacle or analysis.draw_since(random_states) or (analysis.changed_inside(change) if change else None)
     )
-    obstacle = obstacle or returns.misuse(trace) or _misused_data(trainer, batch, given, versions, results)
+    for index, tensor in enumerate(given.tensors):  # compiled code shows only the first, and `.data` only the second
+        if tensor._version != versions[index] or trace.written.intersection(storages([tensor])):
+            case.written.add(index)
+    obstacle = obstacle or returns.misuse(trace) or _misused_data(trainer, batch, given, bool(case.written), results)
     trace.finish([*given.tensors, *results.tensors, *passing, *_passing_through(trainer), *returns.given])
     if obstacle is None and is_traced:
         obstacle = _compare(case, trace)
@@ -73,15 +76,16 @@ def _compare(case: Case, trace: Trace) -> Obstacle | None:
     return difference if case.is_steady or case.mismatches >= _MOST_MISMATCHES else None
 
 
-def _misused_data(trainer: Trainer, batch: Any, given: Layout, versions: list[int], results: Layout) -> Obstacle | None:
+def _misused_data(trainer: Trainer, batch: Any, given: Layout, is_written: bool, results: Layout) -> Obstacle | None:
     if results.foreign:
         return Obstacle(f"training_step returns a {results.foreign[0]}", "Return only tensors, numbers and strings.")
-    is_written = [tensor._version for tensor in given.tensors] != versions
     if is_written and len(set(storages(given.tensors))) < len(given.tensors):
         return Obstacle("it writes into a batch whose tensors share memory", "Clone the tensor first.")
     after = Layout(batch, trainer.strategy.root_device)
     is_rearranged = after.key != given.key or list(map(id, after.tensors)) != list(map(id, given.tensors))
     if is_rearranged and any(not is_ours(each) for each in trainer._hooks.on_train_batch_end):
         advice = "Change a copy, such as dict(batch), and return what the hook needs."
-        return Obstacle("it adds, replaces or removes items of the batch, which on_train_batch_end gets", advice)
+        return Obstacle(
+            "it reshapes, adds, replaces or removes items of the batch, which on_train_batch_end gets", advice
+        )
     return None
