@@ -24,7 +24,7 @@ demo: $(READY)
 	$(BIN)/python examples/gpt.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
 
 test-gpu: $(NEEDS)
 	$(RUN) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"

@@ -52,6 +52,7 @@ class Recording(TorchDispatchMode):
     def ignore_compile_internals(cls):
         return True
 
+    @torch.compiler.disable
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if torch.Tag.data_dependent_output in func.tags:

@@ -100,6 +100,30 @@ def test_a_resumed_run_has_the_same_bits(precision, is_async):
         torch.testing.assert_close(train(f"points/step={step}.ckpt"), expected, rtol=0, atol=0)
 
 
+def test_a_learning_rate_on_the_device_is_there_again_after_a_resume():
+    class Module(graph_kit.Net):
+        def optimizer(self):
+            return torch.optim.RMSprop(self.parameters(), torch.tensor(0.01, device=self.device), capturable=True)
+
+    run, _ = graph_kit.replayed_like_eager(graph_kit.CountingCUDA, Module, max_epochs=1)
+    run.trainer.save_checkpoint("end.ckpt")
+    resumed = graph_kit.fit(graph_kit.CountingCUDA, Module, cuda_graph=True, ckpt_path="end.ckpt")
+    assert resumed.counts["replays"] and resumed.results["rates"][0].is_cuda
+
+
+@ranks(1)
+def test_offloaded_gradients_take_a_weight_and_a_scale_from_the_device():
+    class Weighted(Net):
+        def training_step(self, rows, batch_idx):
+            return {"loss": self.loss(rows), "loss_weight": torch.ones_like(rows[:, 0]).sum()}
+
+    expected = plain_loop(model := Weighted(), "16-mixed")
+    flags = {"strategy": "fsdp_cpu_offload", "precision": "16-mixed", "gradient_clip_val": 0.5}
+    trainer = kit.trainer(accelerator=CUDA.type, devices=1, **flags)
+    trainer.fit(model, batches_for(trainer))
+    assert_same_weights(model, expected, 2e-2)
+
+
 @pytest.mark.parametrize("is_pinned", [False, True])
 def test_batches_that_are_copied_ahead_arrive_whole_while_the_device_is_behind(is_pinned):
     batches = [torch.full((1 << 20,), float(index)) for index in range(24)]

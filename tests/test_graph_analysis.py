@@ -112,7 +112,7 @@ def test_without_source_any_mention_of_an_argument_is_a_use(body, is_used):
 
 
 def traced(function):
-    with Trace(META, Authors(Steps())) as trace, contextlib.suppress(NotImplementedError, RuntimeError):
+    with Trace(META, Authors(Steps())) as trace, contextlib.suppress(RuntimeError, IndexError):
         function(torch.ones(3, device=META))  # meta tensors cannot be read
     trace.finish([])
     return trace
@@ -130,6 +130,7 @@ def traced(function):
         (lambda x: x + torch.arange(3).to(x, non_blocking=True), "copies a tensor from the host"),
         (lambda x: x.copy_(torch.ones(3)), "copies a tensor from the host"),
         (lambda x: x * torch.rand(()), "random numbers on the host"),
+        (lambda x: torch._cudnn_rnn(x, [x], 4, x, x, x, 2, 1, 0, 2, False, 0.5, True, False, [], None), "cuDNN keeps"),
         (lambda x: x.normal_(generator=torch.Generator()), "generator of its own"),
     ],
 )

@@ -147,4 +147,7 @@ class AsyncCheckpointIO(CheckpointIO):
             copies[id(tensor)] = by_view[view]
 
         map_nested(checkpoint, torch.Tensor, copy_to_host)
-        return copy.deepcopy(checkpoint, copies)
+        snapshot = copy.deepcopy(checkpoint, copies)
+        if torch.cuda.is_initialized():  # tensors inside other objects were copied on a stream that is not the writer's
+            torch.cuda.current_stream().synchronize()
+        return snapshot

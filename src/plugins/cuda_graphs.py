@@ -39,6 +39,8 @@ class CudaGraphs:
                 yield
         finally:
             outer.wait_stream(side)
+            for graph in list(self._alive):  # or else a traceback could keep one, and its memory, into the next run
+                graph.reset()
 
     @contextmanager
     def noting_waits(self, note: Callable[[], None]) -> Iterator[None]:
@@ -67,14 +69,32 @@ class CudaGraphs:
         graph = torch.cuda.CUDAGraph()
         sibling = next(iter(self._alive), None)  # a pool ends with its last graph
         pool = None if sibling is None else sibling.pool()
-        collects = gc.isenabled()
-        gc.disable()  # freeing an old graph would end the capture
-        try:
-            # A loader's thread pins memory meanwhile, which the default mode takes for an error.
-            with torch.cuda.graph(graph, pool, _side_stream(self.device), capture_error_mode="thread_local"):
-                function()
-        finally:
-            if collects:
-                gc.enable()
+        # A loader's thread pins memory meanwhile, which the default mode takes for an error.
+        capturing = torch.cuda.graph(graph, pool, _side_stream(self.device), capture_error_mode="thread_local")
+        with warnings.catch_warnings(), _without_collecting(), _own_workspaces(), capturing:
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a step may skip its batch
+            function()
         self._alive.add(graph)
         return graph.replay
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Freeing an old graph would end a capture."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Make cuBLAS take its workspace from the graph's pool. Its usual one can be freed while the graph lives."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()

@@ -188,6 +188,7 @@ class ScaledPrecision(Precision):
         self.scaler = scaler
         self._unscaled: set[int] = set()
         self._scale_before_step: Tensor | None = None
+        self._loss_device: torch.device | None = None
         self._update_is_due = False
         self._scale_is_shared = False
 
@@ -195,6 +196,7 @@ class ScaledPrecision(Precision):
         if self.scaler is None:
             return tensor
         self._update_scale()
+        self._loss_device = tensor.device
         return self.scaler.scale(tensor)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
@@ -215,7 +217,8 @@ class ScaledPrecision(Precision):
         loss = closure() if closure else None
         gradient = self._first_gradient(optimizer)
         if gradient is not None:  # the scaler raises on an optimizer without gradients
-            scale = self.scaler.scale(torch.ones((), device=gradient.device, dtype=torch.float32))
+            device = self._loss_device or gradient.device  # the scale lives there, even if gradients are offloaded
+            scale = self.scaler.scale(torch.ones((), device=device, dtype=torch.float32))
             # It stays one tensor, so that a replayed CUDA graph updates it too.
             self._scale_before_step = scale if self._scale_before_step is None else self._scale_before_step.copy_(scale)
             self.scaler.step(optimizer, **kwargs)
@@ -256,7 +259,7 @@ class ScaledPrecision(Precision):
             self.scaler.load_state_dict(state_dict)
 
     def teardown(self) -> None:
-        self._scale_before_step = None
+        self._scale_before_step = self._loss_device = None
 
     def _first_gradient(self, optimizer: Optimizer) -> Tensor | None:
         return next((parameter.grad for parameter in self.main_params(optimizer) if parameter.grad is not None), None)

@@ -147,6 +147,8 @@ class DDPStrategy(ParallelStrategy):
     def capture_obstacle(self) -> str | None:
         if self._ddp_kwargs.get("find_unused_parameters"):
             return "DDP reads from the device which parameters were unused"
+        if self.sync_batchnorm and self.world_size > 1:
+            return "sync_batchnorm reads the ranks' batch sizes on the host"
         if self._comm_hook is not None:
             return "ddp_comm_hook runs on the host"
         if self.root_device.type == "cuda" and "nccl" not in str(self.process_group_backend):

@@ -28,6 +28,7 @@ class DataParallelStrategy(Strategy):
         parallel_devices: One device for each replica. By default the Trainer's `devices` choose them.
     """
 
+    allows_inference_mode = False  # the replicas' threads would not inherit it
     allows_compiling = False  # replicas are new modules in each step
 
     def __init__(

@@ -43,6 +43,8 @@ def _move_tensor(tensor: Tensor, device: torch.device) -> Tensor:
 def _copy_ahead(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy on a stream of its own. The host is ahead of the device anyway, so it need not fetch any batch early."""
     is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if is_plain and tensor.device == device:
+        return _take_over(tensor)
     if not (is_plain and tensor.is_cpu and tensor.nbytes >= _AHEAD_BYTES) or tensor.requires_grad:
         return _move_tensor(tensor, device)
     steps, copies = torch.cuda.current_stream(device), _copy_stream(device)
@@ -53,6 +55,15 @@ def _copy_ahead(tensor: Tensor, device: torch.device) -> Tensor:
     return moved
 
 
+def _take_over(tensor: Tensor) -> Tensor:
+    """A loader's thread works on the default stream, and under `cuda_graph` the steps do not."""
+    steps, default = torch.cuda.current_stream(tensor.device), torch.cuda.default_stream(tensor.device)
+    if steps != default:
+        steps.wait_stream(default)
+        tensor.record_stream(steps)
+    return tensor
+
+
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
@@ -61,7 +72,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 def _move(data: Any, device: torch.device, move_tensor: Callable[[Tensor, torch.device], Tensor]) -> Any:
     kind = type(data)  # the usual kinds come first, as this runs at every step
     if kind is Tensor:
-        return data if data.device == device else move_tensor(data, device)
+        return data if move_tensor is _move_tensor and data.device == device else move_tensor(data, device)
     if kind is list or kind is tuple:
         return kind([_move(item, device, move_tensor) for item in data])
     if kind is dict:

@@ -353,6 +353,13 @@ def test_long_runs_are_checked_again_at_growing_intervals(accelerator, monkeypat
     assert auto.counts["replays"] == 12 and len(auto.warnings) == 1 and "may be wrong" in auto.warnings[0]
 
 
+@pytest.mark.parametrize("kind", [Item, GlobalStep, Counter, PythonRandom])
+def test_compiling_hides_no_obstacle(accelerator, kind):
+    torch.compiler.reset()
+    with pytest.raises(CudaGraphError, match=f"(?s){REFUSED[kind.__name__][1]}.*# here"):
+        fit(accelerator, kind, cuda_graph=True, compile={"backend": "eager"}, limit_val_batches=0)
+
+
 def test_a_profiler_that_has_ended_fails_no_check(accelerator, monkeypatch):
     monkeypatch.setattr(cases, "FIRST_CHECK", 4)
     assert fit(accelerator, cuda_graph=True, profiler="pytorch").counts["replays"] >= 20

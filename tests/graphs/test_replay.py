@@ -7,6 +7,7 @@ import random
 import weakref
 from collections import namedtuple
 
+import gpt
 import kit
 import pytest
 import torch
@@ -502,6 +503,29 @@ def test_together_with_compile(accelerator):
     backend = "inductor" if accelerator.__name__.endswith("CUDA") else "aot_eager"  # a recording sees only operators
     graphed, _ = replayed_like_eager(accelerator, compile={"backend": backend}, limit_val_batches=0)
     assert graphed.counts["captures"] == 1
+
+
+def test_a_compiled_step_with_breaks_and_metrics(accelerator):
+    class Broken(Net):
+        def __init__(self):
+            super().__init__()
+            self.memory, self.error = nn.GRU(5, 5), torchmetrics.MeanSquaredError()
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(self.memory(batch)[0], batch_idx)
+            self.error(batch[:, 0], batch[:, 1])
+            self.log("error", self.error, on_epoch=True)
+            return loss * (1 + self.current_epoch)
+
+    torch.compiler.reset()
+    replayed_like_eager(accelerator, Broken, compile={"backend": "eager"}, limit_val_batches=0)
+
+
+def test_the_example_gpt_is_captured(accelerator):
+    text = gpt.Text(gpt.__file__, context=8, batch_size=4)
+    flags = {"max_steps": 12, "gradient_clip_val": 1.0, "limit_val_batches": 0, "devices": 1}
+    (trainer := kit.trainer(accelerator=accelerator(), cuda_graph=True, **flags)).fit(gpt.GPT(16, 1, 2, 8), text)
+    assert trainer.accelerator.counts == {"captures": 1, "replays": 8} and trainer.callback_metrics["loss"] < 6
 
 
 def test_graphs_end_with_the_run(accelerator):

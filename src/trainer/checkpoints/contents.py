@@ -6,9 +6,11 @@ import pickle
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ...errors import CheckpointError
 from ...messages import rank_zero_warn
@@ -116,6 +118,17 @@ def restore_callbacks(trainer: Trainer, checkpoint: dict[str, Any], path: str, r
     load_callback_states(trainer, states)
 
 
+@contextmanager
+def settings_in_place(optimizer: Optimizer) -> Iterator[None]:
+    """Where the block replaces a setting that is a tensor, such as a learning rate, the new one goes to its device."""
+    before = [dict(group) for group in optimizer.param_groups]
+    yield
+    for old, group in zip(before, optimizer.param_groups, strict=False):
+        for name, value in group.items():
+            if isinstance(value, Tensor) and isinstance(old.get(name), Tensor):
+                group[name] = value.to(old[name].device)
+
+
 def restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any], path: str) -> None:
     """Load the states of the optimizers, the schedulers and the gradient scaler."""
     if "optimizer_states" not in checkpoint:
@@ -132,7 +145,8 @@ def restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any], path: str) 
             rank_zero_warn(f"{path} holds the states of {len(saved)} {kind}, but the module has {len(present)}.")
     try:
         for optimizer, state in zip(trainer.optimizers, states, strict=False):
-            trainer.strategy.load_optimizer_state(optimizer, state)
+            with settings_in_place(optimizer):
+                trainer.strategy.load_optimizer_state(optimizer, state)
     except (ValueError, KeyError) as error:
         raise mismatch(path, "the optimizer from configure_optimizers", error) from error
     for config, state in zip(trainer.lr_scheduler_configs, schedulers, strict=False):

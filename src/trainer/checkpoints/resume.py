@@ -165,8 +165,9 @@ class ResumePoint:
         for config, state in zip(trainer.lr_scheduler_configs, cut["schedulers"], strict=False):
             config.scheduler.load_state_dict(state)
         for optimizer, rates in zip(trainer.optimizers, cut["rates"], strict=False):
-            for group, rate in zip(optimizer.param_groups, rates, strict=False):
-                group.update({} if rate is None else {"lr": rate})
+            with contents.settings_in_place(optimizer):
+                for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                    group.update({} if rate is None else {"lr": rate})
 
     def restore_progress(self) -> None:
         """Set the counters."""

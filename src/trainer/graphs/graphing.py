@@ -34,15 +34,14 @@ def _graphs_of(trainer: Trainer) -> CudaGraphs | None:
 
 def _obstacle_in_flags(trainer: Trainer) -> Obstacle | None:
     options = trainer.compile_options or {}
+    inductor = options.get("options") or {}
     if _graphs_of(trainer) is None:
         return Obstacle(f"it runs on {trainer.strategy.root_device.type!r}", "Use accelerator='cuda'.")
     if reason := trainer.strategy.capture_obstacle():
         return Obstacle(reason, "Use one device, or strategy='ddp' with its default arguments.")
     if trainer.detect_anomaly:
         return Obstacle("detect_anomaly=True reads every gradient on the host", "Remove that flag.")
-    if options.get("mode") in ("reduce-overhead", "max-autotune") or options.get("options", {}).get(
-        "triton.cudagraphs"
-    ):
+    if options.get("mode") in ("reduce-overhead", "max-autotune") or inductor.get("triton.cudagraphs"):
         advice = "Use compile=True, or the mode 'max-autotune-no-cudagraphs'."
         return Obstacle("this mode of compile makes CUDA graphs of its own", advice)
     return None

@@ -50,6 +50,7 @@ class Trace(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # or else compiled code would run uncompiled here, and round differently
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "namespace", None) == "profiler":
@@ -85,6 +86,9 @@ class Trace(TorchDispatchMode):
             self.refuse("it copies a tensor from the host", advice)
         elif is_random and kwargs.get("generator") is not None:
             self.refuse("it draws from a random generator of its own", "Use the device's default generator.")
+        elif name == "_cudnn_rnn" and all(_by_name(func, args, kwargs)[each] for each in ("dropout", "train")):
+            advice = "Stack single layers with nn.Dropout between them."
+            self.refuse("cuDNN keeps the dropout state of a recurrent layer where no graph can follow it", advice)
         elif is_random and _is_recomputed_draw(func, args, kwargs):
             advice = "Use no dropout inside activation checkpointing."
             self.refuse("it draws random numbers in the backward pass, from a state that the host restores", advice)
@@ -170,18 +174,21 @@ def _tensors(data: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(data) if isinstance(leaf, Tensor)]
 
 
+def _by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments. Those left at their default are `None`."""
+    return dict(zip_longest((each.name for each in func._schema.arguments), args)) | kwargs
+
+
 def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    parameters = func._schema.arguments if hasattr(func, "_schema") else []
-    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
-    is_metadata = torch.Tag.inplace_view in getattr(func, "tags", ())
-    return [given.get(each.name) for each in parameters if each.is_write and not is_metadata]
+    if not isinstance(func, torch._ops.OpOverload) or torch.Tag.inplace_view in func.tags:
+        return []
+    return [_by_name(func, args, kwargs)[each.name] for each in func._schema.arguments if each.is_write]
 
 
 def _is_recomputed_draw(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
-    rates = [each.name for each in func._schema.arguments if each.name in ("dropout_p", "dropout")]
-    draws = "backward" not in str(func) and all(given.get(name) for name in rates)
-    return draws and torch._C._current_graph_task_id() != -1
+    given = _by_name(func, args, kwargs)
+    draws = "backward" not in str(func) and given.get("dropout_p", True) and given.get("dropout", True)
+    return bool(draws) and torch._C._current_graph_task_id() != -1
 
 
 def _has_mask(indices: Iterable[Tensor | None]) -> bool:

@@ -232,8 +232,8 @@ class AutomaticStep(Step):
         elif isinstance(actual, Tensor) or actual != assumed:
             correction = assumed / _or_one(actual)
             for parameter in self.precision.main_params(optimizer):
-                if parameter.grad is not None:
-                    parameter.grad.mul_(correction)
+                if (gradient := parameter.grad) is not None:  # an offloaded one is on the host
+                    gradient.mul_(correction.to(gradient.device) if isinstance(correction, Tensor) else correction)
 
         self.precision.unscale_gradients(optimizer)
         if hooks.on_before_optimizer_step:
