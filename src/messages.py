@@ -1,5 +1,6 @@
 """Talking to the user: notes and warnings from rank zero, and the parts that error messages share."""
 
+import contextlib
 import difflib
 import importlib
 import logging
@@ -56,7 +57,7 @@ def rank_zero_warn(message: str, category: type[Warning] = UserWarning, stacklev
     """Warn on rank zero only. By default the warning points at the nearest line outside Fulmen."""
     if stacklevel is None:
         stacklevel, frame = 3, sys._getframe(2)
-        while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE_FOLDER, contextlib.__file__)):
             stacklevel, frame = stacklevel + 1, frame.f_back
     warnings.warn(message, category, stacklevel=stacklevel)
 

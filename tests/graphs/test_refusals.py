@@ -440,7 +440,7 @@ def test_auto_on_the_cpu_says_so_once_and_changes_nothing():
         warnings.simplefilter("always")
         (trainer := kit.trainer(cuda_graph="auto", max_epochs=2)).fit(auto := kit.seeded())
         trainer.validate(auto, verbose=False)
-    assert ["runs on 'cpu'" in str(each.message) for each in caught] == [True]
+    assert [("runs on 'cpu'" in str(each.message), each.filename) for each in caught] == [(True, __file__)]
     kit.trainer(max_epochs=2).fit(eager := kit.seeded())
     kit.assert_same_weights(auto, eager)
 

@@ -22,6 +22,19 @@ import fulmen as L
 from fulmen.callbacks import LambdaCallback, ModelCheckpoint
 
 
+def test_a_graph_runs_no_python_and_keeps_its_constants_and_addresses(accelerator):
+    """What all other tests here rely on, of recorded and of real graphs."""
+    device = accelerator.get_parallel_devices(accelerator.parse_devices(1))[0]
+    graphs, factors = accelerator().graphs(device), [2.0, 3.0]
+    with graphs.running():
+        state = {"total": (total := torch.ones((), device=device))}
+        replay = graphs.capture(lambda: state["total"].mul_(factors.pop()))
+        assert total.item() == 1
+        state["total"] = torch.zeros_like(total)
+        replay(), replay()
+        assert (total.item(), factors) == (9, [2.0])
+
+
 def test_all_but_the_first_steps_are_replayed_and_equal_a_plain_loop(accelerator):
     class Plain(Net):
         def train_dataloader(self):
