@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 from toolbox_kit import Model, SaveEachStepAndEpoch, csv_rows, rows, trainer, two_ranks
 
 from fulmen.errors import MisconfigurationException
@@ -40,6 +41,17 @@ def test_several_loggers_get_the_same_rows_and_hyperparameters():
     for logger in (table, board):
         assert yaml.safe_load(Path(logger.log_dir, "hparams.yaml").read_text()) == dict(Model().hparams)
     assert EventAccumulator(board.log_dir).Reload().PluginTagToContent("hparams")
+
+
+@pytest.mark.parametrize("is_new_logger", [False, True])
+def test_event_files_from_one_second_are_read_in_order(is_new_logger, monkeypatch):
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(9))
+    logger = TensorBoardLogger("logs", version=0)
+    for step in range(3):
+        logger = TensorBoardLogger("logs", version=0) if is_new_logger else logger
+        logger.log_metrics({"a": 1.0}, step)
+        logger.finalize("success")
+    assert [step for step, _ in scalars(logger.log_dir)["a"]] == [0, 1, 2]
 
 
 @BOTH

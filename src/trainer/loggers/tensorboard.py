@@ -1,6 +1,7 @@
 """Logging to TensorBoard's event files."""
 
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,27 +69,47 @@ class TensorBoardLogger(FolderLogger):
             from torch.utils.tensorboard import SummaryWriter
 
             ending = self._kwargs.get("filename_suffix", "") + _OWN_ENDING
+            earlier = _own_files(copy.path)
             self._experiment = SummaryWriter(copy.path, **self._kwargs | {"filename_suffix": ending})
+            self._keep_in_order(earlier)
         return self._experiment
+
+    def _file_writer(self) -> Any:
+        writer = self.experiment
+        if getattr(writer, "all_writers", ()) is None:  # closed at the end of a run
+            earlier = _own_files(writer.log_dir)
+            writer._get_file_writer()
+            self._keep_in_order(earlier)
+        return writer._get_file_writer()
+
+    def _keep_in_order(self, earlier: Mapping[str, int]) -> None:
+        """TensorBoard reads files by name, and of two from one second, number 10 would come before number 9."""
+        folder = self._experiment.log_dir
+        for name in _own_files(folder).keys() - earlier.keys():
+            if name < max(earlier, default=name) and f".{os.getpid()}." in name:
+                self._experiment.close()
+                storage.remove(f"{folder}/{name}")
+                time.sleep(1 - time.time() % 1)
+                self._experiment._get_file_writer()
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        writer, row = self.experiment, Summary()
+        writer, row = self._file_writer(), Summary()
         for name, value in prefixed(metrics, self._prefix, self.LOGGER_JOIN_CHAR).items():
             if isinstance(value, dict):
-                writer.add_scalars(name, value, step)
+                self.experiment.add_scalars(name, value, step)
             else:
                 row.value.add(tag=name, simple_value=number(name, value))
-        writer._get_file_writer().add_summary(row, step)
+        writer.add_summary(row, step)
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
         """Record hyperparameters, with the metrics that TensorBoard's HParams page shows beside them."""
         from torch.utils.tensorboard.summary import hparams
 
-        writer = self.experiment._get_file_writer()
+        writer = self._file_writer()
         self._save_hparams(params)
         if metrics is None:
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
