@@ -121,6 +121,15 @@ class OwnRandom(Scaled):
         return 2.0 if self.draws.random() < 0.01 else 1.0  # here
 
 
+@refused("a random generator of its own")
+class OwnTorchGenerator(Scaled):
+    def on_train_start(self):
+        self.generator = torch.Generator(self.device).manual_seed(0)
+
+    def factor(self, loss, index):
+        return torch.rand((), generator=self.generator, device=self.device)  # here
+
+
 @refused("uses time, which is a clock")
 class Clock(Scaled):
     def factor(self, loss, index):

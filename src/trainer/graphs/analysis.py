@@ -114,11 +114,13 @@ class Analysis:
         return self.reach.mentions.place(path) or Place.of(self._trainer.lightning_module.training_step)
 
     def random_states(self) -> dict[str, bytes]:
-        """The states of the host's generators."""
+        """The states of Python's and NumPy's generators. Draws from torch's show in a trace."""
         generators = {**self.reach.generators, "random": random, "np.random": np.random}
-        if self._trainer.strategy.root_device.type != "cpu":
-            generators["torch.default_generator"] = torch.default_generator
-        return {path: _fingerprint(generator) for path, generator in generators.items()}
+        return {
+            path: pickle.dumps(generator_state(generator))
+            for path, generator in generators.items()
+            if not isinstance(generator, torch.Generator)
+        }
 
     def draw_since(self, before: dict[str, bytes]) -> Obstacle | None:
         """An obstacle if random numbers were drawn on the host since `random_states` returned `before`."""
@@ -151,8 +153,3 @@ class Analysis:
             place = place or Place.of(self._trainer.lightning_module.configure_optimizers)
         cause = f"it depends on {path}, which changes too often to capture again each time"
         return Obstacle(cause, advice, place or self._place(path))
-
-
-def _fingerprint(generator: Any) -> bytes:
-    state = generator_state(generator)
-    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)

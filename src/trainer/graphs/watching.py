@@ -38,7 +38,7 @@ def watch(
     results, change = Layout(outputs, device), analysis.change()
     trace.note("the result of training_step", (results.key[1], results.tensors))
     obstacle = (
-        trace.obstacle or analysis.draw_since(random_states) or (analysis.changed_inside(change) if change else None)
+        analysis.draw_since(random_states) or trace.obstacle or (analysis.changed_inside(change) if change else None)
     )
     for index, tensor in enumerate(given.tensors):  # compiled code shows only the first, and `.data` only the second
         if tensor._version != versions[index] or trace.written.intersection(storages([tensor])):
