@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ...plugins.metric_objects import is_metric
 from ...plugins.nesting import map_nested
@@ -17,7 +16,7 @@ from ...plugins.precision import default_dtype
 from ..metrics import Metrics
 from ..replacing import replacing
 from .obstacle import Authors, Obstacle, Place
-from .trace import Trace
+from .trace import Trace, tensors_in
 
 # The last one keeps the members of a `MetricCollection` that share their state up to date.
 _METRIC_METHODS = ("forward", "update", "compute", "reset", "_compute_groups_create_state_ref")
@@ -99,7 +98,7 @@ class HostCalls:
                 if call.metric is None:
                     args = (args[0], returns.numbers.get(id(args[1]), args[1]), *args[2:])
                 trace.note(f"{'self' if call.metric is None else 'a metric'}.{call.method}", (args, call.kwargs))
-                returns.given += _tensors((args, call.kwargs))
+                returns.given += tensors_in((args, call.kwargs))
                 result = self._make(call)
                 if call.metric is not None:
                     returns.add(result, self._authors.here())
@@ -136,7 +135,7 @@ class HostCalls:
                     continue
                 args, kwargs = copied((args, kwargs))  # some metrics keep what they are given
                 with _UNCHANGED if cast is None else torch.autocast(self._device_type, cast):
-                    results += _tensors(getattr(metric, method)(*args, **kwargs))
+                    results += tensors_in(getattr(metric, method)(*args, **kwargs))
         metrics.hook = outer
 
 
@@ -152,7 +151,7 @@ class Returns:
 
     def add(self, result: Any, place: Place | None) -> None:
         """Take in the result of one call."""
-        for tensor in _tensors(result):
+        for tensor in tensors_in(result):
             self.numbers[id(tensor)] = len(self._tensors)
             self._tensors.append((tensor, place))
         self.placeholders.append(map_nested(result, Tensor, lambda tensor: MetricResult(self.numbers[id(tensor)])))
@@ -175,7 +174,3 @@ class Returns:
 def copied(data: Any) -> Any:
     """Nested data with copies of its tensors, apart from autograd."""
     return map_nested(data, Tensor, lambda tensor: tensor.detach().clone())
-
-
-def _tensors(data: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(data) if isinstance(leaf, Tensor)]

@@ -55,15 +55,15 @@ class Trace(TorchDispatchMode):
         kwargs = kwargs or {}
         if getattr(func, "namespace", None) == "profiler":
             return func(*args, **kwargs)
-        given = _tensors((args, kwargs))
+        given = tensors_in((args, kwargs))
         target = kwargs.get("device") or (given[0].device if given else torch.device("cpu"))
         is_on_device = self._device_type in {target.type, *(tensor.device.type for tensor in given)}
         self._check(func, args, kwargs, given, target, is_on_device)
         if is_on_device:
             self.note(str(func), (args, kwargs), by_value=func is aten.lift_fresh.default)
-        self.written.update(storages(_tensors(_written_by(func, args, kwargs))))
+        self.written.update(storages(tensors_in(_written_by(func, args, kwargs))))
         result = func(*args, **kwargs)
-        for storage in storages(_tensors(result)) if is_on_device else ():
+        for storage in storages(tensors_in(result)) if is_on_device else ():
             self._numbers.setdefault(storage, len(self._numbers))
         return result
 
@@ -170,7 +170,8 @@ def storages(tensors: Iterable[Tensor]) -> list[StorageWeakRef]:
     return [StorageWeakRef(tensor.untyped_storage()) for tensor in dense]
 
 
-def _tensors(data: Any) -> list[Tensor]:
+def tensors_in(data: Any) -> list[Tensor]:
+    """The tensors in nested containers, in order."""
     return [leaf for leaf in tree_leaves(data) if isinstance(leaf, Tensor)]
 
 
