@@ -12,7 +12,7 @@ RUN := $(BIN)/python
 NEEDS := $(READY)
 endif
 
-.PHONY: demo test test-gpu lint bench docs downstream
+.PHONY: demo test test-cpu test-pretend test-gpu lint bench docs downstream
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -23,12 +23,19 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/python examples/gpt.py $(ARGS)
 
-test: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
+PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+test: test-cpu test-pretend
+
+test-cpu: $(READY)
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not gpu" $(ARGS)
+
+test-pretend: $(READY)
+	env -u CUDA_VISIBLE_DEVICES PRETEND_GPUS=2 $(PYTEST) -m gpu -rfEs $(ARGS)
 
 test-gpu: $(NEEDS)
 	$(RUN) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"
-	$(RUN) -m pytest --quiet -m gpu tests/graphs tests/test_gpu.py $(ARGS)
+	$(RUN) -m pytest --quiet -m gpu $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

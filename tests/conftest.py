@@ -2,9 +2,20 @@ import importlib
 import multiprocessing
 import os
 
+import pretend_cuda
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
+
+_WHY_NO_GPU = "needs a GPU: `make test` runs it on pretend ones, and `make test-gpu` on real ones"
+if "PRETEND_GPUS" in os.environ:
+    if reason := pretend_cuda.obstacle():
+        _WHY_NO_GPU = reason
+        del os.environ["PRETEND_GPUS"]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        pretend_cuda.install()
+
+import torch  # noqa: E402  (the pretend GPUs have to come first)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -32,5 +43,14 @@ def pytest_collection_finish(session):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if not (needs := item.get_closest_marker("gpu")):
+        return
+    found = torch.cuda.device_count()
+    if not found and os.environ.get("REQUIRE_GPU_TESTS"):
+        pytest.fail(_WHY_NO_GPU, pytrace=False)
+    if not found:
+        pytest.skip(_WHY_NO_GPU)
+    if found < needs.kwargs.get("count", 1):
+        pytest.skip(f"needs {needs.kwargs['count']} GPUs")
+    if pretend_cuda.is_on() and (reason := needs.kwargs.get("real")):
+        pytest.skip(f"needs a real GPU, for {reason}")
