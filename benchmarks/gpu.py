@@ -22,7 +22,7 @@ import torch
 from _workloads import WORKLOADS, WithLoss
 
 import fulmen
-from fulmen.trainer.throughput import get_available_flops, measure_flops
+from fulmen.utils.throughput import get_available_flops, measure_flops
 
 WARM_UP = 20
 

@@ -21,7 +21,7 @@ from torch import nn
 
 import fulmen as L
 from fulmen.plugins import LightningEnvironment
-from fulmen.strategies.spawn_launcher import SpawnLauncher
+from fulmen.strategies.launchers.spawn import SpawnLauncher
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "enable_checkpointing": False}
 TIME_TARGET, MEMORY_TARGETS = 1.10, {"ddp_sharded": 0.70, "fsdp": 0.30}

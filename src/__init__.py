@@ -4,14 +4,15 @@ import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .compat.moved import serve_old_paths
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .plugins.random_state import seed_everything
     from .trainer.callbacks.callback import Callback
     from .trainer.datamodule import LightningDataModule
     from .trainer.module import LightningModule
     from .trainer.trainer import Trainer
+    from .utils.random_state import seed_everything
 
 __all__ = ["Callback", "LightningDataModule", "LightningModule", "Trainer", "__version__", "seed_everything"]
 
@@ -20,7 +21,7 @@ _HOMES = {
     "LightningDataModule": ".trainer.datamodule",
     "LightningModule": ".trainer.module",
     "Trainer": ".trainer.trainer",
-    "seed_everything": ".plugins.random_state",
+    "seed_everything": ".utils.random_state",
 }
 _MODULES = (
     "accelerators",
@@ -35,6 +36,8 @@ _MODULES = (
     "tuner",
     "utilities",
 )
+
+serve_old_paths()
 
 
 def __getattr__(name: str) -> Any:

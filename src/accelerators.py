@@ -1,8 +1,8 @@
 """Accelerators: the kinds of device."""
 
+from .compat.modules import add_deep_paths
 from .plugins.accelerators import Accelerator, AcceleratorRegistry, CPUAccelerator, CUDAAccelerator, MPSAccelerator
-from .trainer.compat.modules import add_deep_paths
-from .trainer.helpers import find_usable_cuda_devices
+from .utils.helpers import find_usable_cuda_devices
 
 __all__ = [
     "Accelerator",

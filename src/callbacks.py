@@ -1,5 +1,6 @@
 """Callbacks: code that runs at set points of the loops."""
 
+from .compat.modules import add_deep_paths
 from .trainer.callbacks.callback import Callback, Checkpoint
 from .trainer.callbacks.device_stats_monitor import DeviceStatsMonitor
 from .trainer.callbacks.early_stopping import EarlyStopping
@@ -20,9 +21,8 @@ from .trainer.callbacks.throughput_monitor import ThroughputMonitor
 from .trainer.callbacks.timer import Timer
 from .trainer.callbacks.tqdm_progress_bar import TQDMProgressBar
 from .trainer.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
-from .trainer.compat.modules import add_deep_paths
-from .trainer.tuner.batch_size import BatchSizeFinder
-from .trainer.tuner.learning_rate import LearningRateFinder
+from .tuner.batch_size import BatchSizeFinder
+from .tuner.learning_rate import LearningRateFinder
 
 __all__ = [
     "BackboneFinetuning",

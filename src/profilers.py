@@ -1,6 +1,6 @@
 """Profilers: where the time of a run goes."""
 
-from .trainer.compat.modules import add_deep_paths
+from .compat.modules import add_deep_paths
 from .trainer.profilers.advanced import AdvancedProfiler
 from .trainer.profilers.profiler import PassThroughProfiler, Profiler
 from .trainer.profilers.pytorch import PyTorchProfiler

@@ -1,13 +1,13 @@
 """Helpers for training code."""
 
+from .compat.modules import add_deep_paths
+from .data.combined import CombinedLoader
 from .errors import MisconfigurationException
-from .messages import rank_zero_info, rank_zero_only, rank_zero_warn
-from .plugins.random_state import isolate_rng
-from .plugins.storage import get_filesystem
 from .strategies.transfer import move_data_to_device
-from .trainer.compat.modules import add_deep_paths
-from .trainer.data.combined import CombinedLoader
-from .trainer.helpers import (
+from .trainer.hparams import AttributeDict, HyperparametersMixin
+from .trainer.optimizers import LightningOptimizer
+from .trainer.profilers.summary import summarize
+from .utils.helpers import (
     garbage_collection_cuda,
     grad_norm,
     is_oom_error,
@@ -15,10 +15,10 @@ from .trainer.helpers import (
     recursive_detach,
     suggested_max_num_workers,
 )
-from .trainer.hparams import AttributeDict, HyperparametersMixin
-from .trainer.optimizers import LightningOptimizer
-from .trainer.summary import summarize
-from .trainer.throughput import Throughput, measure_flops
+from .utils.messages import rank_zero_info, rank_zero_only, rank_zero_warn
+from .utils.random_state import isolate_rng
+from .utils.storage import get_filesystem
+from .utils.throughput import Throughput, measure_flops
 
 __all__ = [
     "AttributeDict",

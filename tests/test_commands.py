@@ -9,17 +9,17 @@ import pytest
 import torch
 from kit import Regression, assert_same_weights, on_ranks, trainer
 
+from fulmen.commands.curves import read_runs
+from fulmen.commands.main import main
 from fulmen.loggers import CSVLogger, TensorBoardLogger
 from fulmen.strategies import FSDPStrategy, StrategyRegistry
-from fulmen.trainer.commands.curves import read_runs
-from fulmen.trainer.commands.main import main
 
 CONFIG = "model: {class_path: kit.Regression, init_args: {width: 3}}\ntrainer: {max_epochs: 1, accelerator: cpu}\n"
 
 
 @pytest.fixture(autouse=True)
 def _keep_the_real_lightning(monkeypatch):
-    monkeypatch.setattr("fulmen.trainer.compat.finder.install", lambda: None)
+    monkeypatch.setattr("fulmen.compat.finder.install", lambda: None)
 
 
 def test_a_config_may_name_a_module_that_imports_lightning():

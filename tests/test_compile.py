@@ -74,7 +74,7 @@ def test_manual_optimization_compiles_the_submodules():
 
 @pytest.mark.parametrize(("strategy", "runs_a_step"), [("ddp_fork", 1), ("ddp_sharded", 1), ("fsdp", 3)])
 def test_each_strategy_compiles_at_its_own_place(strategy, runs_a_step, monkeypatch):
-    monkeypatch.setattr("fulmen.strategies.launcher.Launcher.spawned_by", "fork")
+    monkeypatch.setattr("fulmen.strategies.launchers.launcher.Launcher.spawned_by", "fork")
     counts = compare(Blocks, on_ranks, {"fullgraph": True}, strategy=strategy)
     assert counts["runs"] == runs_a_step * (3 * 2 + 4 * 1)
     assert counts["graphs"] <= 2 * runs_a_step

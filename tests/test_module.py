@@ -22,7 +22,7 @@ from torchmetrics import MaxMetric, MeanMetric, MetricCollection
 
 import fulmen as L
 from fulmen.callbacks import EarlyStopping
-from fulmen.trainer.data.combined import CombinedLoader
+from fulmen.data.combined import CombinedLoader
 
 
 def test_the_flags_and_defaults_are_lightnings():

@@ -26,7 +26,7 @@ import fulmen as L
 from fulmen.callbacks import EarlyStopping, ModelCheckpoint
 from fulmen.errors import MisconfigurationException, RankError
 from fulmen.strategies import DDPStrategy
-from fulmen.strategies.launcher import Launcher
+from fulmen.strategies.launchers.launcher import Launcher
 
 
 class Averaging(OneWeight):

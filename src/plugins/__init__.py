@@ -1,9 +1,9 @@
 """Precision, checkpoint I/O and cluster environments: the parts that `Trainer(plugins=...)` takes."""
 
-from .checkpoint_io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from .environments import ClusterEnvironment, LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
-from .fsdp_precision import FSDPPrecision, ShardedScaler
+from .io.checkpoint_io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from .precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision, register_precision
+from .precision.fsdp import FSDPPrecision, ShardedScaler
 
 __all__ = [
     "AsyncCheckpointIO",

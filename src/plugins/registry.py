@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from ..errors import MisconfigurationException
-from ..messages import rank_zero_warn, unknown_choice
+from ..utils.messages import rank_zero_warn, unknown_choice
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 

@@ -14,14 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
-from ..messages import nearest
 from ..plugins.accelerators import Accelerator
-from ..plugins.checkpoint_io import CheckpointIO
 from ..plugins.environments import ClusterEnvironment
+from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
 from ..plugins.registry import Registry
-from .bulletin import SLOTS
+from ..utils.messages import nearest
 from .parallel import DEFAULT_TIMEOUT, ParallelStrategy
+from .step_flags import SLOTS
 
 # With only these of DDP's arguments, gradients are plainly averaged, so other numbers can travel with them.
 _PLAIN_ARGUMENTS = {"broadcast_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}

@@ -9,11 +9,11 @@ from torch import nn
 
 from ..errors import MisconfigurationException
 from ..plugins.accelerators import Accelerator
-from ..plugins.checkpoint_io import CheckpointIO
 from ..plugins.environments import ClusterEnvironment
-from ..plugins.metric_objects import is_metric
+from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
 from ..plugins.registry import Registry
+from ..utils.metric_objects import is_metric
 from .replica_results import LogRecorder, merge_outputs, merge_training_outputs, replay_logs, split_batch
 from .strategy import Strategy
 from .transfer import move_data_to_device

@@ -12,20 +12,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
-from ..messages import rank_zero_warn, unknown_choice
 from ..plugins.accelerators import Accelerator
-from ..plugins.checkpoint_io import CheckpointIO
 from ..plugins.environments import ClusterEnvironment
-from ..plugins.fsdp_precision import DTYPES, FSDPPrecision
+from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision, cast_floats
+from ..plugins.precision.fsdp import DTYPES, FSDPPrecision
 from ..plugins.registry import Registry
-from ..plugins.shards import is_sharded
-from . import fsdp_options
-from .fsdp_model import ShardedModel
-from .fsdp_options import Dtypes, ShardingOptions
-from .fsdp_units import check_policy
-from .mesh import MeshStrategy
+from ..utils.messages import rank_zero_warn, unknown_choice
+from ..utils.shards import is_sharded
 from .parallel import DEFAULT_TIMEOUT
+from .sharded import fsdp_options
+from .sharded.fsdp_model import ShardedModel
+from .sharded.fsdp_options import Dtypes, ShardingOptions
+from .sharded.fsdp_units import check_policy
+from .sharded.mesh import MeshStrategy
 
 
 class FSDPStrategy(MeshStrategy):

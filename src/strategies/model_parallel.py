@@ -11,13 +11,13 @@ from torch import nn
 
 from ..errors import MisconfigurationException
 from ..plugins.environments import ClusterEnvironment
-from ..plugins.metric_objects import is_metric
-from ..plugins.random_state import RandomState
-from ..plugins.shards import broadcast_part, is_sharded
-from .lockstep import is_spread_over
-from .mesh import MeshStrategy
-from .meta_init import Materialiser, children_first
+from ..utils.metric_objects import is_metric
+from ..utils.random_state import RandomState
+from ..utils.shards import broadcast_part, is_sharded
 from .parallel import DEFAULT_TIMEOUT
+from .sharded.lockstep import is_spread_over
+from .sharded.mesh import MeshStrategy
+from .sharded.meta_init import Materialiser, children_first
 
 
 class ModelParallelStrategy(MeshStrategy):

@@ -15,16 +15,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import MisconfigurationException, Preempted, RankError
-from ..messages import is_interactive, set_process_rank, unknown_choice
 from ..plugins.accelerators import Accelerator
-from ..plugins.checkpoint_io import CheckpointIO
 from ..plugins.environments import ClusterEnvironment, LightningEnvironment
+from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
-from .bulletin import Bulletin
+from ..utils.messages import is_interactive, set_process_rank, unknown_choice
 from .gathering import all_gather_nested
-from .launcher import Launcher
-from .script_launcher import ScriptLauncher
-from .spawn_launcher import SpawnLauncher
+from .launchers.launcher import Launcher
+from .launchers.script import ScriptLauncher
+from .launchers.spawn import SpawnLauncher
+from .step_flags import Bulletin
 from .strategy import Strategy
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import MisconfigurationException
-from ..plugins.metric_objects import is_metric
+from ..utils.metric_objects import is_metric
 
 
 def _items(value: Any) -> dict[Any, Any] | None:

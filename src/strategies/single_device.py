@@ -3,7 +3,7 @@
 import torch
 
 from ..plugins.accelerators import Accelerator
-from ..plugins.checkpoint_io import CheckpointIO
+from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from .strategy import Strategy

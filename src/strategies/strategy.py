@@ -11,14 +11,14 @@ from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
 from ..plugins.accelerators import Accelerator
-from ..plugins.checkpoint_io import CheckpointIO, TorchCheckpointIO
 from ..plugins.environments import ClusterEnvironment
+from ..plugins.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
 from ..plugins.precision import PRECISIONS, Precision
 from ..plugins.registry import Registry
-from ..plugins.storage import Path
-from .bulletin import Bulletin
-from .launcher import Launcher
+from ..utils.storage import Path
+from .launchers.launcher import Launcher
 from .state_dicts import clean_state_dict, load_clean_state_dict
+from .step_flags import Bulletin
 from .transfer import move_batch, move_data_to_device
 
 T = TypeVar("T")

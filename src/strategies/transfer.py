@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plugins.nesting import map_nested
+from ..utils.nesting import map_nested
 
 _AHEAD_BYTES = 1 << 20  # a smaller copy takes about as long as switching streams
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from ..errors import MisconfigurationException
-from ..plugins.fsdp_precision import ShardedScaler
 from ..plugins.precision import MixedPrecision, Precision
+from ..plugins.precision.fsdp import ShardedScaler
 from ..plugins.registry import Registry
 from .ddp import DDPStrategy
 from .transfer import move_data_to_device

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..plugins.storage import Path
+from ..utils.storage import Path
 from .checkpoints.instantiate import classmethod_only, load_datamodule
 from .hparams import HyperparametersMixin
 from .module_hooks import DataHooks

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from ..errors import MisconfigurationException
-from ..messages import nearest
+from ..utils.messages import nearest
 
 
 class AttributeDict(dict[str, Any]):

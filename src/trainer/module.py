@@ -15,16 +15,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
-from ..messages import rank_zero_warn, unknown_choice
-from ..plugins.storage import Path, atomic_write
+from ..utils.messages import rank_zero_warn, unknown_choice
+from ..utils.modes import restoring_modes
+from ..utils.storage import Path, atomic_write
 from .checkpoints.instantiate import classmethod_only, load_module
 from .hparams import HyperparametersMixin
 from .module_hooks import CheckpointHooks, DataHooks, ModelHooks
 from .optimizers import LightningOptimizer, check_clipping
 
 if TYPE_CHECKING:
+    from ..loggers.logger import Logger
     from .callbacks.callback import Callback
-    from .loggers.logger import Logger
     from .trainer import Trainer
 
 Self = TypeVar("Self", bound="LightningModule")
@@ -449,14 +450,3 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         args, keywords = self._example_inputs(input_sample)
         target = os.fspath(file_path) if isinstance(file_path, os.PathLike) else file_path
         return torch.onnx.export(self, args, target, kwargs=keywords or None, **kwargs)
-
-
-@contextmanager
-def restoring_modes(module: nn.Module) -> Iterator[None]:
-    """After the block, give each submodule the training mode that it had before."""
-    modes = [(submodule, submodule.training) for submodule in module.modules()]
-    try:
-        yield
-    finally:
-        for submodule, training in modes:
-            submodule.training = training

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..errors import MisconfigurationException
-from ..messages import nearest, rank_zero_warn, unknown_choice
+from ..utils.messages import nearest, rank_zero_warn, unknown_choice
 
 if TYPE_CHECKING:
     from .trainer import Trainer

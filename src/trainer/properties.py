@@ -12,23 +12,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..plugins.precision import Precision
-from ..plugins.storage import Path
 from ..strategies import Strategy
-from . import flags
+from ..utils.storage import Path
 from .callbacks.callback import Callback, Checkpoint
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.progress_bar import ProgressBar
-from .hooks import is_overridden
 from .metrics import Metrics, to_floats
 from .module import LightningModule
 from .optimizers import LRSchedulerConfig
-from .states import RunningStage, TrainerState, TrainerStatus
+from .run.hooks import is_overridden
+from .setup import flags
+from .state.states import RunningStage, TrainerState, TrainerStatus
 
 if TYPE_CHECKING:
-    from .data.slot import DataSlot
-    from .loggers.logger import Logger
+    from ..loggers.logger import Logger
     from .loops.fit import FitLoop
-    from .signals import Signals
+    from .run.signals import Signals
+    from .run.split import DataSlot
 
 T = TypeVar("T")
 

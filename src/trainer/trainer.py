@@ -12,24 +12,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import MisconfigurationException
-from ..messages import rank_zero_info
-from ..plugins import storage
+from ..loggers.logger import DummyLogger, Logger
 from ..plugins.accelerators import Accelerator
 from ..plugins.precision import Precision
-from ..plugins.storage import Path
 from ..strategies import Strategy
-from . import flags
+from ..strategies.from_flags import build_strategy
+from ..utils import storage
+from ..utils.messages import rank_zero_info
+from ..utils.storage import Path
+from .call import Call, launch
 from .callbacks.callback import Callback
 from .checkpoints import contents
 from .checkpoints.format import checked
-from .compiling import compile_options
-from .data.slot import DataSlot
 from .datamodule import LightningDataModule
-from .defaults import complete_callbacks, complete_loggers
-from .hardware import build_strategy
-from .hooks import Hooks
-from .loggers.logger import DummyLogger, Logger
-from .loops.agreement import Agreement
 from .loops.fit import FitLoop
 from .loops.prediction import PredictionPass
 from .metrics import Metrics
@@ -38,9 +33,14 @@ from .optimizers import build_optimizers, check_clipping
 from .profilers import profiler_named
 from .profilers.profiler import PassThroughProfiler, Profiler
 from .properties import TrainerProperties
-from .run import Call, launch
-from .signals import Signals
-from .states import TrainerFn, TrainerState, TrainerStatus
+from .run.agreement import Agreement
+from .run.hooks import Hooks
+from .run.signals import Signals
+from .run.split import DataSlot
+from .setup import flags
+from .setup.compiling import compile_options
+from .setup.defaults import complete_callbacks, complete_loggers
+from .state.states import TrainerFn, TrainerState, TrainerStatus
 
 if TYPE_CHECKING:
     from .graphs.graphing import Graphing

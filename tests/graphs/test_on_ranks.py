@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fulmen.callbacks import LambdaCallback
 from fulmen.errors import CudaGraphError
 from fulmen.strategies import DDPStrategy, ParallelStrategy
-from fulmen.strategies.bulletin import Bulletin
+from fulmen.strategies.step_flags import Bulletin
 
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 TWO_RANKS = pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import fulmen as L
 from fulmen.plugins import LightningEnvironment
 from fulmen.strategies import FSDPStrategy, ModelParallelStrategy
-from fulmen.strategies.spawn_launcher import SpawnLauncher
+from fulmen.strategies.launchers.spawn import SpawnLauncher
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "enable_checkpointing": False}
 GLOBAL_BATCH = 12

@@ -30,8 +30,9 @@ from torch.utils.data import DataLoader
 import fulmen as L
 from fulmen.callbacks import ModelCheckpoint
 from fulmen.errors import CheckpointError, DamagedCheckpointError, MisconfigurationException
-from fulmen.plugins import AsyncCheckpointIO, serialization
-from fulmen.plugins.sharded_checkpoint import StoredTensor, reading_lazily
+from fulmen.plugins import AsyncCheckpointIO
+from fulmen.plugins.io import serialization
+from fulmen.plugins.io.sharded_checkpoint import StoredTensor, reading_lazily
 from fulmen.strategies import ModelParallelStrategy
 from fulmen.trainer.checkpoints.tools import consolidate, describe
 

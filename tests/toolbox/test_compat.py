@@ -13,10 +13,10 @@ from toolbox_kit import Model, trainer
 
 import fulmen
 from fulmen import compat
+from fulmen.compat.modules import PATHS, Alias
+from fulmen.compat.table import PYTORCH
 from fulmen.errors import MisconfigurationException
-from fulmen.trainer.compat.modules import PATHS, Alias
-from fulmen.trainer.compat.table import PYTORCH
-from fulmen.trainer.unused_overrides import NEVER_CALLED
+from fulmen.trainer.setup.unused_overrides import NEVER_CALLED
 from fulmen.utilities import grad_norm
 
 RUN = [sys.executable, "-c", "import sys, fulmen.compat; sys.exit(fulmen.compat.run(sys.argv[1:]))"]

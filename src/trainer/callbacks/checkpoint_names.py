@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ...errors import MisconfigurationException
-from ...plugins import storage
+from ...utils import storage
 
 if TYPE_CHECKING:
     from ..trainer import Trainer

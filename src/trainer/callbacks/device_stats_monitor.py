@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...messages import import_extra
+from ...utils.messages import import_extra
 from .callback import Callback
 from .situation import is_logging_step, require_logger
 

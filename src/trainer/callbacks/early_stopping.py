@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...errors import MisconfigurationException
-from ...messages import log, unknown_choice
-from ..states import TrainerFn
+from ...utils.messages import log, unknown_choice
+from ..state.states import TrainerFn
 from .callback import Callback
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from ...errors import MisconfigurationException
-from ...messages import rank_zero_info, rank_zero_warn
+from ...utils.messages import rank_zero_info, rank_zero_warn
 from .callback import Callback
 from .situation import is_resuming_inside_epoch, require_whole_weights
 

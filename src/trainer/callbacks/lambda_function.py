@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import MisconfigurationException
-from ...messages import nearest
+from ...utils.messages import nearest
 from .callback import Callback
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_") or name in ("setup", "teardown")]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from ...errors import MisconfigurationException
-from ...messages import unknown_choice
+from ...utils.messages import unknown_choice
 from .callback import Callback
 from .situation import is_logging_step, is_resuming_inside_epoch, log_row, require_logger
 

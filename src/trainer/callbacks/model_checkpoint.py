@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ...errors import MisconfigurationException, MissingMetricError
-from ...messages import rank_zero_info, rank_zero_warn, unknown_choice
-from ...plugins import storage
-from ...plugins.storage import Path
-from ..states import TrainerFn
+from ...utils import storage
+from ...utils.messages import rank_zero_info, rank_zero_warn, unknown_choice
+from ...utils.storage import Path
+from ..state.states import TrainerFn
 from .callback import Checkpoint
 from .checkpoint_names import default_folder, fill_in, link
 

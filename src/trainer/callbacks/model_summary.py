@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...errors import MisconfigurationException
-from ...messages import rank_zero_info
-from ..summary import format_table, summarize, totals_lines
+from ...utils.messages import rank_zero_info
+from ..profilers.summary import format_table, summarize, totals_lines
 from .callback import Callback
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from ...errors import MisconfigurationException
-from ...plugins.storage import Path
+from ...utils.storage import Path
 from ..checkpoints import contents
 from .callback import Checkpoint
 from .situation import is_sharded

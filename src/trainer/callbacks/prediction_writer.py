@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from ...errors import MisconfigurationException
-from ...messages import unknown_choice
-from ..states import _Named
+from ...utils.messages import unknown_choice
+from ..state.states import _Named
 from .callback import Callback
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...errors import MisconfigurationException
-from ...messages import import_extra
-from ..summary import totals_lines
+from ...utils.messages import import_extra
+from ..profilers.summary import totals_lines
 from .model_summary import ModelSummary
 
 

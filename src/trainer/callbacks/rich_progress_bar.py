@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from ...messages import import_extra
+from ...utils.messages import import_extra
 from .paced_progress_bar import PacedProgressBar
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from collections import deque
 from typing import TYPE_CHECKING, Any, Literal
 
 from ...errors import MisconfigurationException
-from ...messages import unknown_choice
-from ...plugins.storage import Path, atomic_write
+from ...utils.messages import unknown_choice
+from ...utils.storage import Path, atomic_write
 from .callback import Callback
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import SWALR, get_swa_avg_fn
 
+from ...data.source import END
 from ...errors import MisconfigurationException
-from ...messages import unknown_choice
-from ..data.source import END
+from ...utils.messages import unknown_choice
 from ..loops.transfer import batch_transfer
 from ..optimizers import LRSchedulerConfig
 from .callback import Callback

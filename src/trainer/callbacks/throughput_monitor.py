@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..throughput import Throughput, get_available_flops
+from ...utils.throughput import Throughput, get_available_flops
 from .callback import Callback
 from .situation import is_logging_step, log_row, require_logger
 

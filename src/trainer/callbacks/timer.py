@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from ...errors import MisconfigurationException
-from ...messages import rank_zero_info, unknown_choice
+from ...utils.messages import rank_zero_info, unknown_choice
 from .callback import Callback
 
 if TYPE_CHECKING:

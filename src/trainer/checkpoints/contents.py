@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import CheckpointError
-from ...messages import rank_zero_warn
+from ...utils.messages import rank_zero_warn
 from ...version import LIGHTNING_API_VERSION, __version__
 from ..callbacks.callback import Callback, Checkpoint
 from .format import FORMAT_VERSION, OWN_KEY, STAMP_PREFIX, mismatch

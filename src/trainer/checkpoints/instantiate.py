@@ -11,11 +11,11 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 import torch
 
 from ...errors import MisconfigurationException
-from ...messages import nearest, rank_zero_warn
-from ...plugins import serialization
-from ...plugins.storage import Path, get_filesystem
+from ...plugins.io import serialization
 from ...strategies.state_dicts import load_clean_state_dict
-from ..cli.instantiation import check_harmless, class_paths, instantiate_module
+from ...utils.instantiation import check_harmless, class_paths, instantiate_module
+from ...utils.messages import nearest, rank_zero_warn
+from ...utils.storage import Path, get_filesystem
 from .format import checked, mismatch
 
 Source = Path | IO[bytes]

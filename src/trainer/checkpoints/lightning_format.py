@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..progress import Progress
+from ..state.progress import Progress
 
 
 def _counter(total: int, current: int, with_phases: bool = True) -> dict[str, Any]:

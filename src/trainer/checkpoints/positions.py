@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..data.feed import Feed
+from ...data.feed import Feed
 
 if TYPE_CHECKING:
     from ..trainer import Trainer

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...messages import rank_zero_warn
-from ...plugins.random_state import RandomState
 from ...strategies.transfer import move_data_to_device
+from ...utils.messages import rank_zero_warn
+from ...utils.random_state import RandomState
 from ..callbacks.callback import Checkpoint
-from ..hooks import is_ours
-from ..progress import Progress
+from ..run.hooks import is_ours
+from ..state.progress import Progress
 from . import contents, switches
 from .format import OWN_KEY
 from .lightning_format import progress_from

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import MisconfigurationException
-from ...plugins import serialization, storage
-from ...plugins.checkpoint_io import TorchCheckpointIO
-from ...plugins.sharded_checkpoint import reading_lazily
-from ...plugins.storage import Path
+from ...plugins.io import serialization
+from ...plugins.io.checkpoint_io import TorchCheckpointIO
+from ...plugins.io.sharded_checkpoint import reading_lazily
+from ...utils import storage
+from ...utils.storage import Path
 from .format import OWN_KEY, checked
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...plugins.random_state import generator_state
-from ..hooks import is_ours, positional_range
+from ...utils.random_state import generator_state
+from ..run.hooks import is_ours, positional_range
 from .arguments import ArgumentSearch
 from .obstacle import Authors, Obstacle, Place
 from .reach import Reach

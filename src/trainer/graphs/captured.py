@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ...plugins.nesting import map_nested
-from ..progress import Progress
+from ...utils.nesting import map_nested
+from ..state.progress import Progress
 from .cases import Case
 from .host_calls import Call, HostCalls, copied
 from .layout import Layout

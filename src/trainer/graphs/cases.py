@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ...messages import rank_zero_warn
+from ...utils.messages import rank_zero_warn
 from .host_calls import Returns
 from .trace import Trace
 

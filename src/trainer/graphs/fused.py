@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..replacing import replacing
+from ...utils.replacing import replacing
 
 _FUSABLE = ("torch.optim.adam", "torch.optim.adamw", "torch.optim.sgd")
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ...errors import CudaGraphError
-from ...messages import rank_zero_warn, unknown_choice
 from ...plugins.cuda_graphs import CudaGraphs
+from ...utils.messages import rank_zero_warn, unknown_choice
 from ..loops.step import AutomaticStep, ManualStep, Step
 from .cases import Cases
 from .obstacle import Obstacle

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...plugins.metric_objects import is_metric
-from ...plugins.nesting import map_nested
 from ...plugins.precision import default_dtype
+from ...utils.metric_objects import is_metric
+from ...utils.nesting import map_nested
+from ...utils.replacing import replacing
 from ..metrics import Metrics
-from ..replacing import replacing
 from .obstacle import Authors, Obstacle, Place
 from .trace import Trace, tensors_in
 

@@ -22,14 +22,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
-from ...plugins.metric_objects import is_metric, is_metric_collection
+from ...data.source import length_of
+from ...loggers.logger import Logger
 from ...plugins.precision import Precision
-from ...plugins.random_state import is_generator
 from ...strategies import Strategy
+from ...utils.metric_objects import is_metric, is_metric_collection
+from ...utils.random_state import is_generator
 from ..callbacks.callback import Callback
-from ..data.source import length_of
 from ..datamodule import LightningDataModule
-from ..loggers.logger import Logger
 from ..module import LightningModule
 from ..optimizers import LRSchedulerConfig
 from .guards import PLAIN, Guards

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...errors import CudaGraphError
-from ...messages import log, rank_zero_info
+from ...utils.messages import log, rank_zero_info
 from ..loops.step import NO_BATCH, AutomaticStep, Closure
 from .analysis import Analysis
 from .captured import CapturedStep, CaptureFailed, window_inputs

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..hooks import is_ours
+from ..run.hooks import is_ours
 from .analysis import Analysis
 from .cases import Case
 from .host_calls import HostCalls

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...messages import rank_zero_warn
-from ..data.feed import Feed
-from ..data.source import END
+from ...data.feed import Feed
+from ...data.source import END
+from ...utils.messages import rank_zero_warn
 
 if TYPE_CHECKING:
     from ..trainer import Trainer

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ...plugins.random_state import isolate_rng
+from ...utils.random_state import isolate_rng
 from ..metrics import to_floats
-from ..states import RunningStage, TrainerFn
+from ..state.states import RunningStage, TrainerFn
 from .passes import Pass
 
 if TYPE_CHECKING:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ...data.feed import Feed
+from ...data.source import END
 from ...errors import MisconfigurationException
-from ...messages import rank_zero_info, rank_zero_warn
+from ...utils.messages import rank_zero_info, rank_zero_warn
 from ..checkpoints.resume import ResumePoint
-from ..data.feed import Feed
-from ..data.source import END
 from ..optimizers import LightningOptimizer
-from ..progress import Progress
-from ..signals import preempt
-from ..states import RunningStage
+from ..run.signals import preempt
+from ..state.progress import Progress
+from ..state.states import RunningStage
 from .epoch_end import EpochEnd
 from .evaluation import EvaluationPass, sanity_check
 from .schedulers import step_schedulers

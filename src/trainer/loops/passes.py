@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..data.feed import Feed
-from ..data.source import END
-from ..hooks import positional_range
-from ..module import restoring_modes
-from ..states import RunningStage, TrainerFn
-from .filler import filler_step
+from ...data.feed import Feed
+from ...data.source import END
+from ...utils.modes import restoring_modes
+from ..run.hooks import positional_range
+from ..state.states import RunningStage, TrainerFn
+from .padding import filler_step
 from .transfer import batch_transfer
 
 if TYPE_CHECKING:

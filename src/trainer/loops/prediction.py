@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...data.indices import plain_indices
+from ...data.sampling import deals_out_samples
 from ...errors import MisconfigurationException
 from ...strategies.transfer import move_data_to_device
-from ..data.indices import plain_indices
-from ..data.sampling import deals_out_samples
-from ..states import RunningStage
+from ..state.states import RunningStage
 from .passes import Pass
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from torch.optim import LBFGS, Optimizer
 
 from ...errors import MisconfigurationException
 from ...plugins.precision import Precision, ScaledPrecision
-from ..hooks import positional_range
+from ..metrics.series import scalar
 from ..optimizers import LightningOptimizer
-from ..series import scalar
-from .agreement import Slot
+from ..run.agreement import Slot
+from ..run.hooks import positional_range
 
 if TYPE_CHECKING:
     from ..trainer import Trainer

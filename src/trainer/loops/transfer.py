@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..hooks import Hook, is_overridden
 from ..module_hooks import DataHooks
+from ..run.hooks import Hook, is_overridden
 
 if TYPE_CHECKING:
     from ..trainer import Trainer

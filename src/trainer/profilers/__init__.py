@@ -2,7 +2,7 @@
 
 import importlib
 
-from ...messages import unknown_choice
+from ...utils.messages import unknown_choice
 from .profiler import Profiler
 
 _CLASS_NAMES = {"simple": "SimpleProfiler", "advanced": "AdvancedProfiler", "pytorch": "PyTorchProfiler"}

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from ...errors import MisconfigurationException
-from ...plugins.storage import Path, atomic_write
+from ...utils.storage import Path, atomic_write
 from .profiler import Profiler
 
 

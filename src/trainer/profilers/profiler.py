@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...messages import rank_zero_info
-from ...plugins.storage import Path, atomic_write
+from ...utils.messages import rank_zero_info
+from ...utils.storage import Path, atomic_write
 
 
 class Profiler(ABC):

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.autograd.profiler_util import EventList, FunctionEventAvg
 
-from ...messages import rank_zero_info, unknown_choice
-from ...plugins.storage import Path, atomic_write
+from ...utils.messages import rank_zero_info, unknown_choice
+from ...utils.storage import Path, atomic_write
 from .profiler import Profiler
 
 _STEPS = ("forward", "validation_step", "test_step", "predict_step")

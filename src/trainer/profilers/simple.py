@@ -7,9 +7,9 @@ from time import perf_counter
 import torch
 
 from ...errors import MisconfigurationException
-from ...plugins.storage import Path
-from ..summary import format_table
+from ...utils.storage import Path
 from .profiler import Profiler
+from .summary import format_table
 
 _REST = "(everything else)"
 _ADVICE = {

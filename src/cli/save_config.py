@@ -1,0 +1,68 @@
+"""Saving the full config beside the logs."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from ..errors import MisconfigurationException
+from ..trainer.callbacks.callback import Callback
+from ..utils import storage
+
+if TYPE_CHECKING:
+    from ..trainer.module import LightningModule
+    from ..trainer.trainer import Trainer
+
+
+class SaveConfigCallback(Callback):
+    """Writes the config that reproduces the run into `trainer.log_dir`.
+
+    Args:
+        parser: The parser that read the config.
+        config: The config.
+        config_filename: The file's name.
+        overwrite: Whether a file with another config may be replaced. A resumed run may always replace it.
+        multifile: Whether parts that came from files of their own are saved as such.
+        save_to_log_dir: With False only `save_config` is called, which a subclass then has to write.
+    """
+
+    def __init__(
+        self,
+        parser: Any,
+        config: Any,
+        config_filename: str = "config.yaml",
+        overwrite: bool = False,
+        multifile: bool = False,
+        save_to_log_dir: bool = True,
+    ) -> None:
+        if not save_to_log_dir and type(self).save_config is SaveConfigCallback.save_config:
+            raise MisconfigurationException("With save_to_log_dir=False nothing is saved. Override save_config.")
+        self.parser, self.config, self.config_filename = parser, config, config_filename
+        self.overwrite, self.multifile, self.save_to_log_dir = overwrite, multifile, save_to_log_dir
+        self.already_saved = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not self.already_saved:
+            if self.save_to_log_dir:
+                trainer.strategy.on_rank_zero(lambda: self._write(trainer.log_dir or trainer.default_root_dir))
+            if trainer.is_global_zero:
+                self.save_config(trainer, pl_module, stage)
+            self.already_saved = True
+
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Override this to save the config somewhere else too, such as with a logger. Only rank zero calls it."""
+
+    def _write(self, folder: str) -> None:
+        path, text = os.path.join(folder, self.config_filename), self.parser.dump(self.config, skip_none=False).encode()
+        may_replace = self.overwrite or self.config.get("ckpt_path")
+        if not may_replace and storage.exists(path) and storage.get_filesystem(path).cat_file(path) != text:
+            raise MisconfigurationException(
+                f"{path} holds another config. Use another folder, or pass save_config_kwargs={{'overwrite': True}} "
+                "to LightningCLI."
+            )
+        if self.multifile:
+            storage.get_filesystem(folder).makedirs(folder, exist_ok=True)
+            self.parser.save(self.config, path, skip_none=False, overwrite=True, multifile=True)
+        else:
+            with storage.atomic_write(path) as file:
+                file.write(text)

@@ -1,0 +1,110 @@
+"""The subcommands. Each imports what it needs, so that `--help` answers without torch."""
+
+import argparse
+import sys
+
+from ..errors import CheckpointError, MisconfigurationException
+from ..version import __version__
+
+_TRAINER_CALLS = {
+    "fit": "train the module that a YAML config names",
+    "validate": "run one validation pass",
+    "test": "run one test pass",
+    "predict": "run one prediction pass",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a subcommand, and return the exit code: 2 for a mistake in what was given."""
+    argv = sys.argv[1:] if argv is None else argv
+    command = next(iter(argv), "")
+    if command == "run":  # all that follows belongs to the script
+        from ..compat.script import run
+
+        return run(argv[1:])
+    # Other errors during training come from the user's code, and keep their traceback.
+    mistakes = (CheckpointError, MisconfigurationException, *([] if command in _TRAINER_CALLS else [OSError]))
+    try:
+        if command in _TRAINER_CALLS:
+            from ..cli.lightning_cli import LightningCLI
+            from ..compat import finder
+
+            finder.install()  # the classes that a config names may import Lightning
+            LightningCLI(args=argv, parser_kwargs={"prog": "fulmen"})
+        else:
+            args = _parser().parse_args(argv)
+            args.action(args)
+    except mistakes as error:
+        remedy = "--weights_only=false" if command in _TRAINER_CALLS else "--trust"
+        print(f"error: {str(error).replace('weights_only=False', remedy)}", file=sys.stderr)
+        return 2
+    except ModuleNotFoundError as error:
+        if "pip install" not in str(error):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fulmen", description="A small, fast PyTorch trainer with Lightning's API.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in {**_TRAINER_CALLS, "run": "run a script that imports Lightning, on Fulmen"}.items():
+        commands.add_parser(name, help=summary)
+
+    inspect = commands.add_parser("inspect", help="print what a checkpoint holds")
+    inspect.set_defaults(action=_inspect)
+    consolidate = commands.add_parser("consolidate", help="turn a sharded checkpoint into one file")
+    consolidate.set_defaults(action=_consolidate)
+    for command in (inspect, consolidate):
+        command.add_argument("checkpoint", help="a path or an fsspec URL")
+        command.add_argument("--trust", action="store_true", help="load objects of any class, which can run code")
+    consolidate.add_argument("output", nargs="?", help="the new file; by default CHECKPOINT.consolidated")
+
+    plot = commands.add_parser("plot", help="draw the logged curves of runs to an image")
+    plot.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a folder with CSV or TensorBoard logs, or with such folders"
+    )
+    plot.add_argument("-o", "--output", default="curves.png", help="a .png, .svg or .pdf file (default: %(default)s)")
+    plot.add_argument("-m", "--metrics", nargs="+", metavar="NAME", help="the metrics to draw (default: all)")
+    plot.set_defaults(action=_plot)
+
+    commands.add_parser("strategies", help="list the names that strategy= takes").set_defaults(action=_strategies)
+    commands.add_parser("doctor", help="check versions, devices and a two-rank collective").set_defaults(action=_doctor)
+    return parser
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from ..trainer.checkpoints.tools import describe
+
+    print(describe(args.checkpoint, weights_only=not args.trust))
+
+
+def _consolidate(args: argparse.Namespace) -> None:
+    from ..trainer.checkpoints.tools import consolidate
+
+    print(consolidate(args.checkpoint, args.output, weights_only=not args.trust))
+
+
+def _plot(args: argparse.Namespace) -> None:
+    from .plot import plot
+
+    plot(args.runs, args.output, args.metrics)
+    print(args.output)
+
+
+def _strategies(args: argparse.Namespace) -> None:
+    from ..strategies import StrategyRegistry
+
+    rows = {"auto": "single_device for one device, and ddp for several"}
+    rows |= {name: StrategyRegistry[name]["description"] for name in sorted(StrategyRegistry.available_strategies())}
+    for name, description in rows.items():
+        print(f"{name:{max(map(len, rows))}}  {description}")
+
+
+def _doctor(args: argparse.Namespace) -> None:
+    from .doctor import examine
+
+    if not examine():
+        sys.exit(1)

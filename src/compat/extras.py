@@ -1,0 +1,182 @@
+"""What Lightning's deep paths have and Fulmen's own code has no use for."""
+
+import functools
+import inspect
+import math
+import warnings
+from types import FrameType
+from typing import Any, Literal
+
+import torch
+from lightning_utilities.core import rank_zero
+from lightning_utilities.core.enums import StrEnum
+from torch.utils.data import IterableDataset
+
+from ..data.source import length_of
+from ..errors import MisconfigurationException
+from ..plugins.accelerators import AcceleratorRegistry
+from ..plugins.io import serialization
+from ..strategies.from_flags import build_strategy
+from ..trainer.callbacks.callback import Callback
+from ..trainer.checkpoints import instantiate
+from ..trainer.datamodule import LightningDataModule
+from ..trainer.metrics.series import batch_lengths
+from ..trainer.module import LightningModule
+from ..trainer.run import hooks
+from ..tuner.trial import holders_of
+from ..utils.messages import log, rank_zero_only, rank_zero_warn
+from ..utils.storage import Path
+from .table import ABSENT
+
+LightningEnum, WarningCache, rank_prefixed_message = StrEnum, rank_zero.WarningCache, rank_zero.rank_prefixed_message
+num_cuda_devices, sized_len = torch.cuda.device_count, length_of
+rank_zero_debug = rank_zero_only(log.debug)
+_PRECISION_INPUT, _LITERAL_WARN = str | int, Literal["warn"]
+
+
+class NotInFulmenError(MisconfigurationException, NotImplementedError):
+    """A part of Lightning that Fulmen does not have was used."""
+
+
+@functools.cache
+def absent(name: str) -> type:
+    """A class that can be imported, subclassed and asked for in `isinstance`, but not called."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotInFulmenError(f"Fulmen has no {name}. {ABSENT[name]}")
+
+    is_not_here = staticmethod(lambda: False)
+    members = {"__new__": refuse, "is_available": is_not_here, "detect": is_not_here}
+    return type(name, (), {"__doc__": f"Not in Fulmen. {ABSENT[name]}", "__module__": __name__, **members})
+
+
+class GradClipAlgorithmType(StrEnum):
+    """The values of `gradient_clip_algorithm`."""
+
+    VALUE = "value"
+    NORM = "norm"
+
+
+class PossibleUserWarning(UserWarning):
+    """A warning that may be a false alarm."""
+
+
+class LightningDeprecationWarning(DeprecationWarning):
+    """The category of `rank_zero_deprecation`."""
+
+
+def disable_possible_user_warnings(module: str = "") -> None:
+    """Hide the warnings of the category `PossibleUserWarning`."""
+    warnings.filterwarnings("ignore", category=PossibleUserWarning, module=module)
+
+
+def rank_zero_deprecation(message: str, stacklevel: int | None = None) -> None:
+    """Warn on rank zero that something is deprecated."""
+    rank_zero_warn(message, LightningDeprecationWarning, stacklevel)
+
+
+def is_cuda_available() -> bool:
+    """Whether there is a GPU."""
+    return num_cuda_devices() > 0
+
+
+def convert_inf(x: float | None) -> float | None:
+    """A bar's length as tqdm takes it."""
+    return x if x is not None and math.isfinite(x) else None
+
+
+def has_len(dataloader: object) -> bool:
+    """Whether the loader knows its length."""
+    return length_of(dataloader) is not None
+
+
+def has_iterable_dataset(dataloader: object) -> bool:
+    """Whether the loader reads an `IterableDataset`."""
+    return isinstance(getattr(dataloader, "dataset", None), IterableDataset)
+
+
+def extract_batch_size(batch: Any) -> int:
+    """The length of the batch's first tensor."""
+    for length in batch_lengths(batch):
+        return length
+    raise MisconfigurationException(f"This {type(batch).__name__} holds no tensor to tell the batch size from.")
+
+
+def is_overridden(method_name: str, instance: object = None, parent: type | None = None) -> bool:
+    """Whether a module, data module or callback has its own version of a method."""
+    bases = (LightningModule, LightningDataModule, Callback)
+    parent = parent or next((base for base in bases if isinstance(instance, base)), None)
+    if parent is None and instance is not None:
+        raise MisconfigurationException(f"Pass the parent class to compare this {type(instance).__name__} with.")
+    return parent is not None and hooks.is_overridden(method_name, instance, parent)
+
+
+def lightning_hasattr(model: LightningModule, attribute: str) -> bool:
+    """Whether the module, its data module or their hyperparameters have this setting."""
+    return bool(holders_of(model, attribute))
+
+
+def get_init_args(frame: FrameType) -> dict[str, Any]:
+    """The arguments of the `__init__` that is running in this frame."""
+    names, _, keywords, local = inspect.getargvalues(frame)
+    if frame.f_code.co_name != "__init__":
+        return {}
+    return {name: local[name] for name in names[1:] if name in local} | dict(local.get(keywords or "", {}))
+
+
+def _load(path_or_url: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
+    if hasattr(path_or_url, "read"):
+        return serialization.load_stream(path_or_url, repr(path_or_url), map_location, weights_only)
+    return serialization.load(path_or_url, map_location, weights_only)
+
+
+def _load_from_checkpoint(
+    cls: type,
+    checkpoint_path: Any,
+    map_location: Any = None,
+    hparams_file: Path | None = None,
+    strict: bool | None = None,
+    weights_only: bool | None = None,
+    **kwargs: Any,
+) -> Any:
+    if issubclass(cls, LightningDataModule):
+        return instantiate.load_datamodule(cls, checkpoint_path, map_location, hparams_file, weights_only, kwargs)
+    return instantiate.load_module(cls, checkpoint_path, map_location, hparams_file, strict, weights_only, kwargs)
+
+
+class _AcceleratorConnector:
+    """Libraries build one to learn what `accelerator="auto"` and `devices="auto"` come to."""
+
+    def __init__(
+        self,
+        devices: Any = "auto",
+        num_nodes: int = 1,
+        accelerator: Any = "auto",
+        strategy: Any = "auto",
+        plugins: Any = None,
+        precision: Any = None,
+        sync_batchnorm: bool = False,
+    ) -> None:
+        self.strategy = build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
+
+    @property
+    def accelerator(self) -> Any:
+        return self.strategy.accelerator
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.strategy.distributed_sampler_kwargs is not None or len(self._parallel_devices) > 1
+
+    @property
+    def _parallel_devices(self) -> list[torch.device]:
+        return self.strategy.parallel_devices
+
+    @property
+    def _accelerator_flag(self) -> Any:
+        names = (name for name, entry in AcceleratorRegistry.items() if entry["accelerator"] is type(self.accelerator))
+        return next(names, self.accelerator)
+
+    @property
+    def _devices_flag(self) -> Any:
+        devices = self._parallel_devices
+        return len(devices) if devices[0].index is None else [device.index for device in devices]

@@ -1,0 +1,185 @@
+"""Lightning's import paths, and the names that each one has.
+
+A name is found in Fulmen's public modules or in `extras`, unless it is in `ABSENT` or says its own home after a
+`=`. A `*` stands for all of the public module with the path's name.
+"""
+
+_CORE = "Callback LightningDataModule LightningModule Trainer seed_everything"
+_TOP = "__version__=version:LIGHTNING_API_VERSION disable_possible_user_warnings"
+_RANK_ZERO = (
+    "rank_zero_only rank_zero_info rank_zero_warn rank_zero_debug rank_zero_deprecation rank_prefixed_message "
+    "WarningCache LightningDeprecationWarning"
+)
+_SUMMARY = "ModelSummary=trainer.profilers.summary: summarize get_human_readable_count=trainer.profilers.summary:"
+_ABSENT_PRECISIONS = "BitsandbytesPrecision DeepSpeedPrecision TransformerEnginePrecision XLAPrecision"
+
+
+def _types(names: str) -> str:
+    return " ".join(f"{name}=compat.type_names:" for name in names.split())
+
+
+# The paths that `lightning.pytorch` and `lightning.fabric` both have.
+_SHARED = {
+    "accelerators": "* XLAAccelerator",
+    "accelerators.accelerator": "Accelerator",
+    "accelerators.cpu": "CPUAccelerator get_cpu_stats=trainer.callbacks.device_stats_monitor:",
+    "accelerators.cuda": "CUDAAccelerator find_usable_cuda_devices num_cuda_devices is_cuda_available",
+    "accelerators.mps": "MPSAccelerator",
+    "accelerators.xla": "XLAAccelerator",
+    "loggers": "* LitLogger NeptuneLogger",
+    "loggers.csv_logs": "CSVLogger ExperimentWriter=loggers.csv_logs:",
+    "loggers.logger": "Logger DummyLogger rank_zero_experiment",
+    "loggers.tensorboard": "TensorBoardLogger",
+    "plugins": f"* {_ABSENT_PRECISIONS} FSDPPrecision XLACheckpointIO LayerSync TorchSyncBatchNorm "
+    "PrecisionPlugin=plugins:Precision MixedPrecisionPlugin=plugins:MixedPrecision",
+    "plugins.environments": "ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment "
+    "KubeflowEnvironment LSFEnvironment MPIEnvironment XLAEnvironment",
+    "plugins.environments.cluster_environment": "ClusterEnvironment",
+    "plugins.environments.lightning": "LightningEnvironment",
+    "plugins.environments.mpi": "MPIEnvironment",
+    "plugins.environments.slurm": "SLURMEnvironment",
+    "plugins.environments.torchelastic": "TorchElasticEnvironment",
+    "plugins.io": "AsyncCheckpointIO CheckpointIO TorchCheckpointIO XLACheckpointIO",
+    "plugins.io.async_plugin": "AsyncCheckpointIO",
+    "plugins.io.checkpoint_io": "CheckpointIO",
+    "plugins.io.checkpoint_plugin": "CheckpointIO",
+    "plugins.io.torch_io": "TorchCheckpointIO",
+    "plugins.io.torch_plugin": "TorchCheckpointIO",
+    "plugins.precision": f"DoublePrecision FSDPPrecision HalfPrecision MixedPrecision Precision {_ABSENT_PRECISIONS}",
+    "plugins.precision.amp": "MixedPrecision",
+    "plugins.precision.double": "DoublePrecision",
+    "plugins.precision.fsdp": "FSDPPrecision",
+    "plugins.precision.half": "HalfPrecision",
+    "plugins.precision.precision": "Precision",
+    "strategies": "* DeepSpeedStrategy SingleDeviceXLAStrategy XLAStrategy",
+    "strategies.ddp": "DDPStrategy",
+    "strategies.deepspeed": "DeepSpeedStrategy",
+    "strategies.fsdp": "FSDPStrategy",
+    "strategies.model_parallel": "ModelParallelStrategy",
+    "strategies.parallel": "ParallelStrategy",
+    "strategies.single_device": "SingleDeviceStrategy",
+    "strategies.strategy": "Strategy TBroadcast=strategies.strategy:T TReduce=strategies.strategy:T",
+    "strategies.xla": "XLAStrategy",
+    "utilities": "* LightningEnum GradClipAlgorithmType disable_possible_user_warnings rank_zero_deprecation",
+    "utilities.data": "AttributeDict extract_batch_size has_iterable_dataset has_len sized_len "
+    "suggested_max_num_workers",
+    "utilities.enums": "GradClipAlgorithmType LightningEnum",
+    "utilities.exceptions": "MisconfigurationException SIGTERMException=errors:Preempted",
+    "utilities.rank_zero": _RANK_ZERO,
+    "utilities.seed": "isolate_rng seed_everything",
+    "utilities.warnings": "PossibleUserWarning disable_possible_user_warnings",
+}
+
+PYTORCH = _SHARED | {
+    "": f"{_CORE} {_TOP}",
+    "callbacks": "* ModelPruning",
+    "callbacks.batch_size_finder": "BatchSizeFinder",
+    "callbacks.callback": "Callback",
+    "callbacks.checkpoint": "Checkpoint",
+    "callbacks.device_stats_monitor": "DeviceStatsMonitor",
+    "callbacks.early_stopping": "EarlyStopping EarlyStoppingReason=trainer.callbacks.early_stopping:",
+    "callbacks.finetuning": "BackboneFinetuning BaseFinetuning multiplicative=trainer.callbacks.finetuning:",
+    "callbacks.gradient_accumulation_scheduler": "GradientAccumulationScheduler",
+    "callbacks.lambda_function": "LambdaCallback",
+    "callbacks.lr_finder": "LearningRateFinder",
+    "callbacks.lr_monitor": "LearningRateMonitor",
+    "callbacks.model_checkpoint": "ModelCheckpoint",
+    "callbacks.model_summary": "ModelSummary",
+    "callbacks.on_exception_checkpoint": "OnExceptionCheckpoint",
+    "callbacks.prediction_writer": "BasePredictionWriter WriteInterval=trainer.callbacks.prediction_writer:",
+    "callbacks.progress": "ProgressBar RichProgressBar TQDMProgressBar",
+    "callbacks.progress.progress_bar": "ProgressBar",
+    "callbacks.progress.rich_progress": "RichProgressBar RichProgressBarTheme",
+    "callbacks.progress.tqdm_progress": "TQDMProgressBar Tqdm=trainer.callbacks.tqdm_bar: convert_inf",
+    "callbacks.pruning": "ModelPruning",
+    "callbacks.rich_model_summary": "RichModelSummary",
+    "callbacks.spike": "SpikeDetection",
+    "callbacks.stochastic_weight_avg": "StochasticWeightAveraging",
+    "callbacks.throughput_monitor": "ThroughputMonitor",
+    "callbacks.timer": "Timer",
+    "callbacks.weight_averaging": "EMAWeightAveraging WeightAveraging",
+    "cli": "*",
+    "core": "LightningDataModule LightningModule",
+    "core.datamodule": "LightningDataModule",
+    "core.hooks": "CheckpointHooks=trainer.module_hooks: DataHooks=trainer.module_hooks: "
+    "ModelHooks=trainer.module_hooks:",
+    "core.mixins": "HyperparametersMixin",
+    "core.mixins.hparams_mixin": "HyperparametersMixin",
+    "core.module": "LightningModule",
+    "core.optimizer": "LightningOptimizer",
+    "core.saving": "_load_from_checkpoint get_filesystem save_hparams_to_yaml=loggers.values: "
+    "load_hparams_from_yaml=trainer.checkpoints.instantiate:read_hparams_file",
+    "loggers.comet": "CometLogger",
+    "loggers.litlogger": "LitLogger",
+    "loggers.mlflow": "MLFlowLogger",
+    "loggers.neptune": "NeptuneLogger",
+    "loggers.wandb": "WandbLogger",
+    "profilers": "* XLAProfiler",
+    "profilers.advanced": "AdvancedProfiler",
+    "profilers.base": "PassThroughProfiler",
+    "profilers.profiler": "Profiler",
+    "profilers.pytorch": "PyTorchProfiler",
+    "profilers.simple": "SimpleProfiler",
+    "trainer": "Trainer seed_everything",
+    "trainer.connectors": "",
+    "trainer.connectors.accelerator_connector": "_AcceleratorConnector _PRECISION_INPUT _LITERAL_WARN",
+    "trainer.states": " ".join(
+        f"{name}=trainer.state.states:" for name in ("RunningStage", "TrainerFn", "TrainerState", "TrainerStatus")
+    ),
+    "trainer.trainer": "Trainer",
+    "tuner": "*",
+    "tuner.lr_finder": "_LRFinder=tuner:LearningRateCurve",
+    "tuner.tuning": "Tuner",
+    "utilities.combined_loader": "CombinedLoader",
+    "utilities.deepspeed": "convert_zero_checkpoint_to_fp32_state_dict",
+    "utilities.grads": "grad_norm",
+    "utilities.memory": "garbage_collection_cuda is_oom_error recursive_detach",
+    "utilities.model_helpers": "is_overridden",
+    "utilities.model_summary": _SUMMARY,
+    "utilities.model_summary.model_summary": _SUMMARY,
+    "utilities.parsing": "AttributeDict get_init_args is_picklable lightning_hasattr "
+    "lightning_getattr=tuner.trial:get_setting lightning_setattr=tuner.trial:set_setting",
+    "utilities.types": _types(
+        "EVAL_DATALOADERS TRAIN_DATALOADERS STEP_OUTPUT LRSchedulerConfig LRSchedulerConfigType LRSchedulerPLType "
+        "LRSchedulerType LRSchedulerTypeTuple LRSchedulerTypeUnion LRScheduler ReduceLROnPlateau OptimizerConfig "
+        "OptimizerLRScheduler OptimizerLRSchedulerConfig _EVALUATE_OUTPUT _PREDICT_OUTPUT _METRIC _NUMBER"
+    ),
+}
+
+FABRIC = _SHARED | {
+    "": f"Fabric seed_everything {_TOP}",
+    "fabric": "Fabric",
+    "utilities.apply_func": "move_data_to_device",
+    "utilities.cloud_io": "_load get_filesystem",
+    "utilities.logger": "_add_prefix=loggers.values:prefixed _convert_params=loggers.values:as_dict",
+    "utilities.spike": "SpikeDetection TrainingSpikeException",
+    "utilities.throughput": "Throughput get_available_flops=utils.throughput: measure_flops",
+    "utilities.types": _types("_DEVICE _MAP_LOCATION_TYPE _PATH LRScheduler ReduceLROnPlateau"),
+}
+
+ROOTS = {
+    "lightning": {"": f"{_CORE} Fabric {_TOP}"},
+    "lightning.pytorch": PYTORCH,
+    "pytorch_lightning": PYTORCH,
+    "lightning.fabric": FABRIC,
+    "lightning_fabric": FABRIC,
+}
+
+# What can be imported but not used, and the closest thing that Fulmen has.
+ABSENT = {
+    name: advice
+    for names, advice in {
+        "Fabric": "Use the Trainer with manual optimization, or a fulmen.strategies.Strategy in your own loop.",
+        "DeepSpeedStrategy DeepSpeedPrecision": "Use strategy='fsdp', which shards weights and optimizer state.",
+        "convert_zero_checkpoint_to_fp32_state_dict": "The checkpoints of strategy='fsdp' load as they are.",
+        "XLAAccelerator XLAStrategy SingleDeviceXLAStrategy XLAPrecision XLACheckpointIO XLAEnvironment XLAProfiler": (
+            "Use accelerator='cuda' or 'cpu', with strategy='ddp' or 'fsdp'."
+        ),
+        "BitsandbytesPrecision TransformerEnginePrecision FSDPPrecision": "Use precision='bf16-mixed' or 'bf16-true'.",
+        "KubeflowEnvironment LSFEnvironment MPIEnvironment": "Use torchrun, SLURM or your own ClusterEnvironment.",
+        "LayerSync TorchSyncBatchNorm": "Use Trainer(sync_batchnorm=True).",
+        "ModelPruning": "Call torch.nn.utils.prune from a Callback.",
+        "LitLogger NeptuneLogger": "Use WandbLogger, MLFlowLogger or CometLogger, or subclass Logger.",
+    }.items()
+    for name in names.split()
+}

@@ -1,0 +1,206 @@
+"""The batches of one or several loaders, combined, limited, and with the last one known as such."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..errors import MisconfigurationException
+from ..utils.messages import rank_zero_warn
+from ..utils.nesting import map_nested
+from ..utils.random_state import RandomState
+from .sampling import is_stream, samplers_of
+from .source import END, Source
+
+
+class Feed:
+    """Gives the batches of a pass.
+
+    Where the length is unknown it fetches one batch ahead. The saved position is then the one from before that
+    fetch, so that it counts consumed batches only.
+
+    Args:
+        sources: The loaders.
+        mode: How several are combined: `"min_size"`, `"max_size"` or `"max_size_cycle"`.
+        assemble: Makes a batch from the list of each source's.
+        is_resumable: Whether `state_dict` will be needed.
+    """
+
+    def __init__(
+        self, sources: list[Source], mode: str, assemble: Callable[[list[Any]], Any], is_resumable: bool = False
+    ) -> None:
+        self.sources, self._mode, self._assemble, self._is_resumable = sources, mode, assemble, is_resumable
+        self._only = sources[0] if len(sources) == 1 and assemble([END]) is END else None
+        self.limit: int | None = None
+        self.is_open = False
+        self.delivered = 0
+        self.is_exhausted = False
+        self._offset = 0
+        self._ahead: Any = END
+        self._before_ahead: list[dict[str, Any]] | None = None
+        self._measure()
+
+    def _measure(self) -> None:
+        lengths = [source.length for source in self.sources if source.length is not None]
+        is_known = len(lengths) == len(self.sources)
+        self.full_length = self._offset + (min if self._mode == "min_size" else max)(lengths) if is_known else None
+        self._end = min((count for count in (self.full_length, self.limit) if count is not None), default=None)
+
+    @property
+    def length(self) -> int | None:
+        """The most batches that a pass gives, if that is known."""
+        return self._end
+
+    @property
+    def has_sure_length(self) -> bool:
+        """Whether a pass gives exactly `length` batches. A stream may end before the length that it states."""
+        return self.full_length is not None and not any(is_stream(source.loader) for source in self.sources)
+
+    @property
+    def generators(self) -> list[Any]:
+        """The random generators that the loaders hold."""
+        return [generator for source in self.sources for generator in source._generators]
+
+    def set_limit(self, limit: int | None) -> None:
+        """End each pass after this many batches."""
+        self.limit = limit
+        self._measure()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the samplers which epoch comes."""
+        for sampler in (sampler for source in self.sources for sampler in samplers_of(source.loader)):
+            if callable(getattr(sampler, "set_epoch", None)):
+                sampler.set_epoch(epoch)
+
+    def open(self) -> None:
+        """Begin a pass."""
+        if self.is_open and not self.delivered and any(source.is_one_shot for source in self.sources):
+            return  # starting over would lose the batch that was fetched ahead
+        self.is_open, self.delivered, self._offset = True, 0, 0
+        for source in self.sources:
+            source.has_ended = False
+            source.open()
+        self._measure()
+        self._look_ahead()
+
+    def close(self) -> None:
+        """End the pass."""
+        self.is_open, self._ahead, self._before_ahead = False, END, None
+        for source in self.sources:
+            source.close()
+
+    def fetch(self) -> Any:
+        """The next batch, or `END`. Afterwards `is_exhausted` says whether it was the last."""
+        if self.is_exhausted:
+            return END
+        if self.full_length is None:
+            batch = self._ahead
+            self.delivered += 1
+            self._look_ahead()
+            return batch
+        batch = self._only.fetch() if self._only else self._combine()
+        self.delivered += batch is not END
+        self.is_exhausted = batch is END or self.delivered == self._end
+        return batch
+
+    def _look_ahead(self) -> None:
+        self._ahead, self._before_ahead = END, None
+        self.is_exhausted = self._end is not None and self.delivered >= self._end
+        if self.full_length is None and not self.is_exhausted:
+            self._before_ahead = [source.position() for source in self.sources] if self._is_resumable else None
+            self._ahead = self._combine()
+            self.is_exhausted = self._ahead is END
+
+    def _combine(self) -> Any:
+        batches = []
+        for source in self.sources:
+            batch = END if source.has_ended and self._mode == "max_size" else source.fetch()
+            if batch is END:
+                if self._mode == "min_size" or all(other.has_ended for other in self.sources):
+                    return END
+                if self._mode == "max_size_cycle":
+                    source.open()
+                    if (batch := source.fetch()) is END:
+                        raise MisconfigurationException(
+                            f"A {type(source.loader).__name__} has to start over while longer loaders go on, but gives "
+                            "no batch. Make it repeatable and not empty, or use CombinedLoader(..., mode='min_size')."
+                        )
+            batches.append(None if batch is END else batch)
+        return self._assemble(batches)
+
+    def state_dict(self, finished: int | None = None) -> dict[str, Any]:
+        """The position after `finished` batches: all that were delivered, or all but the one in the works."""
+        repeats = self.is_open and finished is not None and finished < self.delivered
+        positions = self._before_ahead or [source.position() for source in self.sources]
+        is_complete = self.is_exhausted and not repeats
+        return {
+            "is_open": self.is_open,
+            "is_complete": is_complete,
+            "repeats": repeats,
+            "delivered": self.delivered - repeats,
+            "offset": self._offset,
+            "next_batch": None if repeats or self._ahead is END else _fingerprint(self._ahead),
+            "sources": [
+                source.state_dict(source.position() if is_complete else position, repeats)
+                for source, position in zip(self.sources, positions, strict=True)
+            ],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go to a saved position. This moves the global generators."""
+        self.is_open, self.delivered, self._offset = state["is_open"], state["delivered"], state["offset"]
+        has_more = self.is_open and not state["is_complete"]
+        for source, saved in zip(self.sources, state["sources"], strict=True):
+            source.load_state_dict(saved, has_more)
+        self._measure()
+        if not has_more:
+            self.is_exhausted = True
+            return
+        self._look_ahead()
+        if state["next_batch"] is not None and state["next_batch"] != _fingerprint(self._ahead):
+            rank_zero_warn(
+                "The training stream was taken up at the saved position, but gave another batch there than before, so "
+                "this run will differ from an unbroken one. Give the stream a random generator of its own, or give "
+                "the loader state_dict() and load_state_dict()."
+            )
+
+    def state_for_new_layout(self, states: list[dict[str, Any]], finished: int) -> tuple[dict[str, Any], bool]:
+        """The nearest position to that of ranks with another layout, and whether it uses each sample once."""
+        first = states[0]
+        has_more = first["is_open"] and not first["is_complete"]
+        by_source = [
+            [state["sources"][min(index, len(state["sources"]) - 1)] for state in states]
+            for index in range(len(self.sources))
+        ]
+        leaves_out = has_more and len(self.sources) == 1 and self.sources[0].can_leave_out(by_source[0])
+        sources = [
+            source.state_for_new_layout(saved, leaves_out)
+            for source, saved in zip(self.sources, by_source, strict=True)
+        ]
+        for source in sources:
+            source["passes"] = int(has_more)
+            source["moments"].setdefault("open", RandomState().state_dict())
+        offset = finished - max(source["consumed"] for source in sources)
+        state = {
+            **first,
+            "delivered": finished,
+            "offset": offset if has_more else 0,
+            "next_batch": None,
+            "sources": sources,
+        }
+        return state, leaves_out or not has_more
+
+
+def _fingerprint(batch: Any) -> int:
+    """A checksum of the dense tensors in a batch."""
+    checksums = []
+
+    def add(tensor: torch.Tensor) -> None:
+        if tensor.layout == torch.strided and not tensor.is_nested:
+            checksums.append(
+                zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+            )
+
+    map_nested(batch, torch.Tensor, add)
+    return zlib.crc32(repr(checksums).encode())

@@ -1,0 +1,294 @@
+"""One loader, and the position in it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ..strategies import Strategy
+from ..utils.random_state import RandomState, is_generator
+from .indices import IndexStream, SeenSamples, plain_indices
+from .sampling import is_map_style, samplers_of, share_of
+from .workers import WorkerSetup, holding_stop_signals, mix
+
+END: Any = object()
+"""Stands in the place of a batch when there is none left."""
+
+
+def length_of(loader: object) -> int | None:
+    """The number of batches, or `None` if the loader cannot tell."""
+    try:
+        return len(loader)  # type: ignore[arg-type]
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _generators_of(loader: Any) -> list[Any]:
+    """The random generators that a loader, its samplers and its data set hold as attributes."""
+    owners, dataset = [loader, *samplers_of(loader)], getattr(loader, "dataset", None)
+    while dataset is not None and len(owners) < 16:  # through `Subset` and its like
+        owners.append(dataset)
+        dataset = getattr(dataset, "__dict__", {}).get("dataset")
+    held = chain.from_iterable(getattr(owner, "__dict__", {}).values() for owner in owners)
+    return list({id(value): value for value in held if is_generator(value)}.values())
+
+
+class Source:
+    """Iterates over a loader in passes, as a `for` loop would, and can take a pass up again where it was.
+
+    To resume, it starts the pass under the random state that it began with, so that the order is the same, and then
+    skips indices. A loader without indices is replayed, and one with its own `state_dict` is given that.
+    """
+
+    def __init__(self, loader: Any, trains: bool, strategy: Strategy) -> None:
+        self.loader = loader
+        self.length = length_of(loader)
+        self.passes = 0
+        self.consumed = 0
+        self.has_ended = False
+        self.is_one_shot = isinstance(loader, Iterator)
+        self.latest_indices: Any = None
+        self._strategy = strategy
+        self._iterator: Iterator[Any] | None = None
+        self._generators = _generators_of(loader)
+        self._has_own_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
+        self._is_persistent = self._has_workers and loader.persistent_workers
+        self._seeds_batches = is_map_style(loader) and self._has_workers and (trains or self._is_persistent)
+        self._tracks_indices = self._seeds_batches or (is_map_style(loader) and not self._has_own_state)
+        self._sample_count = (length_of(loader.dataset) or 0) if is_map_style(loader) else None
+        self._indices: IndexStream | None = None
+        self._seen = SeenSamples(0)
+        self._left_out: torch.Tensor | None = None
+        self._moments: dict[str, RandomState] = {}
+
+    # Iterating
+
+    def measure(self) -> None:
+        """Read the lengths again, as hooks may change them between two passes."""
+        self.length = length_of(self.loader)
+        self._sample_count = None if self._sample_count is None else length_of(self.loader.dataset) or 0
+
+    def open(self) -> None:
+        """Begin a pass."""
+        self.passes += 1
+        self.consumed = self.consumed if self.is_one_shot else 0
+        self._left_out = None
+        self.measure()
+        self._seen, self.latest_indices = SeenSamples(self._sample_count or 0), None
+        self._moments["open"] = RandomState(self._generators)
+        self._moments.setdefault("first open", self._moments["open"])
+        self._moments.pop("first batch", None)
+        self._start(self._index_stream())
+
+    def fetch(self) -> Any:
+        """The next batch, or `END`."""
+        assert self._iterator is not None
+        if self.consumed:
+            batch = next(self._iterator, END)
+        else:
+            self._moments["first batch"] = RandomState(self._generators)
+            with self._adapted():  # a subclass's `__iter__` may be a generator, which only runs now
+                batch = next(self._iterator, END)
+        if batch is END:
+            self.has_ended = True
+            return END
+        self.consumed += 1
+        if self._indices is not None and self._indices.current is not None and self._indices.current.issued:
+            if self.latest_indices is not None:
+                self._seen.add(self.latest_indices)
+            self.latest_indices = self._indices.current.issued.popleft()
+        if self._has_own_state and self.consumed == self.length:
+            self._iterator = chain([*islice(self._iterator, 1)], self._iterator)  # lets it note that the pass is over
+        return batch
+
+    def close(self) -> None:
+        """End the pass, and with it any workers that are not persistent."""
+        self._iterator = self._indices = None
+
+    def release(self) -> None:
+        """End persistent workers too. Left to the cycle collector, each would stall the program for five seconds."""
+        self.close()
+        if self._is_persistent and (iterator := self.loader._iterator) is not None:
+            self.loader._iterator = None
+            getattr(iterator, "_shutdown_workers", lambda: None)()
+
+    def _index_stream(self, sampler: Any = None, ahead: Any = ()) -> IndexStream | None:
+        if not self._tracks_indices:
+            return None
+        seed = None
+        if self._seeds_batches:
+            own = [generator for generator in self._generators if generator is self.loader.generator]
+            peek = (own[0] if own else torch.default_generator).clone_state()  # drawing would shift the run's stream
+            seed = mix(
+                int(torch.randint(1 << 62, (), generator=peek, device=peek.device)),
+                self.passes,
+                self._strategy.global_rank,
+            )
+        sampler = self.loader._index_sampler if sampler is None else sampler
+        return IndexStream(sampler, seed, self.consumed, not self._has_own_state, ahead)
+
+    def _start(self, indices: IndexStream | None) -> None:
+        self._indices = indices
+        with self._adapted():
+            self._iterator = iter(self.loader)
+
+    @contextmanager
+    def _adapted(self) -> Iterator[None]:
+        """Lend the loader our sampler and worker set-up while it builds its iterator."""
+        loader, changes = self.loader, dict[str, Any]()
+        if self._indices is not None:
+            changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._indices
+        if self._has_workers:
+            first_pass = self.passes - 1 if self._is_persistent and not is_map_style(loader) else None
+            changes["worker_init_fn"] = WorkerSetup(loader.worker_init_fn, self._strategy.global_rank, first_pass)
+        if not changes:
+            yield
+            return
+        originals = {name: getattr(loader, name) for name in changes}
+        vars(loader).update(changes)
+        self._tell_persistent_iterator()
+        try:
+            with holding_stop_signals() if self._has_workers else nullcontext():
+                yield
+        finally:
+            vars(loader).update(originals)
+            self._tell_persistent_iterator()
+
+    def _tell_persistent_iterator(self) -> None:
+        if getattr(self.loader, "_iterator", None) is not None:
+            self.loader._iterator._index_sampler = self.loader._index_sampler
+
+    # Saving and resuming
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """What has to stay the same for a position to mean the same."""
+        batch_sampler = getattr(self.loader, "batch_sampler", None)
+        batching = self.loader if batch_sampler is None else batch_sampler
+        return {
+            "batch size": plain_indices(getattr(batching, "batch_size", None)),
+            "number of samples": self._sample_count,
+            "number of batches": length_of(self.loader),
+        }
+
+    def position(self) -> dict[str, Any]:
+        """Where the pass stands. It is cheap enough to take at every step."""
+        issued = self._indices.current.issued if self._indices is not None and self._indices.current else ()
+        return {
+            "passes": self.passes,
+            "consumed": self.consumed,
+            "has_ended": self.has_ended,
+            "moments": {**self._moments, "now": RandomState(self._generators)},
+            "own": copy.deepcopy(self.loader.state_dict()) if self._has_own_state and self.passes else None,
+            "ahead": list(issued),
+        }
+
+    def state_dict(self, position: dict[str, Any], repeats_latest: bool) -> dict[str, Any]:
+        """A `position` in the form for a checkpoint. With `repeats_latest`, the latest batch counts as not consumed."""
+        repeated = [self.latest_indices] if repeats_latest and self.latest_indices is not None else []
+        ahead = [plain_indices(indices) for indices in (*repeated, *position["ahead"])]
+        is_tracked = self._indices is not None and self._sample_count
+        return {
+            **position,
+            "consumed": max(position["consumed"] - repeats_latest, 0),
+            "moments": {name: moment.state_dict() for name, moment in position["moments"].items()},
+            "ahead": [] if None in ahead else ahead,
+            "seen": self._seen.packed(None if repeats_latest else self.latest_indices) if is_tracked else None,
+            "left_out": self._left_out,
+            "layout": self.layout,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], is_open: bool) -> None:
+        """Go to a saved position. This leaves the global generators as they were there."""
+        moments = {name: RandomState.from_state_dict(moment) for name, moment in state["moments"].items()}
+        self._moments = {name: moment for name, moment in moments.items() if name != "now"}
+        is_open = (is_open or self.is_one_shot) and "open" in moments
+        self.passes, self.consumed, self.has_ended = state["passes"] - is_open, 0, state["has_ended"]
+        if (
+            self.passes
+            and isinstance(self.loader, DataLoader)
+            and (self._is_persistent or (not is_open and state["own"]))
+        ):
+            self._run_up(None if is_open else state["own"])
+        elif state["own"] is not None and not is_open:
+            self.loader.load_state_dict(state["own"])
+        self.passes = state["passes"]
+        if is_open:
+            self._reopen(state)
+        if "now" in moments:
+            moments["now"].restore(self._generators)
+
+    def _run_up(self, own_state: Any) -> None:
+        """Start a pass and drop it: a loader that keeps its iterator draws other random numbers the first time."""
+        if own_state is not None:
+            self.loader.load_state_dict(own_state)
+        self._moments["first open"].restore(self._generators)
+        self._start(IndexStream([], None) if self._tracks_indices and own_state is None else None)
+        self.close()
+
+    def _reopen(self, state: dict[str, Any]) -> None:
+        self._moments.setdefault("open", RandomState(self._generators)).restore(self._generators)
+        self.consumed, self._left_out = state["consumed"], state["left_out"]
+        self._seen = SeenSamples.from_packed(self._sample_count or 0, state["seen"])
+        if state["own"] is not None:
+            self.loader.load_state_dict(state["own"])
+        self._start(self._index_stream(self._remaining_batches(), state["ahead"]))
+        if "first batch" in self._moments:
+            self._moments["first batch"].restore(self._generators)
+        if state["own"] is not None:
+            return
+        if self._indices is not None and self._indices.current is not None:
+            self._indices.current.catch_up()
+            return
+        from tqdm.auto import tqdm
+
+        assert self._iterator is not None
+        self._indices, is_quiet = None, not self._strategy.is_global_zero
+        with self._adapted():
+            for _ in tqdm(range(self.consumed), "Replaying data to resume", delay=1, leave=False, disable=is_quiet):
+                next(self._iterator, None)
+
+    def can_leave_out(self, states: list[dict[str, Any]]) -> bool:
+        """Whether a pass of this loader can go on with just the samples that the ranks of `states` had not used."""
+        is_known = all(state["seen"] is not None for state in states)
+        return is_known and self._tracks_indices and not self._has_own_state and bool(self.layout["batch size"])
+
+    def _remaining_batches(self) -> list[list[int]] | None:
+        """This rank's batches of a pass that leaves samples out, because it began under another layout."""
+        if self._left_out is None:
+            return None
+        size, batch_sampler = self.layout["batch size"], self.loader.batch_sampler
+        orders = self._strategy.all_gather_object([int(index) for indices in batch_sampler for index in indices])
+        split = self._strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
+        left_out = SeenSamples.from_packed(self._sample_count or 0, self._left_out)
+        own = share_of(left_out.unseen([orders[rank] for rank in self._strategy.data_ranks]), pads=True, **split)
+        batches = [own[start : start + size] for start in range(0, len(own), size)]
+        if batches and len(batches[-1]) < size and getattr(batch_sampler, "drop_last", False):
+            batches.pop()
+        self.length = len(batches)
+        return batches
+
+    def state_for_new_layout(self, states: list[dict[str, Any]], leaves_out: bool) -> dict[str, Any]:
+        """The nearest thing to the position that ranks with another layout had reached."""
+        fresh = {
+            "passes": 1,
+            "has_ended": False,
+            "moments": {},
+            "own": None,
+            "ahead": [],
+            "seen": None,
+            "left_out": None,
+        }
+        if leaves_out:
+            seen = SeenSamples.from_packed(self._sample_count or 0, *(state["seen"] for state in states)).packed()
+            return {**fresh, "consumed": 0, "seen": seen, "left_out": seen}
+        old_size, new_size = states[0].get("layout", {}).get("batch size"), self.layout["batch size"]
+        ratio = old_size / new_size if old_size and new_size else 1
+        consumed = int(sum(state["consumed"] for state in states) * ratio / len(self._strategy.data_ranks))
+        moments = {name: moment for name, moment in states[0]["moments"].items() if name != "now"}
+        return {**fresh, "consumed": consumed, "moments": moments}

@@ -1,0 +1,132 @@
+"""What the loggers that write into `save_dir/name/version_N` share."""
+
+import os
+import re
+import shutil
+import tempfile
+import time
+import weakref
+from abc import abstractmethod
+from typing import Any
+
+from ..utils import storage
+from ..utils.messages import rank_zero_only
+from .logger import Logger
+from .values import as_dict, save_hparams_to_yaml
+
+_SECONDS_BETWEEN_UPLOADS = 30.0
+
+
+class WorkingCopy:
+    """A local folder to append to: the log folder itself, or for a URL a temporary one that is uploaded."""
+
+    def __init__(self, folder: str) -> None:
+        self._url = None if storage.is_local(folder) else folder
+        self.path = tempfile.mkdtemp(prefix="fulmen-logs-") if self._url else storage.absolute(folder)
+        self.pid = os.getpid()
+        self._next_upload = 0.0
+        self._uploaded: dict[str, tuple[int, int]] = {}
+        os.makedirs(self.path, exist_ok=True)
+        if self._url:
+            weakref.finalize(self, _remove_own, self.path, self.pid)
+
+    def download(self, name: str) -> None:
+        """Fetch a file that is to be continued, if there is one."""
+        if self._url and storage.exists(source := f"{self._url}/{name}"):
+            storage.get_filesystem(source).get_file(source, os.path.join(self.path, name))
+
+    @property
+    def is_upload_due(self) -> bool:
+        """Whether the files at the URL have been behind for long enough. Object stores cannot append."""
+        return self._url is not None and time.monotonic() >= self._next_upload
+
+    def upload(self) -> None:
+        """Copy the files that have changed to the URL."""
+        for folder, _, names in os.walk(self.path) if self._url else ():
+            for path in (os.path.join(folder, name) for name in names):
+                status = os.stat(path)
+                if self._uploaded.get(path) != (status.st_size, status.st_mtime_ns):
+                    target = f"{self._url}/{os.path.relpath(path, self.path)}"
+                    with open(path, "rb") as source, storage.atomic_write(target) as file:
+                        shutil.copyfileobj(source, file)
+                    self._uploaded[path] = status.st_size, status.st_mtime_ns
+        self._next_upload = time.monotonic() + _SECONDS_BETWEEN_UPLOADS
+
+
+def _remove_own(path: str, pid: int) -> None:
+    if os.getpid() == pid:  # a forked loader worker must not take it along
+        shutil.rmtree(path, ignore_errors=True)
+
+
+class FolderLogger(Logger):
+    """A logger with a numbered folder for each run."""
+
+    LOGGER_JOIN_CHAR = "-"
+    NAME_HPARAMS_FILE = "hparams.yaml"
+    _FORMAT: str
+
+    def __init__(self, save_dir: storage.Path, name: str | None, version: int | str | None, prefix: str) -> None:
+        self._save_dir, self._name, self._version, self._prefix = os.fspath(save_dir), name or "", version, prefix
+        self.hparams: dict[str, Any] = {}
+        self._copy: WorkingCopy | None = None
+        self._experiment: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_copy": None, "_experiment": None}
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def version(self) -> int | str:
+        """The version that was given, or else the first number above those in `root_dir`."""
+        if self._version is None:
+            matches = (re.fullmatch(r"version_(\d+)", name) for name in storage.names_in(self.root_dir or "."))
+            self._version = max((int(match[1]) for match in matches if match), default=-1) + 1
+        return self._version
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    @property
+    def root_dir(self) -> str:
+        return os.path.join(self.save_dir, self.name)
+
+    @property
+    def log_dir(self) -> str:
+        version = self.version
+        return os.path.join(self.root_dir, version if isinstance(version, str) else f"version_{version}")
+
+    def _working_copy(self) -> WorkingCopy:
+        if self._copy is None or self._copy.pid != os.getpid():  # a forked rank must not share its parent's writer
+            self._copy, self._experiment = WorkingCopy(self.log_dir), None
+        return self._copy
+
+    @property
+    def _is_open(self) -> bool:
+        return self._experiment is not None and self._copy is not None and self._copy.pid == os.getpid()
+
+    def _save_hparams(self, params: Any) -> None:
+        self.hparams.update(as_dict(params))
+        save_hparams_to_yaml(os.path.join(self.log_dir, self.NAME_HPARAMS_FILE), self.hparams)
+
+    @abstractmethod
+    def _position(self) -> Any:
+        """Write everything out, and say where this logger's files end."""
+
+    @abstractmethod
+    def _cut(self, folder: str, position: Any) -> None:
+        """Make the files in `folder` end at `position`."""
+
+    @rank_zero_only
+    def bookmark(self) -> Any:
+        return {"format": self._FORMAT, "folder": storage.absolute(self.log_dir), "position": self._position()}
+
+    @rank_zero_only
+    def rewind(self, bookmark: Any, also_elsewhere: bool = False) -> None:
+        if not isinstance(bookmark, dict) or bookmark.get("format") != self._FORMAT:
+            return
+        if also_elsewhere or bookmark["folder"] == storage.absolute(self.log_dir):
+            self._cut(bookmark["folder"], bookmark["position"])

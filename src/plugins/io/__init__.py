@@ -1,0 +1,1 @@
+"""How a checkpoint gets to storage and back."""

@@ -1,0 +1,154 @@
+"""Checkpoint I/O plugins: how a checkpoint gets to storage and back."""
+
+import copy
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from ...utils import storage
+from ...utils.nesting import map_nested
+from ...utils.shards import as_part_of, is_sharded, local_part
+from ...utils.storage import Path
+from . import serialization
+
+
+class CheckpointIO(ABC):
+    """Saves, loads and removes checkpoints. Pass one to `Trainer(plugins=...)`."""
+
+    @abstractmethod
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
+        """Write `checkpoint` to `path`."""
+
+    @abstractmethod
+    def load_checkpoint(self, path: Path, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        """Read the checkpoint at `path`."""
+
+    @abstractmethod
+    def remove_checkpoint(self, path: Path) -> None:
+        """Delete the checkpoint at `path`."""
+
+    def after_writes(self, action: Callable[[], None]) -> None:
+        """Run `action` once all that was saved so far is in storage."""
+        action()
+
+    def teardown(self) -> None:
+        """Called when a run ends. Returns only when all is written."""
+
+
+class TorchCheckpointIO(CheckpointIO):
+    """One `torch.save` file on any fsspec file system, written beside the target and then renamed."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
+        """Write `checkpoint` to `path`. `storage_options` go to the fsspec file system."""
+        try:
+            with storage.atomic_write(path, **(storage_options or {})) as file:
+                torch.save(checkpoint, file)
+        except (OSError, RuntimeError) as error:
+            # torch's writer hides a failed write behind an error of its own.
+            cause = error if isinstance(error, OSError) else error.__context__
+            if not isinstance(cause, OSError):
+                raise
+            message = f"The checkpoint {os.fspath(path)} could not be written: {cause.strerror or cause}"
+            raise (OSError(cause.errno, message) if cause.errno else type(cause)(message)) from error
+
+    def load_checkpoint(
+        self, path: Path, map_location: Any = "cpu", weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = serialization.load(path, map_location, weights_only)
+        return checkpoint
+
+    def remove_checkpoint(self, path: Path) -> None:
+        storage.remove(path)
+
+
+class AsyncCheckpointIO(CheckpointIO):
+    """Takes a snapshot on the host and writes it in the background, one checkpoint at a time.
+
+    A failed write raises in the training thread at the next save, or when the run ends.
+
+    Args:
+        checkpoint_io: The plugin that writes. The default is `TorchCheckpointIO`.
+    """
+
+    def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
+        self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
+        self._writer: ThreadPoolExecutor | None = None
+        self._latest: Future[None] | None = None
+        self._spare_buffers: list[torch.Tensor] = []
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
+        save = self.checkpoint_io.save_checkpoint
+        self.write_later(checkpoint, lambda snapshot: save(snapshot, path, storage_options=storage_options))
+
+    def write_later(self, checkpoint: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
+        """Take a snapshot now, and call `write` with it in the background."""
+        self.wait()  # so that at most one snapshot is in memory
+        snapshot = self._snapshot(checkpoint)
+        self.after_writes(lambda: write(snapshot))
+
+    def load_checkpoint(self, path: Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self.wait()
+        return self.checkpoint_io.load_checkpoint(path, *args, **kwargs)
+
+    def remove_checkpoint(self, path: Path) -> None:
+        self.after_writes(lambda: self.checkpoint_io.remove_checkpoint(path))
+
+    def after_writes(self, action: Callable[[], None]) -> None:
+        before = self._latest
+
+        def run() -> None:
+            if before is not None:
+                before.result()  # nothing is pruned after a failed write
+            action()
+
+        self._writer = self._writer or ThreadPoolExecutor(1, "fulmen-checkpoint")
+        self._latest = self._writer.submit(run)
+
+    def teardown(self) -> None:
+        try:
+            self.wait()
+        finally:
+            if self._writer is not None:
+                self._writer.shutdown()
+            self._writer, self._spare_buffers = None, []
+            self.checkpoint_io.teardown()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_writer": None, "_latest": None, "_spare_buffers": []}
+
+    def wait(self) -> None:
+        """Return when all is written, or raise the error of a write."""
+        latest, self._latest = self._latest, None
+        if latest is not None:
+            latest.result()
+
+    def _snapshot(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """A deep copy on the host. It reuses the last one's memory, as new pages cost more than the copying."""
+        spare, self._spare_buffers = self._spare_buffers[::-1], []
+        copies: dict[int, Any] = {}
+        by_view: dict[tuple[Any, ...], torch.Tensor] = {}
+
+        def copy_to_host(tensor: torch.Tensor) -> None:
+            if is_sharded(tensor):
+                copy_to_host(part := local_part(tensor))
+                copies[id(tensor)] = as_part_of(tensor, copies[id(part)])
+            if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_quantized:
+                return
+            view = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)  # tied weights
+            if view not in by_view:
+                buffer = spare.pop() if spare else None
+                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                    buffer = torch.empty_like(tensor, device="cpu")
+                by_view[view] = buffer.copy_(tensor.detach())
+                self._spare_buffers.append(buffer)
+            copies[id(tensor)] = by_view[view]
+
+        map_nested(checkpoint, torch.Tensor, copy_to_host)
+        snapshot = copy.deepcopy(checkpoint, copies)
+        if torch.cuda.is_initialized():  # tensors inside other objects were copied on a stream that is not the writer's
+            torch.cuda.current_stream().synchronize()
+        return snapshot

@@ -1,0 +1,132 @@
+"""Reading a checkpoint file safely: check that it is whole, then unpickle only harmless types."""
+
+import argparse
+import collections
+import datetime
+import enum
+import os
+import pathlib
+import pickle
+import re
+import sys
+import types
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from ...errors import CheckpointError, DamagedCheckpointError
+from ...utils.storage import SHARDED_META, Path, get_filesystem
+from . import sharded_checkpoint
+
+_ZIP_START, _PICKLE_START = b"PK\x03\x04", b"\x80"
+_CHUNK_BYTES = 1 << 22
+_PATH_TYPES = (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
+_HARMLESS_TYPES = (
+    *(argparse.Namespace, types.SimpleNamespace, collections.deque, collections.defaultdict),
+    *(datetime.timedelta, datetime.date, datetime.datetime, datetime.timezone),
+    *(range, slice, frozenset, list, dict, tuple, int, float, str, bool, np.dtype, np.ndarray),
+)
+
+
+def load(path: Path, map_location: Any = None, weights_only: bool | None = None) -> Any:
+    """Read what `torch.save` wrote, or a sharded checkpoint. Pickled code runs only with `weights_only=False`."""
+    name = os.fspath(path)
+    if name.startswith(("http://", "https://")):
+        return torch.hub.load_state_dict_from_url(
+            name, map_location=map_location, weights_only=weights_only is not False
+        )
+    filesystem = get_filesystem(name)
+    filesystem.invalidate_cache()
+    if filesystem.isdir(name):
+        return _load_folder(name.rstrip("/"), map_location, weights_only)
+    if not filesystem.isfile(name):
+        raise FileNotFoundError(f"There is no checkpoint file at {name}.")
+    with filesystem.open(name, "rb") as file:
+        return load_stream(file, name, map_location, weights_only)
+
+
+def _load_folder(folder: str, map_location: Any, weights_only: bool | None) -> Any:
+    meta = f"{folder}/{SHARDED_META}"
+    if not get_filesystem(meta).isfile(meta):
+        raise DamagedCheckpointError(f"{folder} is incomplete, or not a checkpoint: the folder has no {SHARDED_META}.")
+    return sharded_checkpoint.assemble(load(meta, map_location, weights_only), folder, _verify, map_location)
+
+
+def load_stream(file: IO[bytes], name: str, map_location: Any = None, weights_only: bool | None = None) -> Any:
+    """As `load`, from an open file that messages call `name`."""
+    is_zip = _verify(file, name)
+    file.seek(0)
+    if weights_only is False:
+        return torch.load(file, map_location=map_location, weights_only=False)
+    try:
+        needed = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
+        file.seek(0)
+        with torch.serialization.safe_globals(_allowed(needed)):
+            return torch.load(file, map_location=map_location, weights_only=True)
+    except (pickle.UnpicklingError, EOFError, RuntimeError, IndexError) as error:
+        refused = re.search(r"GLOBAL (\S+)|but got <class '([^']+)'", str(error))
+        if refused is None and not is_zip:
+            raise DamagedCheckpointError(f"{name} is not a checkpoint: torch.save did not write it.") from error
+        if not isinstance(error, pickle.UnpicklingError):
+            raise CheckpointError(f"{name} could not be read: {error}") from error
+        holds = f"an object of {refused[1] or refused[2]}" if refused else "an object"
+        raise UnsafeCheckpointError(
+            f"{name} holds {holds}, and loading that could run code. If you trust the file, pass weights_only=False."
+        ) from error
+
+
+class UnsafeCheckpointError(CheckpointError, pickle.UnpicklingError):
+    """A checkpoint holds an object that only `weights_only=False` loads."""
+
+
+def _verify(file: IO[bytes], name: str) -> bool:
+    """Raise unless the file is whole. Returns whether it is a zip file, as all but very old checkpoints are."""
+    start = file.read(len(_ZIP_START))
+    if not start:
+        raise DamagedCheckpointError(f"{name} is incomplete: the file is empty.")
+    if start.startswith(_PICKLE_START):
+        return False
+    if not _ZIP_START.startswith(start):
+        raise DamagedCheckpointError(f"{name} is not a checkpoint: torch.save did not write it.")
+    try:
+        archive = zipfile.ZipFile(file)
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
+        raise DamagedCheckpointError(f"{name} is incomplete: its end is missing or unreadable.") from error
+    if not any(member.endswith("data.pkl") for member in archive.namelist()):
+        raise DamagedCheckpointError(f"{name} is not a checkpoint: torch.save did not write it.")
+    try:
+        # torch.load does not look at the checksums. They are zero where the writer switched them off.
+        for member in filter(lambda member: member.CRC, archive.infolist()):
+            with archive.open(member) as content:
+                while content.read(_CHUNK_BYTES):
+                    pass
+    except Exception as error:
+        raise DamagedCheckpointError(f"{name} is corrupted: {error}.") from error
+    return True
+
+
+def _allowed(needed: list[str]) -> list[Any]:
+    """The ordinary types of hyperparameters, and those of the `needed` classes that are enums."""
+    allowed: list[Any] = [*_HARMLESS_TYPES, *{type(np.dtype(code)) for code in np.typecodes["All"] if code not in "OV"}]
+    # Python and NumPy have moved these between modules.
+    allowed += [(kind, f"{home}.{kind.__name__}") for kind in _PATH_TYPES for home in ("pathlib", "pathlib._local")]
+    for builder in (np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]):
+        homes = ("numpy.core.multiarray", "numpy._core.multiarray")
+        allowed += [(builder, f"{home}.{getattr(builder, '__name__', '')}") for home in homes]
+    allowed.append((_enum_member, "builtins.getattr"))
+    for name in needed:
+        module, _, attribute = name.rpartition(".")
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)  # importing would run code
+        if isinstance(found, enum.EnumMeta):
+            allowed.append((found, name))
+    already = torch.serialization.get_safe_globals()
+    return [entry for entry in allowed if entry not in already]  # leaving `safe_globals` removes what it was given
+
+
+def _enum_member(owner: object, name: str) -> object:
+    """Stands in for `getattr`, with which some Python versions pickle the members of enums."""
+    if isinstance(owner, enum.EnumMeta) and name in owner.__members__:
+        return owner.__members__[name]
+    raise pickle.UnpicklingError("GLOBAL builtins.getattr")

@@ -1,0 +1,283 @@
+"""Sharded checkpoints: a folder with one `torch.distributed.checkpoint` file for each rank, and `meta.pt`.
+
+`meta.pt` holds the checkpoint with a plain description in place of each tensor that is in the shards. Reading goes
+by those alone, as torch's `.metadata` is a pickle. A folder counts once `meta.pt` names its shards.
+"""
+
+import io
+import os
+import posixpath
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from copy import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...errors import CheckpointError, DamagedCheckpointError
+from ...utils import storage
+from ...utils.shards import Region, is_sharded
+from ...utils.storage import SHARDED_META, Path
+
+_STORED, _FILES = "fulmen-stored-tensor", "fulmen-shard-files"
+_SHARD_SUFFIX = ".distcp"
+_HOST = torch.device("cpu")
+_share: ContextVar[tuple[int, int] | None] = ContextVar("share", default=None)
+
+Verify = Callable[[Any, str], Any]
+
+
+def _replaced(value: Any, replace: Callable[[Any, str], Any], key: str = "") -> Any:
+    """A nesting with `replace(item, its dotted key)` for each item. What has no replacement in it is not copied."""
+    new = replace(value, key)
+    if new is not value or not isinstance(value, dict | list | tuple):
+        return new
+    items: Any = value.items() if isinstance(value, dict) else enumerate(value)
+    changed = {
+        name: new for name, old in items if (new := _replaced(old, replace, f"{key}.{name}".lstrip("."))) is not old
+    }
+    if not changed:
+        return value
+    new = list(value) if isinstance(value, tuple) else copy(value)
+    for name, item in changed.items():
+        new[name] = item
+    return tuple(new) if isinstance(value, tuple) else new
+
+
+# Writing
+
+
+def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_options: Any = None) -> None:
+    """Write a checkpoint that holds sharded tensors. Every rank calls this, and a failure raises in all."""
+    from torch.distributed.checkpoint import state_dict_saver
+    from torch.distributed.checkpoint.api import CheckpointException
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+
+    path, options = storage.absolute(path), storage_options or {}
+    filesystem = storage.get_filesystem(path, **options)
+    names = [storage.partial_path(path), secrets.token_hex(4)]
+    dist.broadcast_object_list(names, 0, group=group)
+    partial, token = names
+    keys: dict[int, str] = {}
+    tensors: dict[str, Tensor] = {}
+
+    def note(value: Any, key: str) -> Any:
+        is_weight = type(value) is Tensor and value.layout == torch.strided and key.startswith("state_dict.")
+        if is_sharded(value) or (is_weight and value.numel() and not value.is_quantized):
+            tensors[keys.setdefault(id(value), key)] = value
+        return value
+
+    _replaced(checkpoint, note)
+
+    def commit(metadata: Any) -> None:
+        described, files = _describe(metadata)
+        for name, size in files.items():
+            if _size(filesystem, posixpath.join(partial, name)) != size:
+                raise OSError(f"rank zero does not see the shard {name}. Save to storage that all ranks share")
+        meta = _replaced(checkpoint, lambda value, _: described[keys[id(value)]] if id(value) in keys else value)
+        with storage.atomic_write(posixpath.join(partial, SHARDED_META), **options) as file:
+            torch.save({**meta, _FILES: files}, file)
+        _move_into_place(filesystem, partial, path)
+
+    try:
+        planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # buffers may differ, and rank zero's count
+        writer = _writer(partial, token, options)
+        writer.finish = _followed_by(writer.finish, commit)
+        state_dict_saver.save(tensors, storage_writer=writer, planner=planner, process_group=group)
+    except CheckpointException as error:  # not an `Exception`
+        with suppress(Exception):
+            filesystem.rm(partial, recursive=True)
+        rank, (cause, _) = min(error.failures.items())
+        message = f"The checkpoint {path} could not be written by rank {rank}: {cause}"
+        number = getattr(cause, "errno", None)
+        raise (OSError(number, message) if number else OSError(message)) from cause
+
+
+def _followed_by(finish: Callable[..., None], commit: Callable[[Any], None]) -> Callable[..., None]:
+    """torch runs `finish` on rank zero once all shards are written, and tells every rank how it ended."""
+
+    def both(metadata: Any, results: Any) -> None:
+        finish(metadata, results)
+        commit(metadata)
+
+    return both
+
+
+def _writer(folder: str, token: str, options: dict[str, Any]) -> Any:
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
+    class Writer(FsspecWriter):
+        def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+            plans = super().prepare_global_plan(plans)
+            for plan in plans:
+                plan.storage_data.prefix += f"{token}_"  # so that new shards can lie beside those that they replace
+            return plans
+
+    return Writer(folder, sync_files=storage.is_local(folder), **options)
+
+
+def _describe(metadata: Any) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
+    """In plain values: where the chunks of each tensor are, and how long each file is."""
+    places = {(index.fqn, tuple(index.offset)): place for index, place in metadata.storage_data.items()}
+    files: dict[str, int] = {}
+    for place in places.values():
+        files[place.relative_path] = max(files.get(place.relative_path, 0), place.offset + place.length)
+    described = {}
+    for key, tensor in metadata.state_dict_metadata.items():
+        chunks = []
+        for chunk in (chunk for chunk in tensor.chunks if chunk.sizes.numel()):
+            place = places[key, tuple(chunk.offsets)]
+            chunks.append((tuple(chunk.offsets), tuple(chunk.sizes), place.relative_path, place.offset, place.length))
+        described[key] = {_STORED: key, "shape": tuple(tensor.size), "dtype": tensor.properties.dtype, "chunks": chunks}
+    return described, files
+
+
+def _size(filesystem: Any, path: str) -> int | None:
+    filesystem.invalidate_cache()
+    return int(filesystem.size(path)) if filesystem.isfile(path) else None
+
+
+def _move_into_place(filesystem: Any, partial: str, path: str) -> None:
+    is_local = storage.is_local(path)
+    if (is_local and os.path.islink(path)) or filesystem.isfile(path):
+        filesystem.rm_file(path)
+    if is_local and not os.path.exists(path):
+        os.rename(partial, path)
+        storage.sync_folder(os.path.dirname(path))
+        return
+    # A folder cannot replace another in one step, and object stores cannot rename one at all.
+    move = os.replace if is_local else filesystem.mv
+    new, old = _names(filesystem, partial), _names(filesystem, path)
+    for name in sorted(new, key=lambda name: name == SHARDED_META):
+        move(posixpath.join(partial, name), posixpath.join(path, name))
+        if is_local:
+            storage.sync_folder(path)
+    for name in old - new:
+        if name.endswith(_SHARD_SUFFIX):
+            filesystem.rm_file(posixpath.join(path, name))
+    with suppress(FileNotFoundError):
+        filesystem.rm(partial, recursive=True)
+
+
+def _names(filesystem: Any, folder: str) -> set[str]:
+    filesystem.invalidate_cache()
+    listed = filesystem.ls(folder, detail=False) if filesystem.exists(folder) else []
+    return {posixpath.basename(entry) for entry in listed}
+
+
+# Reading
+
+
+@contextmanager
+def reading_lazily(rank: int = 0, world_size: int = 1) -> Iterator[None]:
+    """Inside the block, sharded checkpoints load with `StoredTensor`s, and only this rank's share is verified."""
+    token = _share.set((rank, world_size))
+    try:
+        yield
+    finally:
+        _share.reset(token)
+
+
+def assemble(meta: Any, folder: str, verify: Verify, map_location: Any = None) -> dict[str, Any]:
+    """The checkpoint in `folder`, given the contents of its `meta.pt` and a check for what `torch.save` wrote."""
+    if not isinstance(meta, dict) or _FILES not in meta:
+        raise CheckpointError(
+            f"{folder} is a sharded checkpoint that Fulmen did not write. Turn it into one file with the tool of the "
+            "library that did."
+        )
+    filesystem, files, share = storage.get_filesystem(folder), meta.pop(_FILES), _share.get()
+    for name, size in files.items():
+        found = _size(filesystem, posixpath.join(folder, name))
+        if found != size:
+            fault = "is missing" if found is None else f"has {found} bytes instead of {size}"
+            raise DamagedCheckpointError(f"{folder} is incomplete: its shard {name} {fault}.")
+    to_verify = sorted(files)[share[0] :: share[1]] if share else []
+    built: dict[str, Tensor] = {}
+
+    def build(value: Any, _: str) -> Any:
+        if not isinstance(value, dict) or _STORED not in value:
+            return value
+        if value[_STORED] not in built:
+            stored = StoredTensor(value, folder, verify)
+            stored.verify_chunks_in(to_verify)
+            is_large = value[_STORED].startswith(("state_dict.", "optimizer_states."))
+            built[value[_STORED]] = stored if share and is_large else _placed(stored.read(), map_location)
+        return built[value[_STORED]]
+
+    checkpoint: dict[str, Any] = _replaced(meta, build)
+    return checkpoint
+
+
+def _placed(tensor: Tensor, map_location: Any) -> Tensor:
+    """Shards are written from the host, so that is the location which `map_location` maps."""
+    if callable(map_location):
+        moved = map_location(tensor.untyped_storage(), "cpu")
+        return tensor if moved is None else tensor.to(moved.device)
+    return tensor.to(map_location.get("cpu", "cpu") if isinstance(map_location, dict) else map_location or "cpu")
+
+
+class StoredTensor(Tensor):
+    """A tensor that is still in storage. `read` fetches a region; any other use reads it all, and keeps it."""
+
+    @staticmethod
+    def __new__(cls, description: dict[str, Any], folder: str, verify: Verify) -> "StoredTensor":
+        return Tensor._make_wrapper_subclass(cls, description["shape"], dtype=description["dtype"], device=_HOST)
+
+    def __init__(self, description: dict[str, Any], folder: str, verify: Verify) -> None:
+        self._chunks, self._folder, self._verify = description["chunks"], folder, verify
+        self._whole: Tensor | None = None
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"StoredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole().__reduce_ex__(protocol)
+
+    def whole(self) -> Tensor:
+        """The whole tensor. Changes to it last."""
+        if self._whole is None:
+            self._whole = self.read()
+        return self._whole
+
+    def read(self, region: Region | None = None) -> Tensor:
+        """A copy of a region, by default of everything."""
+        region = region or tuple(slice(0, size) for size in self.shape)
+        if self._whole is not None:
+            return self._whole[region].clone()
+        result = torch.empty([part.stop - part.start for part in region], dtype=self.dtype, device="cpu")
+        for offsets, sizes, *place in self._chunks:
+            source, target = [], []
+            for part, offset, size in zip(region, offsets, sizes, strict=True):
+                start, stop = max(part.start, offset), min(part.stop, offset + size)
+                source.append(slice(start - offset, stop - offset))
+                target.append(slice(start - part.start, stop - part.start))
+            if all(part.start < part.stop for part in source):
+                chunk = torch.load(self._fetch(*place), map_location="cpu", weights_only=True)
+                result[tuple(target)] = chunk.detach()[tuple(source)]
+        return result
+
+    def verify_chunks_in(self, files: list[str]) -> None:
+        """Raise if one of this tensor's chunks in these files is corrupted."""
+        for _, _, name, start, length in self._chunks:
+            if name in files:
+                self._fetch(name, start, length)
+
+    def _fetch(self, name: str, start: int, length: int) -> io.BytesIO:
+        path = posixpath.join(self._folder, name)
+        content = io.BytesIO(storage.get_filesystem(path).cat_file(path, start=start, end=start + length))
+        try:
+            self._verify(content, path)
+        except DamagedCheckpointError as error:
+            raise DamagedCheckpointError(f"{self._folder} is corrupted: its shard {name} is damaged.") from error
+        content.seek(0)
+        return content

@@ -1,0 +1,92 @@
+"""Precision for models whose parameters are sharded over ranks."""
+
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+
+from ...utils.messages import unknown_choice
+from ...utils.shards import local_part
+from .precision import ScaledPrecision, cast_floats, default_dtype
+
+DTYPES = {
+    "32-true": torch.float32,
+    "16-true": torch.float16,
+    "bf16-true": torch.bfloat16,
+    "16-mixed": torch.float16,
+    "bf16-mixed": torch.bfloat16,
+}
+
+
+class ShardedScaler(GradScaler):
+    """A gradient scaler with which all ranks skip a step if the gradients of any have overflowed."""
+
+    def _unscale_grads_(
+        self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        # Working on the local parts lets sharded and whole parameters share an optimizer.
+        holders = []
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if parameter.grad is not None:
+                holders.append(local_part(parameter.grad).detach())
+                holders[-1].grad = local_part(parameter.grad)
+        stand_in: Any = SimpleNamespace(param_groups=[{"params": holders}])
+        # The scaler's own copy to the host, for offloaded gradients, would not wait for the device.
+        place = "cpu" if any(holder.is_cpu for holder in holders) else found_inf.device
+        found = super()._unscale_grads_(stand_in, inv_scale.to(place), found_inf.to(place), allow_fp16)
+        anywhere = sum((flag.to(found_inf.device) for flag in found.values()), torch.zeros_like(found_inf))
+        if dist.is_initialized():
+            dist.all_reduce(anywhere, dist.ReduceOp.MAX)
+        return {found_inf.device: anywhere}
+
+
+class FSDPPrecision(ScaledPrecision):
+    """The precision of `FSDPStrategy`, which chooses it by itself.
+
+    Under a `"-mixed"` precision the shards and the optimizer stay in float32, while parameters are gathered,
+    gradients are reduced, and buffers and inputs are held in the half type.
+
+    Args:
+        precision: `"32-true"`, `"16-true"`, `"bf16-true"`, `"16-mixed"` or `"bf16-mixed"`.
+        scaler: For `"16-mixed"`, a `ShardedScaler` or torch's `ShardedGradScaler`; by default a new one.
+        device: The kind of device. The default is CUDA if there is one, and else the CPU.
+    """
+
+    def __init__(self, precision: str, scaler: GradScaler | None = None, device: str | None = None) -> None:
+        if precision not in DTYPES:
+            raise unknown_choice("FSDPPrecision: precision", precision, DTYPES)
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")).type
+        self.dtype = DTYPES[precision]
+        self._is_mixed = precision.endswith("-mixed")
+        self._is_half = precision != "32-true"
+        super().__init__(precision, scaler or (ShardedScaler(self.device) if precision == "16-mixed" else None))
+
+    @property
+    def mixed_precision_config(self) -> Any:
+        """The dtypes of gathered parameters, of gradient reduction and of buffers, as FSDP1's `MixedPrecision`."""
+        from torch.distributed.fsdp import MixedPrecision
+
+        return MixedPrecision(param_dtype=self.dtype, reduce_dtype=self.dtype, buffer_dtype=self.dtype)
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        if self._is_mixed or not self._is_half:
+            return module
+        return module.half() if self.dtype == torch.float16 else module.bfloat16()
+
+    def convert_input(self, data: Any) -> Any:
+        return cast_floats(data, self.dtype) if self._is_half else data
+
+    def convert_output(self, data: Any) -> Any:
+        return cast_floats(data, torch.get_default_dtype()) if self._is_half else data
+
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        return default_dtype(torch.float32 if self._is_mixed else self.dtype)
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        if self._is_mixed:
+            return torch.autocast(self.device, self.dtype, cache_enabled=False)
+        return default_dtype(self.dtype) if self._is_half else nullcontext()

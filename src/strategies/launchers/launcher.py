@@ -1,0 +1,87 @@
+"""The base class of launchers, and what the ones that start processes share."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import torch.distributed as dist
+
+from ...errors import MisconfigurationException
+from ...plugins.environments import ClusterEnvironment
+
+T = TypeVar("T")
+
+GRACE_SECONDS = 3.0
+"""How long the other ranks get to end by themselves after one has failed."""
+
+
+class Launcher:
+    """Runs a function in every process of a run. This base class runs it in the calling process alone."""
+
+    returns_from_other_process = False
+    """Whether the function works on copies of its arguments, so that only its result reaches the caller."""
+
+    spawned_by: ClassVar[str | None] = None
+    """The start method with which this process last spawned ranks."""
+
+    def launch(self, function: Callable[..., T], *args: Any) -> T:
+        """Return what `function(*args)` returns in this node's first rank."""
+        return function(*args)
+
+
+def mixed_launchers() -> MisconfigurationException:
+    """The error for Trainers that were built to start their ranks in different ways."""
+    return MisconfigurationException(
+        "This script has Trainers that spawn their ranks and Trainers that run the script again for theirs. Use one "
+        "kind, such as 'ddp_spawn' with 'fsdp_spawn', or build each Trainer only after the one before has run."
+    )
+
+
+def host_meeting_point(environment: ClusterEnvironment, world_size: int) -> tuple[dict[str, str], Any]:
+    """The variables with which this node's ranks find each other, and a store to keep alive while they run."""
+    address, port, store = environment.main_address, environment.main_port, None
+    variables = {"MASTER_ADDR": address, "WORLD_SIZE": str(world_size), "NODE_RANK": str(environment.node_rank())}
+    if port == 0:  # holding the port from the start leaves no moment in which another job can take it
+        store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
+        port = store.port
+        variables["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # so that rank zero does not host a second one
+    return {**variables, "MASTER_PORT": str(port)}, store
+
+
+def exit_with_parent(is_parent_alive: Callable[[], bool]) -> None:
+    """End this process as soon as its parent is gone, even from inside a collective."""
+
+    def watch() -> None:
+        while is_parent_alive():
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="fulmen-parent-watch", daemon=True).start()
+
+
+def describe_failure(rank: int, exit_code: int | None, traceback: str) -> str:
+    """What happened to a rank, for the message of a `RankError`."""
+    if traceback:
+        return f"Rank {rank} raised an exception:\n\n{traceback}"
+    if exit_code is not None and exit_code < 0:
+        hint = " The system may have run out of memory." if -exit_code == signal.SIGKILL else ""
+        return f"Rank {rank} was killed by {signal.Signals(-exit_code).name}.{hint}"
+    return f"Rank {rank} exited with code {exit_code} before the run was over. Its output is above."
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """Whether an error only says that another rank has gone."""
+    text = str(error).lower()
+    symptoms = ("connection closed", "connection reset", "broken pipe", "remote process exited", "connection refused")
+    return isinstance(error, RuntimeError) and any(symptom in text for symptom in symptoms)
+
+
+def flush_output() -> None:
+    """Write out what is buffered, before an exit that skips Python's own clean-up."""
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not stream.closed:
+            stream.flush()

@@ -1,0 +1,256 @@
+"""Keeping the ranks of a sharded model in step, whichever parameters each one uses and whether it has a loss.
+
+FSDP pairs its collectives by their order alone. Left to itself it hangs, or mixes up parameters without a word,
+as soon as the ranks do different things.
+"""
+
+import functools
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ...errors import MisconfigurationException
+from ...utils.shards import as_part_of, is_sharded, local_part
+
+_MODULUS = 2**61 - 1
+_KEYS = 1024  # used in turn, so that a rank which is some steps behind overwrites no later note
+_names_of_runs = itertools.count()
+
+
+def is_unit(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to the module."""
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def own_modules(module: nn.Module, is_boundary: Callable[[nn.Module], bool] = is_unit) -> Iterator[nn.Module]:
+    """The module and its submodules, without the units among them."""
+    yield module
+    for child in module.children():
+        if not is_boundary(child):
+            yield from own_modules(child, is_boundary)
+
+
+def is_spread_over(parameter: Any, group: Any) -> bool:
+    """Whether a parameter's mesh takes in all ranks of `group`, so that FSDP averages its gradient over them."""
+    ranks = set(parameter.device_mesh.mesh.flatten().tolist()) if is_sharded(parameter) else set()
+    return ranks >= set(dist.get_process_group_ranks(group))
+
+
+class Lockstep:
+    """Watches one run's steps, and completes each backward pass.
+
+    Args:
+        model: The sharded model.
+        data_group: This rank and those that hold the same part of the model but read other data.
+        flag_group: All ranks, over gloo. Nothing else may use it, as its messages are not waited for.
+        device: Where collectives of `data_group` run.
+        entry: The unit through which every step is entered, if there is one.
+    """
+
+    def __init__(
+        self, model: nn.Module, data_group: Any, flag_group: Any, device: torch.device, entry: nn.Module | None
+    ) -> None:
+        self._data_group, self._flag_group, self._device, self._entry = data_group, flag_group, device, entry
+        self._parameters: list[Any] = list(model.parameters())
+        is_whole = [not is_spread_over(parameter, data_group) for parameter in self._parameters]
+        self._replicated = [index for index, whole in enumerate(is_whole) if whole]
+        self._tensor_parallel = [p for p in self._parameters if is_sharded(p) and "tensor_parallel" in _mesh_names(p)]
+        self._units: list[Any] = [module for module in model.modules() if is_unit(module)]
+        self._has_inner_units = any(unit is not entry for unit in self._units)
+        self._fills_unused = all(hasattr(unit, "set_reduce_scatter_unused_params") for unit in self._units)
+        self._hooks: list[Any] = []
+        self._unwatched: dict[nn.Module, list[tuple[nn.Module, str, int]]] = {}
+        self._used: set[int] = set()
+        self._outputs: list[Tensor] = []
+        self._store, self._name = flag_group.get_group_store(), next(_names_of_runs)
+        self._trace = self._step = 0
+        self._is_muted = self._is_training_step = self._is_forward_untold = False
+        self._message: tuple[Tensor, Any] | None = None
+
+        positions = {parameter: index for index, parameter in enumerate(self._parameters)}
+        for index in self._replicated:
+            self._watch(self._parameters[index], index)
+        for number, unit in enumerate(self._units):
+            slots = [(owner, name, p) for owner in own_modules(unit) for name, p in owner._parameters.items()]
+            self._unwatched[unit] = [
+                (owner, name, positions[p]) for owner, name, p in slots if p is not None and not is_whole[positions[p]]
+            ]
+            self._hooks += [
+                unit.register_forward_pre_hook(functools.partial(self._before_gather, number), prepend=True),
+                unit.register_forward_pre_hook(self._after_gather),
+                unit.register_forward_hook(self._after_forward),
+            ]
+            if self._fills_unused:
+                unit.set_reduce_scatter_unused_params(True, recurse=False)
+
+    def release(self) -> None:
+        """Stop watching."""
+        for hook in self._hooks:
+            hook.remove()
+
+    # Forward
+
+    def begin_training_step(self) -> None:
+        """Call before `training_step`."""
+        self._is_training_step, self._is_forward_untold = True, self._has_inner_units
+        self._outputs, self._step = [], self._step + 1
+
+    def end_training_step(self) -> None:
+        """Call after `training_step`. Raises if this rank has left others waiting for it in a forward pass."""
+        has_not_run, self._is_training_step, self._is_forward_untold = self._is_forward_untold, False, False
+        if has_not_run and self._do_others_run_forward():
+            raise MisconfigurationException(
+                f"training_step returned on rank {dist.get_rank()} without running the model, while other ranks ran "
+                "it. They need this rank's shards for that. Run the forward pass on every rank, and return None after "
+                "it to leave this rank's batch out."
+            )
+
+    def _forward_note(self) -> tuple[str, str]:
+        """A key of the store, and the value that says there that a rank runs the model in this step."""
+        return f"forward/{self._step % _KEYS}", f"{self._name}/{self._step}"
+
+    def _do_others_run_forward(self) -> bool:
+        """Wait until one rank has begun this step's forward pass, or all have done without."""
+        store, (key, value) = self._store, self._forward_note()
+        store.add(f"absent/{value}", 1)
+        while True:
+            has_begun = store.check([key]) and store.get(key).decode() == value
+            if has_begun or store.add(f"absent/{value}", 0) == self._flag_group.size():
+                return bool(has_begun)
+            time.sleep(0.001)
+
+    def _send(self, numbers: list[Any]) -> tuple[Tensor, Any]:
+        message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        return message, dist.all_reduce(message, dist.ReduceOp.MAX, self._flag_group, async_op=True)
+
+    def _before_gather(self, number: int, unit: nn.Module, args: Any) -> None:
+        self._note(number)
+        if self._is_forward_untold and unit is not self._entry:
+            self._is_forward_untold = False
+            self._store.set(*self._forward_note())  # far cheaper than a collective, and nobody waits for it
+
+    def _note(self, number: int) -> None:
+        self._trace = (self._trace * 1_000_003 + number + 1) % _MODULUS
+
+    def _after_gather(self, unit: nn.Module, args: Any) -> None:
+        # The gathered parameters, which take the gradients, are the same objects in every pass.
+        for owner, name, index in self._unwatched.pop(unit, ()):
+            self._watch(getattr(owner, name), index)
+
+    def _after_forward(self, unit: nn.Module, args: Any, output: Any) -> None:
+        if self._is_training_step:
+            self._outputs += [leaf for leaf in _tensors_in(output) if leaf.requires_grad]
+
+    def _watch(self, parameter: Tensor, index: int) -> None:
+        def on_gradient(gradient: Tensor | None) -> Tensor | None:
+            if gradient is not None and self._is_muted:
+                return torch.zeros_like(gradient)  # zero times a NaN activation is not zero
+            if gradient is not None:
+                self._used.add(index)
+            return None
+
+        if parameter.is_floating_point() or parameter.is_complex():
+            is_trainable = parameter.requires_grad
+            self._hooks.append(parameter.requires_grad_().register_hook(on_gradient))
+            parameter.requires_grad_(is_trainable)
+
+    # Backward
+
+    def join(self, loss: Tensor | None) -> Tensor:
+        """What to call backward on. Without a loss, that pass reaches the same units and adds nothing."""
+        outputs, self._outputs, self._is_muted = self._outputs, [], loss is None
+        if loss is None:
+            nothing = [(each.to_local() if is_sharded(each) else each).reshape(-1)[:0] for each in outputs]  # type: ignore[attr-defined]
+            zero = torch.zeros((), device=self._device, requires_grad=True)
+            loss = sum((part.sum().real.float() for part in nothing), zero)
+            if self._entry is not None:
+                loss = self._join_entry(self._entry, loss)
+        had_gradient = [parameter.grad is not None for parameter in self._parameters]
+        joined = loss.clone()
+        # Queued from the queue, so that it comes after what FSDP queues.
+        joined.register_hook(lambda _: _after_backward(lambda: _after_backward(lambda: self._finish(had_gradient))))
+        return joined
+
+    def _join_entry(self, entry: nn.Module, zero: Tensor) -> Tensor:
+        """Make `zero` an output of the root unit, which is still gathered, so that this takes no collective."""
+        trace = self._trace
+        joined: Tensor = entry(zero.clone)
+        self._trace = trace
+        return joined
+
+    def _finish(self, had_gradient: list[bool]) -> None:
+        used, self._used, self._is_muted = self._used, set(), False
+        self.check_last_step()
+        for index in () if self._fills_unused else sorted(used.difference(self._replicated)):
+            self._note(index)
+        flags = [index in used for index in range(len(self._parameters))]
+        self._message = message, _ = self._send([*flags, self._trace, -self._trace])
+        if any(p.requires_grad and not flag for p, flag in zip(self._parameters, flags, strict=True)):
+            self.check_last_step()  # only a rank that left a parameter unused has to wait for the others' flags
+            flags = message.tolist()
+        for parameter, is_used, had in zip(self._parameters, flags, had_gradient, strict=False):
+            if not (is_used or had):
+                parameter.grad = None  # rather than zeros, on which momentum and weight decay would act
+        for parameter in self._tensor_parallel:
+            if parameter.grad is not None and parameter.grad.placements != parameter.placements:
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        if self._data_group.size() > 1:
+            self._average([self._parameters[index] for index in self._replicated if flags[index]])
+
+    def _average(self, parameters: list[Tensor]) -> None:
+        """Average the gradients that FSDP does not. What earlier passes left in them is the same on all ranks."""
+        for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
+            alike = [parameter for parameter in parameters if parameter.dtype == dtype]
+            parts = [local_part(torch.zeros_like(p) if p.grad is None else p.grad).to_dense() for p in alike]
+            flat = torch.cat([part.reshape(-1) for part in parts]).to(self._device) / self._data_group.size()
+            dist.all_reduce(flat, group=self._data_group)
+            means = flat.split([part.numel() for part in parts])
+            for parameter, part, mean in zip(alike, parts, means, strict=True):
+                parameter.grad = as_part_of(parameter, mean.view(part.shape).to(part.device))
+
+    def check_last_step(self) -> None:
+        """Raise if the ranks ran different units before the last backward pass."""
+        if self._message is not None:
+            (message, work), self._message = self._message, None
+            work.wait()
+            self._check_traces(*message[-2:].tolist())
+
+    def check_now(self) -> None:
+        """Raise if the ranks have run different units so far. Every rank has to call this."""
+        self.check_last_step()
+        message, work = self._send([self._trace, -self._trace])
+        work.wait()
+        self._check_traces(*message.tolist())
+
+    def _check_traces(self, highest: int, negated_lowest: int) -> None:
+        if highest != -negated_lowest:
+            what = (
+                "sharded units" if self._fills_unused else "sharded units or parameters (torch 2.13 allows the latter)"
+            )
+            raise MisconfigurationException(
+                f"The ranks ran different {what}, so FSDP has mixed up their shards. Keep a branch that depends on the "
+                "batch inside one unit, by giving auto_wrap_policy the class that holds all its arms."
+            )
+
+
+def _after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _mesh_names(parameter: Any) -> tuple[str, ...]:
+    return parameter.device_mesh.mesh_dim_names or ()
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif hasattr(leaf, "__dataclass_fields__"):
+            yield from _tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])

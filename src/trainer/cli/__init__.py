@@ -1,1 +1,0 @@
-"""`LightningCLI`: a command line and YAML configs for a module, its data and the Trainer."""

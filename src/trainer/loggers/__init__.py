@@ -1,1 +1,0 @@
-"""The loggers that come with Fulmen."""

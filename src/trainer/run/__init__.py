@@ -1,0 +1,1 @@
+"""What the loops work with: hooks, data, and the ranks' agreement."""

@@ -1,0 +1,170 @@
+"""One of a Trainer's four kinds of data: where it comes from, and its feeds once it is loaded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ...data.combined import CombinedLoader
+from ...data.feed import Feed
+from ...data.sampling import in_fixed_order, split_over_ranks
+from ...errors import MisconfigurationException
+from ...utils.messages import rank_zero_warn
+from ...utils.random_state import RandomState, isolate_rng
+from ..module_hooks import DataHooks
+from .hooks import Hook, is_overridden
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+class DataSlot:
+    """The `"train"`, `"val"`, `"test"` or `"predict"` data of a Trainer."""
+
+    def __init__(self, trainer: Trainer, kind: str) -> None:
+        self.trainer, self.kind = trainer, kind
+        self._hook_name = f"{kind}_dataloader"
+        self._given: Any = None
+        self.attach(None)
+
+    def attach(self, given: Any) -> None:
+        """Take the data passed to the Trainer. Without any, the data module or the module provides it."""
+        self._given = given
+        self.loaders: Any = None
+        self.feeds: list[Feed] | None = None
+        self.batch_counts: list[int | float] = []
+        self.loaded_in_epoch = 0
+        self._random_state_at_load: RandomState | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "feeds": None, "loaders": None}
+
+    def _provider(self) -> Any:
+        providers = (self.trainer._datamodule_in_use, self.trainer.lightning_module)
+        return next((each for each in providers if is_overridden(self._hook_name, each, DataHooks)), None)
+
+    def is_defined(self) -> bool:
+        """Whether there is such data."""
+        return self._given is not None or self._provider() is not None
+
+    @property
+    def limit(self) -> int | float:
+        """The Trainer's `limit_*_batches` for this data."""
+        limit: int | float = getattr(self.trainer, f"limit_{self.kind}_batches")
+        return limit
+
+    def needs_loading(self) -> bool:
+        """Whether the loaders have yet to be built, or are due to be built again."""
+        every = self.trainer.reload_dataloaders_every_n_epochs
+        return self.feeds is None or bool(every and self.trainer.current_epoch - self.loaded_in_epoch >= every)
+
+    def load(self) -> list[Feed]:
+        """Ask for the loaders, split them over the ranks, and apply the limit."""
+        trainer, trains = self.trainer, self.kind == "train"
+        self.loaded_in_epoch, self._random_state_at_load = trainer.current_epoch, RandomState()
+        data = self._given
+        if data is None:
+            data = Hook(self._hook_name, trainer._metrics, {"provider": getattr(self._provider(), self._hook_name)})()
+        is_nothing = data is None or (isinstance(data, list | tuple) and not data)
+        combined = CombinedLoader.of(
+            {} if is_nothing and not trains else data, "max_size_cycle" if trains else "sequential"
+        )
+        if trains and combined._mode == "sequential":
+            raise MisconfigurationException(
+                "Training takes one batch from every loader at each step, so CombinedLoader's mode cannot be "
+                "'sequential'. Use 'max_size_cycle', 'max_size' or 'min_size', or chain the data sets."
+            )
+        combined.flattened = [self._prepare(loader) for loader in combined.flattened]
+        self.loaders, self.feeds = combined.iterables, combined.feeds(trains, trainer.strategy)
+        for feed in self.feeds:
+            feed.set_limit(self.batch_limit(feed))
+        self.count_batches()
+        return self.feeds
+
+    def load_as_before(self, state: dict[str, Any]) -> list[Feed]:
+        """Build the loaders in the epoch and under the random state in which a saved run built them."""
+        progress = self.trainer.fit_loop.progress
+        epoch, progress.epoch = progress.epoch, state["loaded_in_epoch"]
+        try:
+            with isolate_rng():
+                RandomState.from_state_dict(state["random_state_at_load"]).restore()
+                return self.load()
+        finally:
+            progress.epoch = epoch
+
+    def count_batches(self) -> None:
+        """Note each feed's length in `batch_counts`, which outlive the feeds."""
+        self.batch_counts = [math.inf if feed.length is None else feed.length for feed in self.feeds or []]
+
+    def _prepare(self, loader: Any) -> Any:
+        trainer, trains = self.trainer, self.kind == "train"
+        if not isinstance(loader, DataLoader):
+            self._check_iterable(loader)
+        overfits = bool(trainer.overfit_batches) and self.kind in ("train", "val")
+        loader = in_fixed_order(loader) if overfits else loader
+        split = trainer.strategy.distributed_sampler_kwargs
+        if split is None or not trainer.use_distributed_sampler:
+            return loader
+        return split_over_ranks(loader, trains, trains and not overfits, trainer._sampler_seed, **split)
+
+    def _check_iterable(self, loader: Any) -> None:
+        if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset) and not hasattr(loader, "__len__"):
+            raise MisconfigurationException(
+                f"The {self.kind} data is a Dataset without an end. Wrap it in a DataLoader."
+            )
+        try:
+            if not isinstance(loader, Iterator):
+                iter(loader)
+        except TypeError as error:
+            if hasattr(loader, "__iter__"):
+                raise
+            raise MisconfigurationException(
+                f"The {self.kind} data must be an iterable of batches, such as a DataLoader, but it is {loader!r}. "
+                f"Check what is passed to the Trainer, or what {self._hook_name}() returns."
+            ) from error
+
+    def batch_limit(self, feed: Feed) -> int | None:
+        """The number of batches that `limit_*_batches` allows a feed, if it sets a limit."""
+        flag, limit = f"limit_{self.kind}_batches", self.limit
+        if isinstance(limit, int) or limit in (0, 1):
+            return None if isinstance(limit, float) and limit else int(limit)
+        if feed.full_length is None:
+            raise MisconfigurationException(
+                f"{flag}={limit} is a fraction, but the {self.kind} loader has no length. Give a number of batches."
+            )
+        longest = max(self.trainer.strategy.all_gather_object(feed.full_length))
+        if longest and not int(longest * limit):
+            raise MisconfigurationException(
+                f"{flag}={limit} of {longest} batches is less than one batch. Use at least {flag}={1 / longest:.3g}, "
+                "or a number of batches."
+            )
+        return int(longest * limit)
+
+    def warn_if_empty(self, index: int) -> None:
+        """Say that an evaluation loader is skipped."""
+        which = f"{self.kind} loader" if len(self.batch_counts) < 2 else f"{self.kind} loader {index}"
+        rank_zero_warn(f"The {which} gives no batches, so it is skipped.")
+
+    def close(self) -> None:
+        """End any passes, and their workers."""
+        for feed in self.feeds or []:
+            feed.close()
+
+    def release(self) -> None:
+        """As `close`, for loaders that this run is done with."""
+        self.close()
+        for source in (source for feed in self.feeds or [] for source in feed.sources):
+            source.release()
+
+    def state_dict(self, finished: int | None = None) -> dict[str, Any] | None:
+        """The feeds' positions, and what building the same loaders again takes."""
+        if self.feeds is None or self._random_state_at_load is None:
+            return None
+        return {
+            "loaded_in_epoch": self.loaded_in_epoch,
+            "random_state_at_load": self._random_state_at_load.state_dict(),
+            "feeds": [feed.state_dict(finished) for feed in self.feeds],
+        }

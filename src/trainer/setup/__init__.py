@@ -1,0 +1,1 @@
+"""Around the loops: flags to objects, checks, defaults, and handing results back."""

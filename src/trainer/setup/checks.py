@@ -1,0 +1,89 @@
+"""What is checked of a module and its data before anything is launched."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING
+
+from ...errors import MisconfigurationException
+from ...utils.messages import nearest, rank_zero_warn
+from ..module import LightningModule
+from ..run.hooks import is_overridden
+from ..state.states import TrainerFn
+from .unused_overrides import warn_about_unused_overrides
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+_NEEDS = {
+    TrainerFn.FITTING: ("train", ["training_step", "configure_optimizers"]),
+    TrainerFn.VALIDATING: ("val", ["validation_step"]),
+    TrainerFn.TESTING: ("test", ["test_step"]),
+    TrainerFn.PREDICTING: ("predict", []),
+}
+_RETIRED_HOOKS = {
+    "training_epoch_end": "on_train_epoch_end",
+    "validation_epoch_end": "on_validation_epoch_end",
+    "test_epoch_end": "on_test_epoch_end",
+}
+
+
+def check_run(trainer: Trainer, fn: TrainerFn) -> None:
+    """Raise if the module, the data and the flags cannot make this call work."""
+    module = trainer.lightning_module
+    name, (kind, methods) = type(module).__name__, _NEEDS[fn]
+
+    def defines(method: str) -> bool:
+        return is_overridden(method, module, LightningModule)
+
+    for method in methods:
+        if not defines(method):
+            hint = nearest(method, set(dir(type(module))) - set(dir(LightningModule)))
+            hint = hint.replace(" Did you mean", " Is it misspelt as")
+            raise MisconfigurationException(f"{fn} needs the method {method}, but {name} has none. Define it.{hint}")
+    if fn == TrainerFn.PREDICTING and not defines("predict_step") and not defines("forward"):
+        raise MisconfigurationException(f"predict needs predict_step or forward, but {name} has neither. Define one.")
+    if not trainer._data[kind].is_defined() and trainer._data[kind].limit != 0:
+        raise MisconfigurationException(
+            f"{fn} got no data. Pass a loader or a data module to it, or define {kind}_dataloader in {name}."
+        )
+    for step in filter(defines, ("training_step", "validation_step", "test_step", "predict_step")):
+        if "dataloader_iter" in inspect.signature(getattr(module, step)).parameters:
+            raise MisconfigurationException(
+                f"{step} asks for dataloader_iter, but Fulmen fetches the batches itself, so that it can resume "
+                "exactly. Take (batch, batch_idx), and group batches in the loader."
+            )
+    warn_about_unused_overrides(trainer)
+    if fn == TrainerFn.FITTING:
+        _check_fit(trainer, defines("validation_step"))
+    if callable(getattr(module, "configure_sharded_model", None)):
+        raise MisconfigurationException(
+            f"{name}.configure_sharded_model would never be called. Rename it configure_model."
+        )
+    for retired, successor in _RETIRED_HOOKS.items():
+        concerns_this_call = retired.startswith("test") == (fn == TrainerFn.TESTING) and fn != TrainerFn.PREDICTING
+        if concerns_this_call and callable(getattr(module, retired, None)) and not defines(successor):
+            raise MisconfigurationException(
+                f"{name}.{retired} would never be called. Rename it to {successor}, and collect the steps' outputs "
+                "in an attribute."
+            )
+
+
+def _check_fit(trainer: Trainer, has_validation_step: bool) -> None:
+    has_validation_data = trainer._data["val"].is_defined()
+    if has_validation_data and not has_validation_step:
+        rank_zero_warn("There is validation data but no validation_step, so validation is skipped.")
+    elif has_validation_step and not has_validation_data and trainer.limit_val_batches:
+        rank_zero_warn("There is a validation_step but no validation data, so validation is skipped.")
+    if trainer.lightning_module.automatic_optimization:
+        return
+    if trainer.gradient_clip_val:
+        raise MisconfigurationException(
+            f"gradient_clip_val={trainer.gradient_clip_val} has no effect under manual optimization. Remove it, and "
+            "call self.clip_gradients(optimizer, ...) before optimizer.step()."
+        )
+    if trainer.accumulate_grad_batches != 1:
+        raise MisconfigurationException(
+            f"accumulate_grad_batches={trainer.accumulate_grad_batches} has no effect under manual optimization. "
+            "Remove it, and step the optimizer only on some batches."
+        )

@@ -1,0 +1,108 @@
+"""`torch.compile`: for the `compile` flag, and for modules that the user passed through it."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ...errors import MisconfigurationException
+from ...strategies import Strategy
+from ...utils.messages import unknown_choice
+from ...utils.replacing import replacing
+from ..module import LightningModule
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+def compile_options(given: object, strategy: Strategy) -> dict[str, Any] | None:
+    """The arguments of `torch.compile` that `compile=` stands for, or `None` for no compiling."""
+    if not isinstance(given, bool | Mapping | None):
+        raise MisconfigurationException(
+            f"compile={given!r} is not valid. Give True, False, or arguments of torch.compile such as "
+            "{'mode': 'max-autotune'}."
+        )
+    if given is None or given is False:
+        return None
+    if not strategy.allows_compiling:
+        raise MisconfigurationException(f"{type(strategy).__name__} cannot run compiled. Use 'ddp', or compile=False.")
+    options, known = {} if given is True else dict(given), list(inspect.signature(torch.compile).parameters)[1:]
+    for name in options.keys() - known:
+        raise unknown_choice("compile: option", name, known)
+    return options
+
+
+def without_compile_wrapper(model: Any) -> Any:
+    """The module inside what `torch.compile` returned, or else `model` itself."""
+    wrapper = getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ())  # importing it takes a second
+    return model._orig_mod if isinstance(model, wrapper) else model
+
+
+@contextmanager
+def compiled(trainer: Trainer, model: Any) -> Iterator[None]:
+    """Run compiled inside the block, as far as the flag or a wrapper around `model` asks for it."""
+    module, strategy, options = trainer.lightning_module, trainer.strategy, trainer.compile_options
+    with ExitStack() as stack:
+
+        def replace(owner: object, name: str, value: Any) -> None:
+            stack.enter_context(replacing(vars(owner), **{name: value}))
+
+        if module is not model:
+            replace(module, "_compiled_call_impl", model.dynamo_ctx(module._call_impl))
+        if options is None:
+            pass
+        elif blocks := strategy.blocks_to_compile():
+            for block in blocks:  # only `forward`, so that the hooks that gather its parameters stay outside
+                replace(block, "forward", torch.compile(block.forward, **options))
+        elif not module.automatic_optimization:  # the step itself calls backward and the optimizers
+            for part in _callable_parts(module):
+                replace(part, "_compiled_call_impl", torch.compile(_traceable(part._call_impl), **options))
+        else:
+            steps = {
+                name: _logging_afterwards(module, torch.compile(getattr(module, name), **options)) for name in _STEPS
+            }
+            replace(strategy, "replaced_steps", steps)
+        yield
+
+
+def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost submodules that have parameters and a `forward`."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict | LightningModule):
+            yield from _callable_parts(child)
+        elif any(True for _ in child.parameters()):
+            yield child
+
+
+def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler skips a call that starts in torch's own code, such as that of a `Sequential`, without a word."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+def _logging_afterwards(module: LightningModule, step: Callable[..., Any]) -> Callable[..., Any]:
+    """`self.log` only appends to a list during the step. That is all of it that the compiler has to follow."""
+    held: list[tuple[Any, ...]] = []
+    loggers = [vars(each) for each in module.modules() if isinstance(each, LightningModule)]
+
+    def run(*args: Any) -> Any:
+        for attributes in loggers:
+            attributes["_held_logs"] = held
+        try:
+            output = step(*args)
+            for call in held:
+                module.trainer._metrics.log(*call)
+            return output
+        finally:
+            held.clear()
+            for attributes in loggers:
+                attributes["_held_logs"] = None
+
+    return run

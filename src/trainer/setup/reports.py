@@ -1,0 +1,53 @@
+"""What a run tells loggers at its start, and the user at its end."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ...errors import MisconfigurationException
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+def log_hyperparameters(trainer: Trainer) -> None:
+    """Give the loggers the hyperparameters of the module and the data module, and the model's graph."""
+    if not trainer.loggers:
+        return
+    owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+    parts = [getattr(owner, "_hparams_initial", {}) for owner in owners if getattr(owner, "_log_hyperparams", False)]
+    if not trainer.enable_autolog_hparams:
+        parts = []
+    if len(parts) == 2:
+        if clashing := [name for name in parts[0] if name in parts[1] and not _is_same(parts[0][name], parts[1][name])]:
+            raise MisconfigurationException(
+                f"The module and the data module have different values for the hyperparameters {clashing}, and loggers "
+                "can show only one. Rename them, or call save_hyperparameters(logger=False) in one of the two."
+            )
+        parts = [{**parts[0], **parts[1]}]
+    for logger in trainer.loggers:
+        if parts:
+            logger.log_hyperparams(parts[0])
+        logger.log_graph(trainer.lightning_module)
+        logger.save()
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return repr(one) == repr(other) or (one == other) is True  # arrays and tensors compare element by element
+
+
+def print_results(results: list[dict[str, float]]) -> None:
+    """Print the metrics of `validate` or `test`, with one column for each loader."""
+    columns = [
+        {name.partition("/dataloader_idx_")[0]: f"{value:.6g}" for name, value in each.items()} for each in results
+    ]
+    names = sorted({name for column in columns for name in column})
+    if not names:
+        return
+    header = (
+        ["metric", *(f"loader {index}" for index in range(len(columns)))] if len(columns) > 1 else ["metric", "value"]
+    )
+    rows = [header, *([name, *(column.get(name, "") for column in columns)] for name in names)]
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))

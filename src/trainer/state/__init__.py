@@ -1,0 +1,1 @@
+"""Plain state: the settings, the stage, and how far training has come."""

@@ -1,1 +1,0 @@
-"""Searching for a learning rate and a batch size."""

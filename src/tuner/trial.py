@@ -1,0 +1,166 @@
+"""Trial runs, which leave the Trainer, the module and the random state as they were."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ..errors import MisconfigurationException
+from ..loggers.logger import DummyLogger
+from ..trainer.callbacks.callback import Callback
+from ..trainer.checkpoints.metric_states import get_metric_states, load_metric_states
+from ..trainer.loops.fit import FitLoop
+from ..trainer.metrics import Metrics
+from ..trainer.run.agreement import Agreement
+from ..trainer.run.split import DataSlot
+from ..utils.modes import restoring_modes
+from ..utils.random_state import RandomState, isolate_rng
+
+if TYPE_CHECKING:
+    from ..trainer.trainer import Trainer
+
+
+class TrialLoop(FitLoop):
+    """Takes a few optimizer steps from the start of the data, over as many epochs as that needs.
+
+    `max_steps` and `max_epochs` stay the run's, because `configure_optimizers` may read them.
+    """
+
+    def __init__(self, trainer: Trainer, steps: int) -> None:
+        super().__init__(trainer)
+        self.max_epochs, self.max_steps, self._steps = trainer.max_epochs, trainer.max_steps, steps
+
+    @property
+    def _has_reached_max_steps(self) -> bool:
+        return self.progress.windows >= self._steps
+
+    @property
+    def done(self) -> bool:
+        return self._has_reached_max_steps or self._should_stop
+
+    def run(self) -> None:
+        if not self.done:
+            self.trainer._hooks.on_train_start()
+        while not self.done:
+            self._do("_begin_epoch")
+            self._run_batches()
+            if self.progress.is_last_batch:
+                self._end_epoch()
+
+
+@contextmanager
+def borrowed(trainer: Trainer, callbacks: list[Callback], steps: int) -> Iterator[None]:
+    """Inside the block the Trainer has these callbacks, and its own new counters, data and metrics. It logs nothing."""
+    before, data = dict(vars(trainer)), trainer._data
+    optimizers, schedulers = trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs
+    vars(trainer).pop("_hooks", None)
+    trainer.callbacks, trainer.loggers = callbacks, [DummyLogger()] if trainer.loggers else []
+    trainer.state, trainer.should_stop = copy.copy(trainer.state), False
+    trainer.fit_loop = TrialLoop(trainer, steps)
+    trainer._data = {kind: DataSlot(trainer, kind) for kind in data}
+    for kind, slot in data.items():
+        trainer._data[kind].attach(slot._given)
+    trainer._metrics, trainer._agreement = Metrics(trainer), Agreement(trainer)
+    try:
+        yield
+    finally:
+        for slot in trainer._data.values():
+            slot.close()
+        vars(trainer).clear()
+        vars(trainer).update(before)
+        trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = optimizers, schedulers
+
+
+@contextmanager
+def trial(trainer: Trainer, callbacks: list[Callback], steps: int, kinds: list[str]) -> Iterator[None]:
+    """Inside a run: lend the Trainer with these kinds of data loaded, and afterwards undo all that was trained."""
+    module, trains = trainer.lightning_module, "train" in kinds
+    with ExitStack() as stack:
+        stack.enter_context(isolate_rng())
+        stack.enter_context(restoring_modes(module))
+        stack.enter_context(_restoring_tensors(module) if trains else ExitStack())
+        stack.callback(load_metric_states, module, [get_metric_states(module, [])])
+        for owner in (trainer.precision_plugin, trainer.datamodule):
+            if owner is not None and (state := owner.state_dict()):
+                stack.callback(owner.load_state_dict, copy.deepcopy(state))
+        stack.enter_context(borrowed(trainer, callbacks, steps))
+        for slot in (trainer._data[kind] for kind in kinds):
+            if slot.kind == "val" and trains:
+                trainer.limit_val_batches = 2 if trainer.enable_validation else 0
+            for feed in slot.load() if slot.limit else ():
+                for source in feed.sources:
+                    stack.enter_context(_restoring_source(source))
+        if trains:
+            # Optimizers of its own leave the run's as they are, however a strategy keeps their state.
+            new_optimizers(trainer)
+            trainer.strategy.lr_scheduler_configs = []
+        yield
+
+
+def new_optimizers(trainer: Trainer) -> None:
+    """Call `configure_optimizers` again, and train with what it returns."""
+    with isolate_rng():
+        trainer.strategy.setup_optimizers(trainer)
+    trainer.fit_loop.setup()
+
+
+@contextmanager
+def _restoring_tensors(module: nn.Module) -> Iterator[None]:
+    parameters = [(each, each.detach().to("cpu", copy=True), each.grad) for each in module.parameters()]
+    buffers = [
+        (owner, name, each.clone()) for owner in module.modules() for name, each in owner.named_buffers(recurse=False)
+    ]
+    for parameter, _, _ in parameters:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for parameter, values, gradient in parameters:
+                parameter.copy_(values)
+                parameter.grad = gradient
+            for owner, name, values in buffers:
+                buffer = owner.get_buffer(name)
+                owner._buffers[name] = buffer.copy_(values) if buffer.shape == values.shape else values
+
+
+@contextmanager
+def _restoring_source(source: Any) -> Iterator[None]:
+    if source.is_one_shot:
+        raise MisconfigurationException("A search would use up the data, which is an iterator. Pass a DataLoader.")
+    state, workers = RandomState(source._generators), getattr(source.loader, "_iterator", None)
+    if workers is not None:  # persistent ones, which may be in the middle of the run's own pass
+        source.loader._iterator = None
+    try:
+        yield
+    finally:
+        state.restore(source._generators)
+        if hasattr(source.loader, "_iterator"):
+            source.loader._iterator = workers
+
+
+def holders_of(module: Any, name: str) -> list[Any]:
+    """Those that have a setting of this name, among the module, the data module and their hyperparameters."""
+    datamodule = getattr(module._trainer, "datamodule", None)
+    owners = [module] if datamodule is None else [module, datamodule]
+    return [each for each in owners if hasattr(each, name)] + [each.hparams for each in owners if name in each.hparams]
+
+
+def get_setting(module: Any, name: str) -> Any:
+    """The value of a setting that `holders_of` finds."""
+    holders = holders_of(module, name)
+    if not holders:
+        raise AttributeError(f"Neither {type(module).__name__}, its data module nor their hparams have {name!r}.")
+    return getattr(holders[0], name)
+
+
+def set_setting(module: Any, name: str, value: Any) -> None:
+    """Change a setting wherever `holders_of` finds it."""
+    get_setting(module, name)
+    for holder in holders_of(module, name):
+        setattr(holder, name, value)

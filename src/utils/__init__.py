@@ -1,0 +1,1 @@
+"""Nested data, messages, files and random state. Nothing here knows of training."""
