@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from .compat.moved import serve_old_paths
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from .utils.random_state import seed_everything
 
 __all__ = ["Callback", "LightningDataModule", "LightningModule", "Trainer", "__version__", "seed_everything"]
+
+# Or else `torch.cuda.is_available()`, which a gradient scaler calls too, starts CUDA, and forked ranks cannot use it.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 _HOMES = {
     "Callback": ".trainer.callbacks.callback",

@@ -7,6 +7,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
 
@@ -153,6 +154,12 @@ class ParallelStrategy(Strategy):
             )
         self.bulletin = Bulletin(self.host_group)
         self._run_number = ParallelStrategy._runs_started = ParallelStrategy._runs_started + 1
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+        is_to_fork = getattr(self.launcher, "start_method", None) == "fork" and not dist.is_initialized()
+        if is_to_fork and self.root_device.type == "cuda":  # which must not be started before that
+            return Strategy(precision_plugin=self.precision_plugin).tensor_init_context(empty_init)
+        return super().tensor_init_context(empty_init)
 
     def _set_ranks(self, environment: ClusterEnvironment) -> None:
         processes = max(self.num_processes, 1)
