@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from ..utils.messages import is_interactive, set_process_rank, unknown_choice
 from .gathering import all_gather_nested
 from .launchers.launcher import Launcher
 from .launchers.script import ScriptLauncher
+from .launchers.shipping import ForOwnGPU
 from .launchers.spawn import SpawnLauncher
 from .step_flags import Bulletin
 from .strategy import Strategy
@@ -131,7 +132,7 @@ class ParallelStrategy(Strategy):
         if start_method == "popen" or environment.creates_processes_externally:
             self.launcher = ScriptLauncher(len(devices), environment)
         else:
-            self.launcher = SpawnLauncher(start_method, len(devices), environment)
+            self.launcher = SpawnLauncher(start_method, len(devices), environment, devices)
 
     def setup_environment(self) -> None:
         environment = self.cluster_environment = self.cluster_environment or LightningEnvironment()
@@ -190,23 +191,27 @@ class ParallelStrategy(Strategy):
                 raise RuntimeError(f"Not all ranks reached the barrier {name or ''}: {error}") from error
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        box = [obj]
-        if self.is_distributed:
-            dist.broadcast_object_list(box, src, group=self.host_group)
-        return box[0]
+        if not self.is_distributed:
+            return obj
+        box = [self._to_send(obj)]
+        dist.broadcast_object_list(box, src, group=self.host_group)
+        return obj if self.global_rank == src else cast(T, box[0])
+
+    def _to_send(self, obj: Any) -> Any:
+        return ForOwnGPU(obj) if self.root_device.type == "cuda" else obj
 
     def all_gather_object(self, obj: T) -> list[T]:
         if not self.is_distributed:
             return [obj]
         gathered = [obj] * self.world_size
-        dist.all_gather_object(gathered, obj, group=self.host_group)
+        dist.all_gather_object(gathered, self._to_send(obj), group=self.host_group)
         return gathered
 
     def gather_object(self, obj: T) -> list[T]:
         if not self.is_distributed:
             return [obj]
         gathered = [obj] * self.world_size if self.is_global_zero else None
-        dist.gather_object(obj, gathered, dst=0, group=self.host_group)
+        dist.gather_object(self._to_send(obj), gathered, dst=0, group=self.host_group)
         return gathered or [obj]
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:

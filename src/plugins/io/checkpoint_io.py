@@ -99,10 +99,12 @@ class AsyncCheckpointIO(CheckpointIO):
 
     def after_writes(self, action: Callable[[], None]) -> None:
         before = self._latest
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
 
         def run() -> None:
             if before is not None:
                 before.result()  # nothing is pruned after a failed write
+            torch.cuda.set_device(gpu)  # a new thread's is GPU 0, whatever the rank's is; -1 does nothing
             action()
 
         self._writer = self._writer or ThreadPoolExecutor(1, "fulmen-checkpoint")

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...utils import storage
-from ...utils.shards import Region, is_sharded
+from ...utils.shards import Region, is_sharded, local_part
 from ...utils.storage import SHARDED_META, Path
 
 _STORED, _FILES = "fulmen-stored-tensor", "fulmen-shard-files"
@@ -86,7 +86,9 @@ def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_opti
 
     try:
         planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # buffers may differ, and rank zero's count
-        writer = _writer(partial, token, options)
+        # To copy ahead, torch takes a stream of this thread's GPU, even if no tensor is there.
+        copies_ahead = any(local_part(tensor).is_cuda for tensor in tensors.values())
+        writer = _writer(partial, token, options if copies_ahead else {**options, "per_thread_copy_ahead": 0})
         writer.finish = _followed_by(writer.finish, commit)
         state_dict_saver.save(tensors, storage_writer=writer, planner=planner, process_group=group)
     except CheckpointException as error:  # not an `Exception`

@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -41,12 +41,16 @@ class SpawnLauncher(Launcher):
         start_method: `"spawn"`, `"fork"` or `"forkserver"`.
         processes: How many ranks to start on this node.
         environment: Where the ranks meet.
+        devices: Each rank's device, where its copies of CUDA tensors go.
     """
 
     returns_from_other_process = True
 
-    def __init__(self, start_method: str, processes: int, environment: ClusterEnvironment) -> None:
+    def __init__(
+        self, start_method: str, processes: int, environment: ClusterEnvironment, devices: Sequence[torch.device] = ()
+    ) -> None:
         self.start_method, self.processes, self.environment = start_method, processes, environment
+        self.gpus = [device for device in devices if device.type == "cuda"]
 
     def launch(self, function: Callable[..., T], *args: Any) -> T:
         if self.environment.creates_processes_externally:
@@ -70,9 +74,9 @@ class SpawnLauncher(Launcher):
             for local_rank in range(self.processes):
                 own = {"LOCAL_RANK": str(local_rank), "RANK": str(first_rank + local_rank)}
                 ours, theirs = context.Pipe()
-                process = context.Process(
-                    target=_run_rank, args=(theirs, {**os.environ, **variables, **own}, None if packed else job, shared)
-                )
+                gpu = self.gpus[local_rank] if self.gpus else None
+                arguments = (theirs, {**os.environ, **variables, **own}, None if packed else job, shared, gpu)
+                process = context.Process(target=_run_rank, args=arguments)
                 process.start()
                 theirs.close()
                 ranks.append(_Rank(first_rank + local_rank, process, ours))
@@ -142,7 +146,9 @@ class _Rank:
     report: Any = None
 
 
-def _run_rank(connection: Connection, variables: dict[str, str], job: Any, shared: list[Any]) -> None:
+def _run_rank(
+    connection: Connection, variables: dict[str, str], job: Any, shared: list[Any], gpu: torch.device | None
+) -> None:
     """The whole life of a spawned process."""
     os.environ.clear()
     os.environ.update(variables)
@@ -153,7 +159,7 @@ def _run_rank(connection: Connection, variables: dict[str, str], job: Any, share
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them would hang
         os.environ["OMP_NUM_THREADS"] = "1"
     try:
-        function, args, settings = job or shipping.unpack(connection.recv_bytes(), shared)
+        function, args, settings = job or shipping.unpack(connection.recv_bytes(), shared, gpu)
         settings.apply()
         result = function(*args)
         connection.send_bytes(shipping.pack(result if variables["LOCAL_RANK"] == "0" else None))
@@ -175,7 +181,7 @@ def _result_of(ranks: list[_Rank], signals_received: list[int]) -> Any:
             running.remove(rank)
             with suppress(EOFError, OSError):
                 if rank.connection.poll():
-                    rank.report = shipping.unpack(rank.connection.recv_bytes(), map_location="cpu")
+                    rank.report = shipping.unpack(rank.connection.recv_bytes(), device=torch.device("cpu"))
                     rank.has_reported = True
             if not rank.has_reported or isinstance(rank.report, _Failure):
                 failed.append(rank)
