@@ -59,7 +59,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._device = torch.device("cpu")
+        self._device = torch.get_default_device()
         self._dtype = torch.get_default_dtype()
         self._requires_grad_before_toggle: dict[Tensor, bool] = {}
 
@@ -156,7 +156,9 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
 
     @property
     def device(self) -> torch.device:
-        """The device that the module was last moved to."""
+        """The device that the module was built on, or last moved to."""
+        if self._device.type == "meta":  # weights get their memory from there without a move
+            return next((parameter.device for parameter in self.parameters()), torch.device("cpu"))
         return self._device
 
     @property
@@ -167,17 +169,22 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     @property
     def on_gpu(self) -> bool:
         """Whether the module is on a CUDA device."""
-        return self._device.type == "cuda"
+        return self.device.type == "cuda"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         # Every move and cast comes through here, also one made on a parent module.
-        start = "cpu" if self._device.type == "meta" else self._device
-        probe = fn(torch.empty(0, device=start, dtype=self._dtype))
-        self._device, self._dtype = probe.device, probe.dtype
+        is_meta = self.device.type == "meta"
+        probe = fn(torch.empty(0, device="cpu" if is_meta else self.device, dtype=self._dtype))
+        self._device, self._dtype = self._device if is_meta and probe.is_cpu else probe.device, probe.dtype
         return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_trainer": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self._device.type == "cuda":  # loading may have mapped the weights to another device
+            self._device = next((parameter.device for parameter in self.parameters()), self._device)
 
     # Logging
 
