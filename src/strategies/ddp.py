@@ -24,7 +24,7 @@ from .parallel import DEFAULT_TIMEOUT, ParallelStrategy
 from .step_flags import SLOTS
 
 # With only these of DDP's arguments, gradients are plainly averaged, so other numbers can travel with them.
-_PLAIN_ARGUMENTS = {"broadcast_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}
+_PLAIN_ARGUMENTS = {"broadcast_buffers", "forward_sync_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}
 _SETTLING_STEPS = 11  # in which DDP regroups its buckets and times itself
 
 
@@ -102,6 +102,11 @@ class DDPStrategy(ParallelStrategy):
                     start_method=start_method,
                     find_unused_parameters=finds,
                 )
+
+    @property
+    def syncs_buffers(self) -> bool:
+        given = (self._ddp_kwargs.get(name) for name in ("forward_sync_buffers", "broadcast_buffers"))
+        return next((bool(value) for value in given if value is not None), True)  # the newer name wins, as in torch
 
     @property
     def _is_manual(self) -> bool:
@@ -250,7 +255,7 @@ class DDPStrategy(ParallelStrategy):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        if self._ddp_kwargs.get("broadcast_buffers") is not False:
+        if self.syncs_buffers:
             # The last training step left each rank with batch statistics of its own.
             self._broadcast(self.lightning_module.named_buffers())
         yield

@@ -125,6 +125,11 @@ class Strategy:
         return False
 
     @property
+    def syncs_buffers(self) -> bool:
+        """Whether all ranks evaluate with the same buffers, such as batch statistics, rather than each with its own."""
+        return True
+
+    @property
     def is_filling(self) -> bool:
         """Whether this rank's step only keeps other ranks company, so that its results are dropped."""
         return self.filling is not None

@@ -83,9 +83,10 @@ class WeightAveraging(Callback):
     def _put_average_in(self, module: LightningModule) -> None:
         average = self._average_model
         if average is not None and average.n_averaged and self._set_aside is None:
-            if module.trainer.strategy.is_distributed and (buffers := list(average.module.buffers())):
+            strategy = module.trainer.strategy
+            if strategy.is_distributed and strategy.syncs_buffers and (buffers := list(average.module.buffers())):
                 # Each rank has statistics of its own. Rank zero's are the ones that are saved, so they are judged.
-                of_rank_zero = module.trainer.strategy.broadcast([buffer.cpu() for buffer in buffers])
+                of_rank_zero = strategy.broadcast([buffer.cpu() for buffer in buffers])
                 for buffer, values in zip(buffers, of_rank_zero, strict=True):
                     buffer.copy_(values)
             self._set_aside = _copy_of_state(module, next(average.module.parameters()).device)
