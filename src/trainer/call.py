@@ -173,6 +173,7 @@ def _run(trainer: Trainer, call: Call) -> Any:
             slot.release()
         if state.status == TrainerStatus.INTERRUPTED:
             strategy.teardown()
+            trainer._metrics.move_to_host()
     state.status = TrainerStatus.FINISHED
     return result
 
@@ -279,6 +280,7 @@ def _evaluate(trainer: Trainer, call: Call) -> Any:
 
 def _tear_down(trainer: Trainer, fn: TrainerFn) -> None:
     trainer.strategy.teardown()
+    trainer._metrics.move_to_host()
     try:
         if fn == TrainerFn.FITTING:
             trainer._hooks.on_fit_end()

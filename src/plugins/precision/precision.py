@@ -232,7 +232,7 @@ class ScaledPrecision(Precision):
     def skipped_last_step(self) -> bool:
         if self.scaler is None or self._scale_before_step is None:
             return False
-        return self.scaler.get_scale() < float(self._scale_before_step)
+        return bool(self.scaler.scale(torch.ones_like(self._scale_before_step)) < self._scale_before_step)
 
     @contextmanager
     def shared_scale(self) -> Iterator[None]:
@@ -260,6 +260,13 @@ class ScaledPrecision(Precision):
 
     def teardown(self) -> None:
         self._scale_before_step = self._loss_device = None
+        if (scaler := self.scaler) is not None and getattr(scaler, "_scale", None) is not None:
+            # Back to numbers on the host, from which the next run makes tensors on its own device.
+            state = scaler.state_dict()
+            scaler._scale = scaler._growth_tracker = None
+            scaler._per_optimizer_states.clear()
+            scaler.load_state_dict(state)
+        self._unscaled, self._update_is_due = set(), False
 
     def _first_gradient(self, optimizer: Optimizer) -> Tensor | None:
         return next((parameter.grad for parameter in self.main_params(optimizer) if parameter.grad is not None), None)

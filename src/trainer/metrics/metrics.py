@@ -302,6 +302,17 @@ class Metrics:
         self.batch = self.dataloader_idx = None
         self.clear()
 
+    def move_to_host(self) -> None:
+        """When a run is over: leave what was published on the CPU, and hold on to no batch."""
+        self.batch = None
+        for shown in (self.for_callbacks, self.for_loggers, self.for_progress_bar):
+            shown.update({name: value.cpu() for name, value in shown.items() if isinstance(value, Tensor)})
+        self._epoch_values = {key: (series, value.cpu()) for key, (series, value) in self._epoch_values.items()}
+        for series in self._series.values():  # of an epoch that an exception broke off
+            for name in ("latest", "latest_weight", "total", "weight"):
+                if isinstance(value := getattr(series, name), Tensor):
+                    setattr(series, name, value.item())
+
     def clear(self) -> None:
         """Forget what was published."""
         for shown in (self.for_callbacks, self.for_loggers, self.for_progress_bar):
