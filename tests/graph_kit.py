@@ -1,4 +1,4 @@
-"""Running a module with and without `cuda_graph`, on a GPU or on recorded graphs, and comparing the results."""
+"""Running a module with and without `cuda_graph` on a GPU, and comparing the results."""
 
 import warnings
 from collections import Counter
@@ -6,27 +6,23 @@ from dataclasses import dataclass
 
 import kit
 import numpy as np
-import pytest
 import torch
-from recorded_graphs import RecordedGraphs
 from torch import nn
 from torch.utils.data import DataLoader
 
 import fulmen as L
-from fulmen.accelerators import CPUAccelerator, CUDAAccelerator
+from fulmen.accelerators import CUDAAccelerator
 from fulmen.loggers import Logger
 
-PLACES = ["recorded", pytest.param("cuda", marks=pytest.mark.gpu)]
 
-
-class Counting:
-    """An accelerator that counts captures and replays."""
+class CountingCUDA(CUDAAccelerator):
+    """Counts captures and replays."""
 
     def __init__(self):
         self.counts = Counter()
 
     def graphs(self, device):
-        graphs = super().graphs(device) or RecordedGraphs(device)
+        graphs = super().graphs(device)
         capture = graphs.capture
 
         def counted_capture(function):
@@ -36,22 +32,6 @@ class Counting:
 
         graphs.capture = counted_capture
         return graphs
-
-
-class CountingCPU(Counting, CPUAccelerator):
-    pass
-
-
-class CountingCUDA(Counting, CUDAAccelerator):
-    pass
-
-
-def accelerator_for(place, monkeypatch):
-    if place == "cuda":
-        return CountingCUDA
-    # Fulmen then treats values as it does those on a GPU, and does not turn them into floats at once.
-    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: False), raising=False)
-    return CountingCPU
 
 
 class Net(L.LightningModule):
@@ -154,7 +134,7 @@ class Run:
     warnings: list
 
 
-def fit(accelerator, kind=Net, callbacks=list, ckpt_path=None, fused=True, has_witness=True, **flags):
+def fit(kind=Net, callbacks=list, ckpt_path=None, fused=True, has_witness=True, accelerator=CountingCUDA, **flags):
     L.seed_everything(0, verbose=False)
     module, logger, witness, accelerator = kind(), Rows(), Witness(), accelerator()
     module.is_fused_by_hand = fused and not flags.get("cuda_graph")
@@ -185,9 +165,9 @@ def assert_same(one, other):
     assert all(each.isfinite().all() for each in one.results["weights"].values())
 
 
-def replayed_like_eager(accelerator, kind=Net, least=8, **flags):
+def replayed_like_eager(kind=Net, least=8, **flags):
     """Check that a run under `cuda_graph=True` replays graphs and equals the eager one, bit for bit. Returns both."""
-    graphed, eager = fit(accelerator, kind, cuda_graph=True, **flags), fit(accelerator, kind, **flags)
+    graphed, eager = fit(kind, cuda_graph=True, **flags), fit(kind, **flags)
     assert_same(graphed, eager)
     assert graphed.counts["replays"] >= least
     return graphed, eager

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from strategy_kit import GLOBAL_BATCH, QUIET, ROWS, Net, assert_same_weights, batches_for, ranks, whole
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fulmen as L
 from fulmen.callbacks import ModelCheckpoint
@@ -105,9 +106,9 @@ def test_a_learning_rate_on_the_device_is_there_again_after_a_resume():
         def optimizer(self):
             return torch.optim.RMSprop(self.parameters(), torch.tensor(0.01, device=self.device), capturable=True)
 
-    run, _ = graph_kit.replayed_like_eager(graph_kit.CountingCUDA, Module, max_epochs=1)
+    run, _ = graph_kit.replayed_like_eager(Module, max_epochs=1)
     run.trainer.save_checkpoint("end.ckpt")
-    resumed = graph_kit.fit(graph_kit.CountingCUDA, Module, cuda_graph=True, ckpt_path="end.ckpt")
+    resumed = graph_kit.fit(Module, cuda_graph=True, ckpt_path="end.ckpt")
     assert resumed.counts["replays"] and resumed.results["rates"][0].is_cuda
 
 
@@ -124,6 +125,22 @@ def test_offloaded_gradients_take_a_weight_and_a_scale_from_the_device():
     assert_same_weights(model, expected, 2e-2)
 
 
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_large_batches_are_copied_on_a_stream_of_their_own(is_pinned):
+    class Streams(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            used[func] = torch.cuda.current_stream()
+            return func(*args, **(kwargs or {}))
+
+    for size, is_aside in ((4, False), (1 << 20, True)):
+        batch, used = torch.rand(size, pin_memory=is_pinned), {}
+        with Streams():
+            moved = move_batch(batch, CUDA)
+        assert (used[torch.ops.aten._to_copy.default] != torch.cuda.current_stream()) == is_aside
+        assert moved.is_cuda and moved.cpu().equal(batch)
+
+
+@pytest.mark.gpu(real="work that is still queued while the host goes on")
 @pytest.mark.parametrize("is_pinned", [False, True])
 def test_batches_that_are_copied_ahead_arrive_whole_while_the_device_is_behind(is_pinned):
     batches = [torch.full((1 << 20,), float(index)) for index in range(24)]
@@ -153,9 +170,9 @@ def test_what_only_a_gpu_shows_is_found_before_a_capture(factor, because):
             return loss * factor(loss.detach())
 
     with pytest.raises(CudaGraphError, match=f"(?s)({because}).*lambda loss"):
-        graph_kit.fit(graph_kit.CountingCUDA, Module, cuda_graph=True)
-    auto = graph_kit.fit(graph_kit.CountingCUDA, Module, cuda_graph="auto")
-    graph_kit.assert_same(auto, graph_kit.fit(graph_kit.CountingCUDA, Module))
+        graph_kit.fit(Module, cuda_graph=True)
+    auto = graph_kit.fit(Module, cuda_graph="auto")
+    graph_kit.assert_same(auto, graph_kit.fit(Module))
 
 
 def test_a_capture_beside_a_loader_that_pins_memory():
@@ -163,9 +180,10 @@ def test_a_capture_beside_a_loader_that_pins_memory():
         def train_dataloader(self):
             return torch.utils.data.DataLoader(kit.rows(400), 4, num_workers=2, pin_memory=True)
 
-    graph_kit.replayed_like_eager(graph_kit.CountingCUDA, Pinned, max_epochs=1)
+    graph_kit.replayed_like_eager(Pinned, max_epochs=1)
 
 
+@pytest.mark.gpu(real="Triton")
 def test_the_gpt_learns_compiled_and_captured(capfd, caplog):
     import gpt
 

@@ -168,15 +168,15 @@ def test_steps_that_differ(function):
     assert "differ from step to step" in second.difference(first).cause
 
 
-def test_waits_are_noted_where_they_happen_and_other_warnings_pass(monkeypatch):
-    """Only the switch is replaced: a CPU build has none. The GPU tests use the real one."""
-    modes, notes = [0], []
-    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
-    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
-    with pytest.warns(UserWarning) as caught, CudaGraphs(META).noting_waits(lambda: notes.append(len(notes))):
-        for text in ("called a synchronizing CUDA operation", "another", "called a synchronizing CUDA operation"):
-            warnings.warn(text, stacklevel=1)
-    assert (notes, modes, [str(each.message) for each in caught]) == ([0, 1], [0, "warn", 0], ["another"])
+@pytest.mark.gpu
+def test_waits_are_noted_where_they_happen_and_other_warnings_pass():
+    value, notes = torch.ones((), device="cuda"), []
+    with pytest.warns(UserWarning) as caught, CudaGraphs(value.device).noting_waits(lambda: notes.append(step)):
+        for step in ("item", "neg", "cpu"):
+            getattr(value, step)()
+        warnings.warn("another", stacklevel=1)
+    assert (notes, [str(each.message) for each in caught]) == (["item", "cpu"], ["another"])
+    assert torch.cuda.get_sync_debug_mode() == 0
 
 
 class Slotted:

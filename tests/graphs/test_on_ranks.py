@@ -1,49 +1,17 @@
 """`cuda_graph` under DDP. Ranks replay, capture and give up together, as NCCL needs them to."""
 
-import functools
-
 import kit
 import pytest
-import torch
-import torch.distributed as dist
-from graph_kit import Net, accelerator_for, assert_same, fit, replayed_like_eager
+from graph_kit import Net, assert_same, fit, replayed_like_eager
 from strategy_kit import ranks
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fulmen.callbacks import LambdaCallback
 from fulmen.errors import CudaGraphError
-from fulmen.strategies import DDPStrategy, ParallelStrategy
-from fulmen.strategies.step_flags import Bulletin
-
-needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-TWO_RANKS = pytest.mark.parametrize(
-    "place", ["recorded", pytest.param("cuda", marks=[pytest.mark.gpu, needs_two_gpus])]
-)
-
-
-def unrecorded(function):
-    @functools.wraps(function)
-    def run(*args, **kwargs):
-        with _disable_current_modes():
-            return function(*args, **kwargs)
-
-    return run
-
-
-def accelerator_in_rank(place):
-    """A recording cannot tell the host's tensors from the device's, so the host's collectives are kept from it."""
-    patch = pytest.MonkeyPatch()
-    on_host = {Bulletin: ("post", "collect"), ParallelStrategy: ("sum_on_host", "all_gather_object")}
-    for owner, names in on_host.items() if place == "recorded" else ():
-        for name in names:
-            patch.setattr(owner, name, unrecorded(getattr(owner, name)))
-    return accelerator_for(place, patch)
+from fulmen.strategies import DDPStrategy
 
 
 def under_ddp(**flags):
-    # With an argument of DDP's own, counts travel as they do on a GPU, rather than with the gradients.
-    strategy = lambda: DDPStrategy(init_sync=True)  # noqa: E731
-    return {"strategy": strategy, "devices": dist.get_world_size() if dist.is_initialized() else 2, **flags}
+    return {"strategy": DDPStrategy, "devices": 2, **flags}
 
 
 class Synced(Net):
@@ -57,20 +25,19 @@ class Synced(Net):
         return {"loss": loss, "loss_weight": (batch[:, 0] > 0).sum() + 1}
 
 
-@TWO_RANKS
+@pytest.mark.gpu(count=2)
 @ranks(2)
-def test_replays_equal_eager_steps(place):
-    accelerator = accelerator_in_rank(place)
-    graphed, _ = replayed_like_eager(accelerator, Synced, **under_ddp(gradient_clip_val=0.5))
+def test_replays_equal_eager_steps():
+    graphed, _ = replayed_like_eager(Synced, **under_ddp(gradient_clip_val=0.5))
     assert graphed.counts["captures"] == 1
-    replayed_like_eager(accelerator, Synced, **under_ddp(accumulate_grad_batches=3, max_epochs=4, precision="16-mixed"))
+    replayed_like_eager(Synced, **under_ddp(accumulate_grad_batches=3, max_epochs=4, precision="16-mixed"))
 
 
 @pytest.mark.gpu
 @ranks(1)
 def test_one_rank_over_nccl():
     for flags in ({}, {"accumulate_grad_batches": 2, "precision": "bf16-mixed"}):
-        replayed_like_eager(accelerator_in_rank("cuda"), Synced, **under_ddp(devices=1, **flags))
+        replayed_like_eager(Synced, **under_ddp(devices=1, **flags))
 
 
 class Uneven(Net):
@@ -92,13 +59,12 @@ def on_one_rank(step, action):
     return lambda: [LambdaCallback(on_train_batch_end=hook)]
 
 
-@TWO_RANKS
+@pytest.mark.gpu(count=2)
 @ranks(2)
-def test_what_happens_on_one_rank_counts_for_all(place):
-    accelerator = accelerator_in_rank(place)
+def test_what_happens_on_one_rank_counts_for_all():
 
     def counts_of(kind, **flags):
-        graphed, _ = replayed_like_eager(accelerator, kind, **under_ddp(**flags))
+        graphed, _ = replayed_like_eager(kind, **under_ddp(**flags))
         own, other = graphed.trainer.strategy.all_gather_object(graphed.counts)
         assert own == other
         return own | {"steps": graphed.trainer.global_step}
@@ -117,12 +83,11 @@ class ReadsOnOneRank(Net):
         return loss / loss.item() if self.global_rank == 1 else loss
 
 
-@TWO_RANKS
+@pytest.mark.gpu(count=2)
 @ranks(2)
-def test_one_ranks_obstacle_is_everyones(place):
-    accelerator = accelerator_in_rank(place)
-    auto = fit(accelerator, ReadsOnOneRank, cuda_graph="auto", **under_ddp())
+def test_one_ranks_obstacle_is_everyones():
+    auto = fit(ReadsOnOneRank, cuda_graph="auto", **under_ddp())
     assert not auto.counts and len(auto.warnings) == auto.trainer.is_global_zero
-    assert_same(auto, fit(accelerator, ReadsOnOneRank, **under_ddp()))
+    assert_same(auto, fit(ReadsOnOneRank, **under_ddp()))
     with pytest.raises(CudaGraphError, match=r"(?s)reads a tensor's value.*loss\.item"):
-        fit(accelerator, ReadsOnOneRank, cuda_graph=True, **under_ddp())
+        fit(ReadsOnOneRank, cuda_graph=True, **under_ddp())

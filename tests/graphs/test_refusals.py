@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from graph_kit import CountingCPU, Net, assert_same, fit, replayed_like_eager
+from graph_kit import Net, assert_same, fit, replayed_like_eager
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -330,16 +330,17 @@ class Sparse(Net):
 
 
 @pytest.mark.parametrize(("kind", "because", "flags"), REFUSED.values(), ids=REFUSED)
-def test_true_raises_and_auto_trains_eagerly(accelerator, kind, because, flags):
+@pytest.mark.gpu
+def test_true_raises_and_auto_trains_eagerly(kind, because, flags):
     with pytest.raises(CudaGraphError, match=because) as raised:
-        fit(accelerator, kind, cuda_graph=True, **flags)
+        fit(kind, cuda_graph=True, **flags)
     assert f'File "{__file__}", line ' in str(raised.value) and str(raised.value).endswith("# here")
 
-    auto = fit(accelerator, kind, cuda_graph="auto", **flags)
+    auto = fit(kind, cuda_graph="auto", **flags)
     assert not auto.counts["captures"]
     assert len(auto.warnings) == 1 and re.search(f"{because}.*goes on without graphs", auto.warnings[0])
     is_found_before_any_step = because.startswith(("uses", "the batch holds"))  # the optimizer is then left alone
-    assert_same(auto, fit(accelerator, kind, fused=not is_found_before_any_step, **flags))
+    assert_same(auto, fit(kind, fused=not is_found_before_any_step, **flags))
 
 
 class Late(Net):
@@ -351,32 +352,36 @@ class Late(Net):
         return self.loss(batch) * self.hidden.take()
 
 
-def test_long_runs_are_checked_again_at_growing_intervals(accelerator, monkeypatch):
+@pytest.mark.gpu
+def test_long_runs_are_checked_again_at_growing_intervals(monkeypatch):
     monkeypatch.setattr(cases, "FIRST_CHECK", 4)
-    graphed, _ = replayed_like_eager(accelerator)
+    graphed, _ = replayed_like_eager()
     assert graphed.counts == {"captures": 1, "replays": 4 + 8 + 16 + 1}
 
     with pytest.raises(CudaGraphError, match="up to 8 replayed steps before it may be wrong"):
-        fit(accelerator, Late, cuda_graph=True)
-    auto = fit(accelerator, Late, cuda_graph="auto")
+        fit(Late, cuda_graph=True)
+    auto = fit(Late, cuda_graph="auto")
     assert auto.counts["replays"] == 12 and len(auto.warnings) == 1 and "may be wrong" in auto.warnings[0]
 
 
 @pytest.mark.parametrize("kind", [Item, GlobalStep, Counter, PythonRandom])
-def test_compiling_hides_no_obstacle(accelerator, kind):
+@pytest.mark.gpu
+def test_compiling_hides_no_obstacle(kind):
     torch.compiler.reset()
     with pytest.raises(CudaGraphError, match=f"(?s){REFUSED[kind.__name__][1]}.*# here"):
-        fit(accelerator, kind, cuda_graph=True, compile={"backend": "eager"}, limit_val_batches=0)
+        fit(kind, cuda_graph=True, compile={"backend": "eager"}, limit_val_batches=0)
 
 
-def test_a_profiler_that_has_ended_fails_no_check(accelerator, monkeypatch):
+@pytest.mark.gpu
+def test_a_profiler_that_has_ended_fails_no_check(monkeypatch):
     monkeypatch.setattr(cases, "FIRST_CHECK", 4)
-    assert fit(accelerator, cuda_graph=True, profiler="pytorch").counts["replays"] >= 20
+    assert fit(cuda_graph=True, profiler="pytorch").counts["replays"] >= 20
 
 
-def test_an_obstacle_in_the_last_step_is_told_too(accelerator):
+@pytest.mark.gpu
+def test_an_obstacle_in_the_last_step_is_told_too():
     with pytest.raises(CudaGraphError, match="reads a tensor's value"):
-        fit(accelerator, Item, cuda_graph=True, max_steps=2)
+        fit(Item, cuda_graph=True, max_steps=2)
 
 
 class Uncapturable(torch.autograd.Function):
@@ -406,18 +411,20 @@ class FailsInCapture(Net):
 
 
 @pytest.mark.parametrize(("accumulate", "call"), [(1, 5), (4, 11)])
-def test_a_capture_that_raises_loses_nothing(accelerator, accumulate, call):
+@pytest.mark.gpu
+def test_a_capture_that_raises_loses_nothing(accumulate, call):
     failing = type("Failing", (FailsInCapture,), {"failing_call": call})
     flags = {"accumulate_grad_batches": accumulate}
-    auto = fit(accelerator, failing, cuda_graph="auto", **flags)
+    auto = fit(failing, cuda_graph="auto", **flags)
     assert len(auto.warnings) == 1 and "capturing it raised RuntimeError('not while capturing')" in auto.warnings[0]
-    assert_same(auto, fit(accelerator, FailsInCapture, **flags))
+    assert_same(auto, fit(FailsInCapture, **flags))
 
 
-def test_a_capture_that_cannot_be_undone_raises_under_auto_too(accelerator):
+@pytest.mark.gpu
+def test_a_capture_that_cannot_be_undone_raises_under_auto_too():
     failing = type("Failing", (FailsInCapture,), {"failing_call": 5})
     with pytest.raises(CudaGraphError, match=r"not while capturing.*cuda_graph=False"):
-        fit(accelerator, failing, cuda_graph="auto", precision="16-mixed")
+        fit(failing, cuda_graph="auto", precision="16-mixed")
 
 
 @pytest.mark.parametrize(
@@ -433,9 +440,10 @@ def test_a_capture_that_cannot_be_undone_raises_under_auto_too(accelerator):
     ],
     ids=str,
 )
+@pytest.mark.gpu(count=2)
 def test_flags_that_rule_graphs_out_raise_at_once(flags, because):
     with pytest.raises(CudaGraphError, match=because):
-        kit.trainer(**{"accelerator": CountingCPU(), **flags}, cuda_graph=True)
+        kit.trainer(**{"accelerator": "cuda", "devices": 1, **flags}, cuda_graph=True)
 
 
 @pytest.mark.parametrize("value", ["true", "on", 2, None])
@@ -454,7 +462,8 @@ def test_auto_on_the_cpu_says_so_once_and_changes_nothing():
     kit.assert_same_weights(auto, eager)
 
 
-def test_manual_optimization_is_refused(accelerator):
+@pytest.mark.gpu
+def test_manual_optimization_is_refused():
     class Manual(Net):
         automatic_optimization = False
 
@@ -466,7 +475,7 @@ def test_manual_optimization_is_refused(accelerator):
             self.optimizers().step()
 
     with pytest.raises(CudaGraphError, match="manual optimization"):
-        fit(accelerator, Manual, cuda_graph=True)
-    auto = fit(accelerator, Manual, cuda_graph="auto")
+        fit(Manual, cuda_graph=True)
+    auto = fit(Manual, cuda_graph="auto")
     assert len(auto.warnings) == 1
-    assert_same(auto, fit(accelerator, Manual))
+    assert_same(auto, fit(Manual))

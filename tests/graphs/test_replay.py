@@ -12,7 +12,7 @@ import kit
 import pytest
 import torch
 import torchmetrics
-from graph_kit import Net, assert_same, fit, replayed_like_eager
+from graph_kit import CountingCUDA, Net, assert_same, fit, replayed_like_eager
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.optim import lr_scheduler as schedulers
@@ -21,21 +21,10 @@ from torch.utils.data import DataLoader, Subset
 import fulmen as L
 from fulmen.callbacks import LambdaCallback, ModelCheckpoint
 
-
-def test_a_graph_runs_no_python_and_keeps_its_constants_and_addresses(accelerator):
-    """What all other tests here rely on, of recorded and of real graphs."""
-    device = accelerator.get_parallel_devices(accelerator.parse_devices(1))[0]
-    graphs, factors = accelerator().graphs(device), [2.0, 3.0]
-    with graphs.running():
-        state = {"total": (total := torch.ones((), device=device))}
-        replay = graphs.capture(lambda: state["total"].mul_(factors.pop()))
-        assert total.item() == 1
-        state["total"] = torch.zeros_like(total)
-        replay(), replay()
-        assert (total.item(), factors) == (9, [2.0])
+pytestmark = pytest.mark.gpu
 
 
-def test_all_but_the_first_steps_are_replayed_and_equal_a_plain_loop(accelerator):
+def test_all_but_the_first_steps_are_replayed_and_equal_a_plain_loop():
     class Plain(Net):
         def train_dataloader(self):
             return list(kit.rows(80).split(4))
@@ -46,7 +35,7 @@ def test_all_but_the_first_steps_are_replayed_and_equal_a_plain_loop(accelerator
         def optimizer(self):
             return AdamW(self.parameters(), 2**-6)
 
-    run = fit(accelerator, Plain, cuda_graph=True, max_epochs=1, limit_val_batches=0, gradient_clip_val=0.5)
+    run = fit(Plain, cuda_graph=True, max_epochs=1, limit_val_batches=0, gradient_clip_val=0.5)
     assert run.counts == {"captures": 1, "replays": 16}
 
     device, module = run.trainer.strategy.root_device, kit.seeded(Plain)
@@ -75,8 +64,8 @@ def test_all_but_the_first_steps_are_replayed_and_equal_a_plain_loop(accelerator
     ],
     ids=str,
 )
-def test_flags(accelerator, flags):
-    replayed_like_eager(accelerator, **flags)
+def test_flags(flags):
+    replayed_like_eager(**flags)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +83,7 @@ def test_flags(accelerator, flags):
     ids=["Adam", "SGD", "momentum", "a tensor as the rate", "some parameters"],
 )
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-def test_optimizers_and_schedulers(accelerator, optimizer, scheduler, precision):
+def test_optimizers_and_schedulers(optimizer, scheduler, precision):
     class Module(Net):
         def optimizer(self):
             return optimizer(list(self.parameters()))
@@ -102,31 +91,31 @@ def test_optimizers_and_schedulers(accelerator, optimizer, scheduler, precision)
         def scheduler(self, built):
             return scheduler(built)
 
-    graphed, _ = replayed_like_eager(accelerator, Module, precision=precision)
+    graphed, _ = replayed_like_eager(Module, precision=precision)
     assert graphed.counts["captures"] <= 2
 
 
-def test_the_optimizer_keeps_the_settings_that_the_user_gave(accelerator):
+def test_the_optimizer_keeps_the_settings_that_the_user_gave():
     seen = []
 
     def note(trainer, *_):
         group = trainer.optimizers[0].param_groups[0]
         seen.append((type(group["lr"]), group["fused"], group["capturable"]))
 
-    fit(accelerator, cuda_graph=True, callbacks=lambda: [LambdaCallback(on_train_batch_end=note)])
+    fit(cuda_graph=True, callbacks=lambda: [LambdaCallback(on_train_batch_end=note)])
     assert set(seen) == {(float, None, False)}
 
 
-def test_steps_that_overflow_are_skipped_along_with_the_scheduler(accelerator):
+def test_steps_that_overflow_are_skipped_along_with_the_scheduler():
     class Overflowing(Net):
         def train_dataloader(self):
             return [batch * (1e4 if index in (9, 10, 15) else 1) for index, batch in enumerate(kit.rows(80).split(4))]
 
-    graphed, _ = replayed_like_eager(accelerator, Overflowing, precision="16-mixed")
+    graphed, _ = replayed_like_eager(Overflowing, precision="16-mixed")
     assert graphed.trainer.lr_scheduler_configs[0].scheduler.last_epoch <= 40 - 6
 
 
-def test_another_optimizer_is_captured_as_it_is(accelerator):
+def test_another_optimizer_is_captured_as_it_is():
     class SignDescent(torch.optim.Optimizer):
         def step(self, closure):
             closure()
@@ -139,7 +128,7 @@ def test_another_optimizer_is_captured_as_it_is(accelerator):
             optimizer = SignDescent(self.parameters(), {"lr": 0.01})
             return [optimizer], [schedulers.ExponentialLR(optimizer, 0.5)]
 
-    graphed, _ = replayed_like_eager(accelerator, Module)
+    graphed, _ = replayed_like_eager(Module)
     assert graphed.counts["captures"] == 2
 
 
@@ -152,7 +141,7 @@ class Weighted(Net):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_mix_of_shapes_windows_and_weights(accelerator, seed):
+def test_any_mix_of_shapes_windows_and_weights(seed):
     draw = random.Random(seed)
     sizes = [4, *draw.choices([4, 4, 4, 3, 1], k=draw.randint(2, 6))]
     accumulate, weighs, validates_every = 1 + seed % 4, (None, "host", "device")[seed % 3], draw.randint(2, 9)
@@ -167,15 +156,15 @@ def test_any_mix_of_shapes_windows_and_weights(accelerator, seed):
             return [batch.clone() for batch in kit.rows(sum(sizes)).split(sizes)]  # aligned, as after a transfer
 
     flags = {"val_check_interval": validates_every, "check_val_every_n_epoch": None}
-    replayed_like_eager(accelerator, Module, least=1, accumulate_grad_batches=accumulate, max_epochs=8, **flags)
+    replayed_like_eager(Module, least=1, accumulate_grad_batches=accumulate, max_epochs=8, **flags)
 
 
-def test_shapes_beyond_the_cache_run_eagerly(accelerator):
+def test_shapes_beyond_the_cache_run_eagerly():
     class ManyShapes(Net):
         def train_dataloader(self):
             return [kit.rows(size) for size in range(2, 13)]
 
-    graphed, _ = replayed_like_eager(accelerator, ManyShapes, max_epochs=6, limit_val_batches=0)
+    graphed, _ = replayed_like_eager(ManyShapes, max_epochs=6, limit_val_batches=0)
     assert graphed.counts["captures"] == 8
     assert len(graphed.warnings) == 1 and "further ones run eagerly" in graphed.warnings[0]
 
@@ -189,7 +178,7 @@ class Sample:
     extra: dict
 
 
-def test_each_value_of_a_plain_part_of_the_batch_gets_its_graph(accelerator):
+def test_each_value_of_a_plain_part_of_the_batch_gets_its_graph():
     class Tasks(Net):
         def train_dataloader(self):
             rows = kit.rows(72).split(4)
@@ -201,11 +190,11 @@ def test_each_value_of_a_plain_part_of_the_batch_gets_its_graph(accelerator):
             factor = {"a": 1.0, "b": 3.0}[batch.pair.task]
             return super().training_step(batch.pair.rows + batch.extra["same"], batch_idx) * factor
 
-    graphed, _ = replayed_like_eager(accelerator, Tasks)
+    graphed, _ = replayed_like_eager(Tasks)
     assert graphed.counts["captures"] == 2
 
 
-def test_hooks_see_what_the_step_wrote_into_the_batch(accelerator):
+def test_hooks_see_what_the_step_wrote_into_the_batch():
     class InPlace(Net):
         def training_step(self, batch, batch_idx):
             return super().training_step(batch.clamp_(-1, 1), batch_idx)
@@ -213,10 +202,10 @@ def test_hooks_see_what_the_step_wrote_into_the_batch(accelerator):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             self.log("most", batch.abs().max())
 
-    replayed_like_eager(accelerator, InPlace)
+    replayed_like_eager(InPlace)
 
 
-def test_a_step_may_write_through_data_reshape_its_batch_and_ask_for_its_gradient(accelerator):
+def test_a_step_may_write_through_data_reshape_its_batch_and_ask_for_its_gradient():
     class Physical(Net):
         def train_dataloader(self):
             return DataLoader(kit.rows(90), 5)
@@ -235,13 +224,13 @@ def test_a_step_may_write_through_data_reshape_its_batch_and_ask_for_its_gradien
         def training_step(self, batch, batch_idx):
             return self.loss(batch.t_())
 
-    replayed_like_eager(accelerator, Physical)
-    graphed, eager = (fit(accelerator, Turning, has_witness=False, cuda_graph=flag) for flag in (True, False))
+    replayed_like_eager(Physical)
+    graphed, eager = (fit(Turning, has_witness=False, cuda_graph=flag) for flag in (True, False))
     assert graphed.counts["replays"]
     assert_same(graphed, eager)
 
 
-def test_a_hook_may_keep_a_gradient(accelerator):
+def test_a_hook_may_keep_a_gradient():
     class Comparing(Net):
         earlier = 0.0
 
@@ -250,11 +239,11 @@ def test_a_hook_may_keep_a_gradient(accelerator):
             self.log("turn", (gradient - self.earlier).norm())
             self.earlier = gradient
 
-    replayed_like_eager(accelerator, Comparing)
+    replayed_like_eager(Comparing)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_mode_of_a_scripted_layer_is_followed(accelerator):
+def test_the_mode_of_a_scripted_layer_is_followed():
     class Scripted(Net):
         def __init__(self):
             super().__init__()
@@ -263,11 +252,11 @@ def test_the_mode_of_a_scripted_layer_is_followed(accelerator):
         def on_train_epoch_end(self):
             self.net[3].eval()
 
-    graphed, _ = replayed_like_eager(accelerator, Scripted)
+    graphed, _ = replayed_like_eager(Scripted)
     assert graphed.counts["captures"] == 2
 
 
-def test_a_model_from_a_library_is_captured_once(accelerator):
+def test_a_model_from_a_library_is_captured_once():
     transformers = pytest.importorskip("transformers")
 
     class Language(Net):
@@ -286,11 +275,11 @@ def test_a_model_from_a_library_is_captured_once(accelerator):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             self.tokens += batch.numel()
 
-    graphed, _ = replayed_like_eager(accelerator, Language, limit_val_batches=0)
+    graphed, _ = replayed_like_eager(Language, limit_val_batches=0)
     assert graphed.counts["captures"] == 1
 
 
-def test_hooks_inside_the_step_are_captured_with_it(accelerator):
+def test_hooks_inside_the_step_are_captured_with_it():
     class Hooked(Net):
         def on_before_optimizer_step(self, optimizer):
             self.log("norm", self.net[0].weight.grad.norm())
@@ -310,7 +299,7 @@ def test_hooks_inside_the_step_are_captured_with_it(accelerator):
     def noise(trainer, module):
         module.net[0].bias.grad.add_(torch.randn(8, device=module.device))
 
-    replayed_like_eager(accelerator, Hooked, callbacks=lambda: [LambdaCallback(on_after_backward=noise)])
+    replayed_like_eager(Hooked, callbacks=lambda: [LambdaCallback(on_after_backward=noise)])
 
 
 SETTINGS = {"factor": 1.0}
@@ -397,26 +386,26 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_change_between_steps_is_captured_again(accelerator, change):
+def test_a_change_between_steps_is_captured_again(change):
     def at_ten(trainer, module, batch, batch_idx):
         if trainer.global_step == 10:
             change(module)
 
     callbacks = lambda: [LambdaCallback(on_train_batch_start=at_ten)]  # noqa: E731
-    graphed, _ = replayed_like_eager(accelerator, Changing, callbacks=callbacks, max_epochs=1, gradient_clip_val=5)
+    graphed, _ = replayed_like_eager(Changing, callbacks=callbacks, max_epochs=1, gradient_clip_val=5)
     assert graphed.counts["captures"] == 2
 
 
-def test_the_epoch_may_be_used(accelerator):
+def test_the_epoch_may_be_used():
     class ByEpoch(Net):
         def training_step(self, batch, batch_idx):
             return super().training_step(batch, batch_idx) * (1 + self.current_epoch)
 
-    graphed, _ = replayed_like_eager(accelerator, ByEpoch, max_epochs=3)
+    graphed, _ = replayed_like_eager(ByEpoch, max_epochs=3)
     assert graphed.counts["captures"] == 3
 
 
-def test_changes_that_the_step_cannot_see_cost_no_capture(accelerator):
+def test_changes_that_the_step_cannot_see_cost_no_capture():
     class Busy(Net):
         def __init__(self):
             super().__init__()
@@ -436,11 +425,11 @@ def test_changes_that_the_step_cannot_see_cost_no_capture(accelerator):
             self.seen += 1
             self.losses.append(outputs["loss"])
 
-    graphed, _ = replayed_like_eager(accelerator, Busy)
+    graphed, _ = replayed_like_eager(Busy)
     assert graphed.counts["captures"] == 1
 
 
-def test_a_cache_that_the_first_step_fills_is_no_obstacle(accelerator):
+def test_a_cache_that_the_first_step_fills_is_no_obstacle():
     class Cached(Net):
         mask = None
 
@@ -449,10 +438,10 @@ def test_a_cache_that_the_first_step_fills_is_no_obstacle(accelerator):
                 self.mask = torch.tensor([1.0, 0.0, 1.0, 1.0, 1.0], device=self.device)
             return super().training_step(batch * self.mask, batch_idx)
 
-    replayed_like_eager(accelerator, Cached)
+    replayed_like_eager(Cached)
 
 
-def test_torchmetrics_objects_are_updated_after_each_replay(accelerator):
+def test_torchmetrics_objects_are_updated_after_each_replay():
     class Measured(Net):
         def __init__(self):
             super().__init__()
@@ -474,12 +463,12 @@ def test_torchmetrics_objects_are_updated_after_each_replay(accelerator):
             self.log_dict(self.at_once(guess > 0, truth > 0))
             return (guess - truth).square().mean()
 
-    graphed, eager = replayed_like_eager(accelerator, Measured)
+    graphed, eager = replayed_like_eager(Measured)
     assert graphed.counts["captures"] == 1 and graphed.module.mean.compute() == eager.module.mean.compute()
 
 
 @pytest.mark.parametrize("flags", [{}, {"precision": "16-mixed", "accumulate_grad_batches": 3}], ids=str)
-def test_a_resumed_run_has_the_same_bits(accelerator, flags):
+def test_a_resumed_run_has_the_same_bits(flags):
     class Module(Weighted):
         weighs_on_device = True
 
@@ -489,18 +478,18 @@ def test_a_resumed_run_has_the_same_bits(accelerator, flags):
                 trainer.save_checkpoint("middle.ckpt")
 
     flags = {"cuda_graph": True, "max_epochs": 3, "callbacks": lambda: [SaveAt()], **flags}
-    whole = fit(accelerator, Module, **flags)
-    resumed = fit(accelerator, Module, ckpt_path="middle.ckpt", **flags)
+    whole = fit(Module, **flags)
+    resumed = fit(Module, ckpt_path="middle.ckpt", **flags)
     assert resumed.counts["replays"] >= 8
     for name in ("logs", "outputs", "gradients"):
         whole.results[name] = whole.results[name][-len(resumed.results[name]) :]
     assert_same(whole, resumed)
 
 
-def test_checkpoints_go_back_and_forth_between_graphs_and_a_default_optimizer(accelerator):
+def test_checkpoints_go_back_and_forth_between_graphs_and_a_default_optimizer():
     def train(epochs, start, **flags):
         saver = ModelCheckpoint(f"run{epochs}", save_last=True)
-        trainer = kit.trainer(accelerator=accelerator(), devices=1, max_epochs=epochs, callbacks=[saver], **flags)
+        trainer = kit.trainer(accelerator=CountingCUDA(), devices=1, max_epochs=epochs, callbacks=[saver], **flags)
         trainer.fit(module := kit.seeded(), DataLoader(kit.rows(40), 4), ckpt_path=start)
         return module, saver.last_model_path, trainer.accelerator.counts["replays"]
 
@@ -511,14 +500,14 @@ def test_checkpoints_go_back_and_forth_between_graphs_and_a_default_optimizer(ac
     kit.assert_same_weights(mixed, train(3, None)[0], tolerance=1e-6)
 
 
-def test_together_with_compile(accelerator):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu(real="Triton"))])
+def test_together_with_compile(backend):
     torch.compiler.reset()
-    backend = "inductor" if accelerator.__name__.endswith("CUDA") else "aot_eager"  # a recording sees only operators
-    graphed, _ = replayed_like_eager(accelerator, compile={"backend": backend}, limit_val_batches=0)
+    graphed, _ = replayed_like_eager(compile={"backend": backend}, limit_val_batches=0)
     assert graphed.counts["captures"] == 1
 
 
-def test_a_compiled_step_with_breaks_and_metrics(accelerator):
+def test_a_compiled_step_with_breaks_and_metrics():
     class Broken(Net):
         def __init__(self):
             super().__init__()
@@ -531,26 +520,26 @@ def test_a_compiled_step_with_breaks_and_metrics(accelerator):
             return loss * (1 + self.current_epoch)
 
     torch.compiler.reset()
-    replayed_like_eager(accelerator, Broken, compile={"backend": "eager"}, limit_val_batches=0)
+    replayed_like_eager(Broken, compile={"backend": "eager"}, limit_val_batches=0)
 
 
-def test_the_example_gpt_is_captured(accelerator):
+def test_the_example_gpt_is_captured():
     text = gpt.Text(gpt.__file__, context=8, batch_size=4)
     flags = {"max_steps": 12, "gradient_clip_val": 1.0, "limit_val_batches": 0, "devices": 1}
-    (trainer := kit.trainer(accelerator=accelerator(), cuda_graph=True, **flags)).fit(gpt.GPT(16, 1, 2, 8), text)
+    (trainer := kit.trainer(accelerator=CountingCUDA(), cuda_graph=True, **flags)).fit(gpt.GPT(16, 1, 2, 8), text)
     assert trainer.accelerator.counts == {"captures": 1, "replays": 8} and trainer.callback_metrics["loss"] < 6
 
 
-def test_graphs_end_with_the_run(accelerator):
+def test_graphs_end_with_the_run():
     replays = []
 
-    class Watched(accelerator):
+    class Watched(CountingCUDA):
         def graphs(self, device):
             graphs = super().graphs(device)
             capture = graphs.capture
             graphs.capture = lambda function: (replays.append(weakref.ref(each := capture(function))), each)[1]
             return graphs
 
-    run = fit(Watched, cuda_graph=True)
+    run = fit(accelerator=Watched, cuda_graph=True)
     gc.collect()
     assert run.counts["replays"] and [each() for each in replays] == [None]

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import runpy
 import shutil
@@ -16,6 +17,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 _COMPILER = os.environ.get("CXX", "g++")
 _backend = None
+_pools = itertools.count(1)
 
 
 def obstacle():
@@ -100,8 +102,12 @@ def _load_backend(torch_folder):
     _backend.install()
 
 
+def _new_pool():
+    return 0, next(_pools)
+
+
 class _Graph:
-    """Records kernels with their addresses and host values, and runs them again. Graphs do not share memory."""
+    """Records kernels with their addresses and host values, and runs them again."""
 
     _handle = None
 
@@ -112,7 +118,8 @@ class _Graph:
         cuda = sys.modules["torch"].cuda
         if cuda.current_stream() == cuda.default_stream():
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
-        self._handle = ctypes.c_void_p(_backend.begin_capture())
+        self._pool = pool or _new_pool()
+        self._handle = ctypes.c_void_p(_backend.begin_capture(ctypes.c_int64(self._pool[1])))
         self._drop = weakref.finalize(self, _backend.drop_graph, self._handle)
         self._drop.atexit = False
 
@@ -131,7 +138,7 @@ class _Graph:
             self._drop()
 
     def pool(self):
-        return (0, 1)
+        return self._pool
 
 
 def _add_bindings(C):
@@ -195,10 +202,12 @@ def _add_bindings(C):
         return [list(tensors)] + [[tensor.detach().to(index, copy=True) for tensor in tensors] for index in devices[1:]]
 
     C._CudaStreamBase, C._CudaEventBase = Stream, Event
-    C._CUDAGraph, C._graph_pool_handle = _Graph, lambda: (0, 1)
+    C._CUDAGraph, C._graph_pool_handle = _Graph, _new_pool
     C._scatter, C._gather, C._broadcast_coalesced = scatter, gather, broadcast
     C._cudart = types.SimpleNamespace(cudaMemGetInfo=C._accelerator_getMemoryInfo)
     C._host_emptyCache = lambda: None
+    C._cuda_CUDAAllocator_AllocatorState = type("AllocatorState", (), {})  # `torch.compiler.reset` imports these two
+    C._set_cached_tensors_enabled = lambda enabled: None
     C._nccl_version, C._nccl_version_suffix = lambda: 2 << 32 | 28 << 16, lambda: b""
     for name, function in {  # dynamo needs each of these to be a Python function of its own
         "init": init,
