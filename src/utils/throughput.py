@@ -1,5 +1,6 @@
 """Rates of batches, samples, tokens and FLOPs."""
 
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,14 @@ from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
 
-# Dense peak TFLOP/s in half precision, TF32 and float32. The first part of a name that matches counts.
+# Dense peak TFLOP/s in half precision, TF32 and float32. The first entry whose words are all in a name counts.
 _PEAKS = {
     "h100 pcie": (756, 378, 51),
     "h100 nvl": (835, 417, 60),
     "h200 nvl": (835, 417, 60),
     "h100": (989, 494, 67),
     "h200": (989, 494, 67),
+    "gh200": (989, 494, 67),
     "a100": (312, 156, 19.5),
 }
 
@@ -23,8 +25,10 @@ _PEAKS = {
 def get_available_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """A GPU's peak FLOPs a second, for the few that are known here."""
     name = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else ""
-    peaks = next((peaks for part, peaks in _PEAKS.items() if part in name), None)
-    if peaks is None or dtype not in (torch.float16, torch.bfloat16, torch.float32):
+    words = set(re.findall(r"[a-z0-9]+", name))  # whole ones, as an RTX A1000 is no A100
+    peaks = next((peaks for entry, peaks in _PEAKS.items() if words.issuperset(entry.split())), None)
+    is_slice = "mig" in words or re.search(r"-\d+[cq]$", name)  # of a card that is split, or virtual
+    if peaks is None or is_slice or dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return None
     if dtype != torch.float32:
         return peaks[0] * 1e12
