@@ -146,6 +146,12 @@ class StochasticWeightAveraging(Callback):
                 parameter.copy_(average)
             _measure_batch_norms(trainer, pl_module)
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._average = [weights.cpu() for weights in self._average]
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._average = [weights.cpu() for weights in self._average]
+
 
 def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
     """What `swa_utils.update_bn` does, but through `training_step`, which knows how to feed the model a batch."""

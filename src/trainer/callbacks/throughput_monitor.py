@@ -9,12 +9,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...utils.throughput import Throughput, get_available_flops
+from ..metrics import to_floats
 from .callback import Callback
 from .situation import is_logging_step, log_row, require_logger
 
 if TYPE_CHECKING:
     from ..module import LightningModule
     from ..trainer import Trainer
+
+
+def _count_of(value: Any) -> Any:
+    """A count on a device, such as the sum of a mask, stays there until the clock is read."""
+    is_away = isinstance(value, torch.Tensor) and not value.is_cpu
+    return value.detach().reshape(()).long() if is_away else int(value)
 
 
 class ThroughputMonitor(Callback):
@@ -41,7 +48,7 @@ class ThroughputMonitor(Callback):
         self._since = 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {stage: dict(totals) for stage, totals in self._totals.items()}
+        return {stage: to_floats(totals) for stage, totals in self._totals.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._totals = {stage: dict(totals) for stage, totals in state_dict.items()}
@@ -50,6 +57,12 @@ class ThroughputMonitor(Callback):
         require_logger(self, trainer)
         self._rates, self._running = {}, None
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._totals = self.state_dict()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._totals = self.state_dict()
+
     def _read_clock(self, trainer: Trainer) -> None:
         device = trainer.strategy.root_device
         if device.type != "cpu":
@@ -57,6 +70,7 @@ class ThroughputMonitor(Callback):
         before, self._since = self._since, perf_counter()
         if self._running is not None:
             self._totals[self._running]["time"] += self._since - before
+        self._totals = self.state_dict()
 
     def _switch_to(self, stage: str | None, trainer: Trainer) -> None:
         self._read_clock(trainer)
@@ -78,16 +92,16 @@ class ThroughputMonitor(Callback):
             return
         totals = self._totals[stage]
         totals["batches"] += 1
-        totals["samples"] += int(self.batch_size_fn(batch))
+        totals["samples"] = totals["samples"] + _count_of(self.batch_size_fn(batch))
         if self.length_fn:
-            totals["lengths"] += int(self.length_fn(batch))
+            totals["lengths"] = totals["lengths"] + _count_of(self.length_fn(batch))
         if flops := getattr(trainer.lightning_module, "flops_per_batch", None):
             self._flops[stage] = self._flops.get(stage, 0) + flops
         step = totals["batches"] - 1 if step is None else step
         if is_due and is_logging_step(trainer, step + 1):
             self._read_clock(trainer)
             rates = self._rates[stage]
-            rates.update(**totals, flops=self._flops.pop(stage, None))
+            rates.update(**self._totals[stage], flops=self._flops.pop(stage, None))
             log_row(
                 trainer, {f"{stage}{rates.separator}{name}": value for name, value in rates.compute().items()}, step
             )

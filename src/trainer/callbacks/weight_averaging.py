@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_swa_avg_fn
 
 from ...errors import MisconfigurationException
 from ...strategies.state_dicts import clean_state_dict, load_clean_state_dict
 from ...utils.messages import rank_zero_warn
+from ...strategies.transfer import move_data_to_device
 from .callback import Callback
 from .situation import require_whole_weights
 
@@ -26,6 +28,36 @@ def _copy_of_state(module: nn.Module, device: Any) -> dict[str, Any]:
     }
 
 
+class _Average(AveragedModel):
+    """torch's, with an update that does not read `n_averaged` from the device."""
+
+    count = 0
+    """`n_averaged`, on the host."""
+
+    @torch.no_grad()
+    def update_parameters(self, model: nn.Module) -> None:
+        alike: dict[Any, list[Any]] = defaultdict(list)
+        for kind in ("parameters", "buffers"):
+            for average, current in zip(getattr(self.module, kind)(), getattr(model, kind)(), strict=False):
+                if self.count and (self.use_buffers or kind == "parameters"):
+                    alike[average.device, average.dtype].append((average, current.to(average.device)))
+                else:
+                    average.copy_(current)
+        for (device, dtype), pairs in alike.items():
+            averages, currents = map(list, zip(*pairs, strict=True))
+            count = self.n_averaged.to(device)
+            if self.multi_avg_fn is not None:
+                self.multi_avg_fn(averages, currents, count)
+            elif self.avg_fn is None and device.type == "cuda" and dtype.is_floating_point:
+                torch._foreach_lerp_(averages, currents, 1 / (self.count + 1))
+            else:
+                combine = self.avg_fn or get_swa_avg_fn()
+                for average, current in pairs:
+                    average.copy_(combine(average, current, count))
+        self.n_averaged += 1
+        self.count += 1
+
+
 class WeightAveraging(Callback):
     """Averages the weights during training, validates the average, and leaves it in the module at the end.
 
@@ -39,7 +71,7 @@ class WeightAveraging(Callback):
 
     def __init__(self, device: torch.device | str | int | None = None, use_buffers: bool = True, **kwargs: Any) -> None:
         self._device, self._use_buffers, self._kwargs = device, use_buffers, kwargs
-        self._average_model: AveragedModel | None = None
+        self._average_model: _Average | None = None
         self._latest_update_step = 0
         self._set_aside: dict[str, Any] | None = None  # the trained weights, while the module holds the average
         self._saved: dict[str, Any] | None = None
@@ -57,11 +89,12 @@ class WeightAveraging(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require_whole_weights(self, pl_module)
         device: Any = pl_module.device if self._device is None else self._device
-        average = self._average_model = AveragedModel(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
+        average = self._average_model = _Average(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
         average.requires_grad_(False)
         if self._saved is not None:
             load_clean_state_dict(average.module, self._saved["state_dict"], pl_module.strict_loading)
-            average.n_averaged.copy_(self._saved["averaging_state"]["n_averaged"])
+            average.count = int(self._saved["averaging_state"]["n_averaged"])
+            average.n_averaged.fill_(average.count)
             load_clean_state_dict(pl_module, self._saved["current_model_state"], pl_module.strict_loading)
         self._latest_update_step, self._saved, self._set_aside = trainer.global_step, None, None
         if any(getattr(callback, "save_weights_only", False) for callback in trainer.callbacks):
@@ -82,7 +115,7 @@ class WeightAveraging(Callback):
 
     def _put_average_in(self, module: LightningModule) -> None:
         average = self._average_model
-        if average is not None and average.n_averaged and self._set_aside is None:
+        if average is not None and average.count and self._set_aside is None:
             strategy = module.trainer.strategy
             if strategy.is_distributed and strategy.syncs_buffers and (buffers := list(average.module.buffers())):
                 # Each rank has statistics of its own. Rank zero's are the ones that are saved, so they are judged.
@@ -108,12 +141,23 @@ class WeightAveraging(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._put_average_in(pl_module)
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._leave_device()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._leave_device()
+
+    def _leave_device(self) -> None:
+        if self._average_model is not None:
+            self._average_model.cpu()
+        self._set_aside = move_data_to_device(self._set_aside, "cpu")
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._average_model is not None:
             checkpoint["current_model_state"] = self._set_aside or checkpoint["state_dict"]
             checkpoint["averaging_state"] = {"n_averaged": self._average_model.n_averaged.clone()}
-            if self._average_model.n_averaged and self._set_aside is None:
-                checkpoint["state_dict"] = _copy_of_state(self._average_model.module, "cpu")
+            if self._average_model.count and self._set_aside is None:
+                checkpoint["state_dict"] = clean_state_dict(self._average_model.module)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and "current_model_state" in checkpoint:
