@@ -1,6 +1,7 @@
 """Splitting a batch over replicas, and merging what they return and log into one step's worth."""
 
 import dataclasses
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -65,8 +66,23 @@ def split_batch(batch: Any, replicas: int) -> tuple[list[Any], list[int]]:
 def _mean(values: Sequence[Any], weights: Sequence[Any]) -> Any:
     total = sum(weights)
     # The mean over a part without weight may be NaN.
+    if isinstance(total, Tensor) and not total.is_cpu:  # reading these weights would make the host wait
+        shares = [weight / (total + (total == 0)) for weight in weights]
+        return sum(torch.where(share != 0, value, 0.0) * share for value, share in zip(values, shares, strict=True))
     counted = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
     return sum(value * (weight / total) for value, weight in counted) if counted else values[0]
+
+
+def _extreme(of_numbers: Any, of_tensors: Any, values: Sequence[Any]) -> Any:
+    is_away = all(isinstance(value, Tensor) and not value.is_cpu for value in values)  # comparing would read them
+    return functools.reduce(of_tensors, values) if is_away else of_numbers(values)
+
+
+_REDUCTIONS: dict[str, Callable[[Sequence[Any]], Any]] = {
+    "sum": sum,
+    "max": functools.partial(_extreme, max, torch.maximum),
+    "min": functools.partial(_extreme, min, torch.minimum),
+}
 
 
 def merge_outputs(outputs: list[Any], sizes: list[int]) -> Any:
@@ -149,13 +165,14 @@ def replay_logs(module: Any, recorders: list[LogRecorder], sizes: list[int], dev
     for recorder, size in zip(recorders, sizes, strict=True):
         for key, (value, arguments) in recorder.calls.items():
             weight = size if arguments["batch_size"] is None else arguments["batch_size"]
-            by_name[key].append((value.to(device) if isinstance(value, Tensor) else value, weight, arguments))
+            value, weight = (each.to(device) if isinstance(each, Tensor) else each for each in (value, weight))
+            by_name[key].append((value, weight, arguments))
     for (name, _), calls in by_name.items():
         values, weights, (arguments, *_) = zip(*calls, strict=True)
         logged, reduce_fx = arguments.pop(""), arguments.get("reduce_fx", "mean")
-        reduce = {"sum": sum, "max": max, "min": min}.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
+        reduce = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
         if all(isinstance(value, Tensor | int | float | np.number) for value in values):
-            merged = reduce(values) if reduce else _mean(values, weights)  # type: ignore[operator]
+            merged = reduce(values) if reduce else _mean(values, weights)
             if is_metric(logged):
                 logged._forward_cache = merged
             else:
