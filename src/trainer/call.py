@@ -223,6 +223,8 @@ def _set_up(trainer: Trainer, call: Call) -> None:
         trainer._ckpt_path = path
     if strategy.restores_after_prepare:
         strategy.prepare(module, trains)
+    elif found and trainer.precision == "64-true":
+        trainer.precision_plugin.convert_module(module)  # float32 weights would round what is loaded into them
     if found:
         contents.restore_module(trainer, checkpoint, path)
         contents.restore_callbacks(trainer, checkpoint, path, trains)
