@@ -151,6 +151,9 @@ class AsyncCheckpointIO(CheckpointIO):
 
         map_nested(checkpoint, torch.Tensor, copy_to_host)
         snapshot = copy.deepcopy(checkpoint, copies)
+        # `copy_to_host` refers to itself, so these would hold the originals and the copies until a collection.
+        copies.clear()
+        by_view.clear()
         if torch.cuda.is_initialized():  # tensors inside other objects were copied on a stream that is not the writer's
             torch.cuda.current_stream().synchronize()
         return snapshot

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ...errors import CheckpointError
 from ...utils.messages import rank_zero_warn
+from ...utils.shards import is_sharded
 from ...version import LIGHTNING_API_VERSION, __version__
 from ..callbacks.callback import Callback, Checkpoint
 from .format import FORMAT_VERSION, OWN_KEY, STAMP_PREFIX, mismatch
@@ -51,7 +52,15 @@ def dump(trainer: Trainer, weights_only: bool = False) -> dict[str, Any]:
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
     (trainer._hooks.only_module if weights_only else trainer._hooks.everyone)("on_save_checkpoint")(checkpoint)
+    _note_device(checkpoint)
     return checkpoint
+
+
+def _note_device(checkpoint: dict[str, Any]) -> None:
+    """For `load_from_checkpoint`, as an asynchronous write stores copies on the host."""
+    weights = [value for value in checkpoint.get("state_dict", {}).values() if isinstance(value, Tensor)]
+    if weights and OWN_KEY in checkpoint and not any(each.is_cpu or is_sharded(each) for each in weights):
+        checkpoint[OWN_KEY]["device"] = str(weights[0].device)
 
 
 def _picklable(hparams: Any) -> Any:

@@ -16,7 +16,7 @@ from ...strategies.state_dicts import load_clean_state_dict
 from ...utils.instantiation import check_harmless, class_paths, instantiate_module
 from ...utils.messages import nearest, rank_zero_warn
 from ...utils.storage import Path, get_filesystem
-from .format import checked, mismatch
+from .format import OWN_KEY, checked, mismatch
 
 Source = Path | IO[bytes]
 T = TypeVar("T")
@@ -72,7 +72,10 @@ def load_module(
         rank_zero_warn(f"{source} has no values for {keys.missing_keys}, so these stay as they were built.")
     if getattr(keys, "unexpected_keys", None):
         rank_zero_warn(f"{cls.__name__} has no place for {keys.unexpected_keys} of {source}, so these are left out.")
-    module.to(next((value.device for value in state.values() if isinstance(value, torch.Tensor)), "cpu"))
+    device = next((value.device for value in state.values() if isinstance(value, torch.Tensor)), "cpu")
+    if map_location is None and (saved_from := checkpoint.get(OWN_KEY, {}).get("device")):
+        device = _on_saved_device_if_present(torch.UntypedStorage(1), saved_from).device
+    module.to(device)
     return cast(T, module)
 
 
