@@ -215,8 +215,9 @@ class FSDPStrategy(MeshStrategy):
         return output
 
     def after_good_run(self) -> None:
-        if self._sharded is not None and self._sharded.was_whole:
-            self._sharded.make_whole()
+        sharded, self._sharded = self._sharded, None
+        if sharded is not None and sharded.was_whole:
+            sharded.make_whole()
 
     def teardown(self) -> None:
         try:

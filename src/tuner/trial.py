@@ -18,6 +18,7 @@ from ..trainer.loops.fit import FitLoop
 from ..trainer.metrics import Metrics
 from ..trainer.run.agreement import Agreement
 from ..trainer.run.split import DataSlot
+from ..utils.helpers import garbage_collection_cuda
 from ..utils.modes import restoring_modes
 from ..utils.random_state import RandomState, isolate_rng
 
@@ -100,6 +101,8 @@ def trial(trainer: Trainer, callbacks: list[Callback], steps: int, kinds: list[s
             new_optimizers(trainer)
             trainer.strategy.lr_scheduler_configs = []
         yield
+    if trainer.strategy.root_device.type == "cuda":
+        garbage_collection_cuda()  # or the trial's optimizer state would take memory from the run
 
 
 def new_optimizers(trainer: Trainer) -> None:

@@ -16,7 +16,7 @@ from ...errors import MisconfigurationException
 from ...utils.shards import broadcast_part, gather_whole, is_sharded
 from .fsdp_options import ShardingOptions
 from .fsdp_units import repeated_blocks, select, shared_between
-from .lockstep import is_unit, own_modules
+from .lockstep import is_unit, own_modules, reshard_unit
 from .meta_init import Materialiser, children_first, direct_tensors
 
 _ATTRIBUTE = "_sharded_model"
@@ -52,7 +52,7 @@ class Entry(nn.Module):
     def free_if_idle(self, *_: Any) -> None:
         """Leave no gathered copy in the place of a parameter, where an optimizer or a callback would find it."""
         for unit in filter(is_unit, self.modules()) if self._is_idle() else ():
-            unit.reshard()  # type: ignore[operator]
+            reshard_unit(unit)
 
     def _is_idle(self) -> bool:
         return not self.depth and torch._C._current_graph_task_id() == -1  # backward may run layers again
@@ -244,11 +244,13 @@ class ShardedModel:
         from torch.distributed._composable_state import _module_state_mapping
 
         for unit in filter(is_unit, self.root.modules()):
-            unit.reshard()
+            reshard_unit(unit)
         originals: dict[Any, Any] = {new: old for old, new in self.successors.items()}
         for new, old in originals.items():
             old.data = gather_whole(new).cpu()
             old.requires_grad_(new.requires_grad)
+        if self.options.device.type != "cpu":
+            self.root.cpu()  # the optimizers keep the shards
         for module, (kind, before) in self._before.items():
             module.__class__ = kind
             _module_state_mapping.pop(module, None)

@@ -29,6 +29,15 @@ def is_unit(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
+def reshard_unit(unit: Any) -> None:
+    """Free a unit's gathered parameters. Torch would keep a prefetch that no pass took up, and use it however stale."""
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    if any(group is not None and group._all_gather_result is not None for group in groups):
+        unit.unshard()  # which only waits for it
+    unit.reshard()
+
+
 def own_modules(module: nn.Module, is_boundary: Callable[[nn.Module], bool] = is_unit) -> Iterator[nn.Module]:
     """The module and its submodules, without the units among them."""
     yield module

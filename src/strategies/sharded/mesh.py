@@ -19,6 +19,7 @@ from ...plugins.io.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO
 from ...plugins.io.sharded_checkpoint import StoredTensor
 from ...plugins.precision import MixedPrecision, Precision
 from ...plugins.precision.fsdp import ShardedScaler
+from ...utils.helpers import garbage_collection_cuda
 from ...utils.shards import (
     as_part_of,
     broadcast_part,
@@ -32,7 +33,7 @@ from ...utils.storage import Path
 from ..parallel import ParallelStrategy
 from ..state_dicts import clean_name, clean_state_dict, load_clean_state_dict
 from ..strategy import Strategy
-from .lockstep import Lockstep, is_unit
+from .lockstep import Lockstep, is_unit, reshard_unit
 
 
 class MeshStrategy(ParallelStrategy):
@@ -134,7 +135,7 @@ class MeshStrategy(ParallelStrategy):
     def reshard(self) -> None:
         """Free the gathered parameters, so that `parameters()` gives the sharded ones."""
         for unit in self._units:
-            unit.reshard()
+            reshard_unit(unit)
 
     def after_good_run(self) -> None:
         """Called in `teardown` unless the run has failed, when other ranks may be gone."""
@@ -149,11 +150,14 @@ class MeshStrategy(ParallelStrategy):
             lockstep.release()
         if lockstep is not None and not has_failed:
             lockstep.check_last_step()
+        del lockstep  # it holds the shards, whose memory is given back below
         if not has_failed:
             self.after_good_run()
         if self.saves_shards and not self.is_global_zero:
             self.checkpoint_io.teardown()  # the Trainer does rank zero's
         super().teardown()
+        if self.root_device.type == "cuda":
+            garbage_collection_cuda()  # FSDP's buffers are in reference cycles
 
     # Steps
 
@@ -234,8 +238,10 @@ class MeshStrategy(ParallelStrategy):
             self._wants_whole_state = before
 
     def _for_saving(self, tensor: Tensor) -> Tensor:
-        if not is_sharded(tensor) or (self.saves_shards and not self._wants_whole_state):
+        if self.saves_shards and not self._wants_whole_state:
             return tensor
+        if not is_sharded(tensor):
+            return tensor.cpu()  # with the rest, or `load_from_checkpoint` would put the whole model on one GPU
         whole = gather_whole(tensor)
         keeps = self.is_global_zero or (self._wants_whole_state and self.local_rank == 0)
         return whole.cpu() if keeps else whole.to("meta")

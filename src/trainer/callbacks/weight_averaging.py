@@ -11,8 +11,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_swa_avg_fn
 
 from ...errors import MisconfigurationException
 from ...strategies.state_dicts import clean_state_dict, load_clean_state_dict
-from ...utils.messages import rank_zero_warn
 from ...strategies.transfer import move_data_to_device
+from ...utils.messages import rank_zero_warn
 from .callback import Callback
 from .situation import require_whole_weights
 
