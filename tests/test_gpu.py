@@ -140,6 +140,20 @@ def test_large_batches_are_copied_on_a_stream_of_their_own(is_pinned):
         assert moved.is_cuda and moved.cpu().equal(batch)
 
 
+@pytest.mark.parametrize("cuda_graph", [True, False])
+def test_only_a_run_under_cuda_graph_takes_over_batches_that_are_on_the_device(cuda_graph, monkeypatch):
+    class Resident(graph_kit.Net):
+        def train_dataloader(self):
+            return list(kit.rows(12).to(CUDA).split(4))
+
+    looked_up, default_stream = [], torch.cuda.default_stream
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda *args: looked_up.append(args) or default_stream(*args))
+    graph_kit.fit(Resident, cuda_graph=cuda_graph, max_epochs=1, limit_val_batches=0)
+    assert len(looked_up) == 3 * cuda_graph
+    move_batch(torch.ones(1, device=CUDA), CUDA)
+    assert len(looked_up) == 3 * cuda_graph
+
+
 @pytest.mark.gpu(real="work that is still queued while the host goes on")
 @pytest.mark.parametrize("is_pinned", [False, True])
 def test_batches_that_are_copied_ahead_arrive_whole_while_the_device_is_behind(is_pinned):

@@ -13,6 +13,17 @@ import torch
 
 _WAIT_WARNING = "called a synchronizing CUDA operation"
 
+capturing_streams: dict[torch.device, torch.cuda.Stream] = {}
+"""The streams of the runs under `cuda_graph` that are going on."""
+
+
+def take_over(tensor: torch.Tensor) -> torch.Tensor:
+    """Make a batch that a loader's thread has put on the GPU, on the default stream, safe to use in such a run."""
+    if (steps := capturing_streams.get(tensor.device)) is not None:
+        steps.wait_stream(torch.cuda.default_stream(tensor.device))
+        tensor.record_stream(steps)
+    return tensor
+
 
 @functools.cache  # cuBLAS keeps a workspace for every stream that it has seen
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
@@ -34,10 +45,14 @@ class CudaGraphs:
         """The context of a whole run. The default stream cannot capture, and autograd remembers its streams."""
         outer, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
         side.wait_stream(outer)
+        is_outermost = self.device not in capturing_streams  # a hook may run a Trainer of its own
+        capturing_streams[self.device] = side
         try:
             with torch.cuda.stream(side):
                 yield
         finally:
+            if is_outermost:
+                del capturing_streams[self.device]
             outer.wait_stream(side)
             for graph in list(self._alive):  # or else a traceback could keep one, and its memory, into the next run
                 graph.reset()

@@ -1,6 +1,7 @@
 """Moving batches to a device."""
 
 import functools
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..plugins.cuda_graphs import capturing_streams, take_over
 from ..utils.nesting import map_nested
 
 _AHEAD_BYTES = 1 << 20  # a smaller copy takes about as long as switching streams
@@ -17,7 +19,7 @@ class _Movable(ABC):
     """Anything with a `to` method: tensors, graphs, tokenizer outputs."""
 
     @abstractmethod
-    def to(self, device: torch.device) -> Any: ...
+    def to(self, device: torch.device, **options: Any) -> Any: ...
 
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
@@ -44,7 +46,7 @@ def _copy_ahead(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy on a stream of its own. The host is ahead of the device anyway, so it need not fetch any batch early."""
     is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
     if is_plain and tensor.device == device:
-        return _take_over(tensor)
+        return take_over(tensor) if capturing_streams else tensor
     if not (is_plain and tensor.is_cpu and tensor.nbytes >= _AHEAD_BYTES) or tensor.requires_grad:
         return _move_tensor(tensor, device)
     steps, copies = torch.cuda.current_stream(device), _copy_stream(device)
@@ -55,18 +57,18 @@ def _copy_ahead(tensor: Tensor, device: torch.device) -> Tensor:
     return moved
 
 
-def _take_over(tensor: Tensor) -> Tensor:
-    """A loader's thread works on the default stream, and under `cuda_graph` the steps do not."""
-    steps, default = torch.cuda.current_stream(tensor.device), torch.cuda.default_stream(tensor.device)
-    if steps != default:
-        steps.wait_stream(default)
-        tensor.record_stream(steps)
-    return tensor
-
-
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _takes_non_blocking(method: Callable[..., Any]) -> bool:
+    """Whether a `to` method names that argument, as that of a tokenizer's output does."""
+    try:
+        return "non_blocking" in inspect.signature(method).parameters
+    except (TypeError, ValueError):  # it is built in
+        return False
 
 
 def _move(data: Any, device: torch.device, move_tensor: Callable[[Tensor, torch.device], Tensor]) -> Any:
@@ -79,7 +81,10 @@ def _move(data: Any, device: torch.device, move_tensor: Callable[[Tensor, torch.
         return {key: _move(item, device, move_tensor) for key, item in data.items()}
 
     def move_one(item: _Movable) -> Any:
-        moved = move_tensor(item, device) if isinstance(item, Tensor) else item.to(device)
+        if isinstance(item, Tensor):
+            return move_tensor(item, device)
+        need_not_wait = device.type == "cuda" and _takes_non_blocking(type(item).to)
+        moved = item.to(device, non_blocking=True) if need_not_wait else item.to(device)
         return item if moved is None else moved  # some move themselves in place
 
     return map_nested(data, _Movable, move_one)
