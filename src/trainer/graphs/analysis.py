@@ -60,6 +60,7 @@ class Analysis:
     def __init__(self, trainer: Trainer, fed: list[dict[str, Any]]) -> None:
         self._trainer, module = trainer, trainer.lightning_module
         self.authors = Authors(module)
+        _ = module.hparams  # made on first use, or else by the first checkpoint, which would then cost all graphs
         roots = [("self", module), ("training_step", module.training_step), *self._listeners(_HOOKS_INSIDE)]
         roots += [("optimizer", trainer.optimizers[0]), ("scaler", trainer.scaler), ("trainer.model", trainer.model)]
         roots += [(name, getattr(nn.modules.module, name)) for name in _GLOBAL_HOOKS]
@@ -109,6 +110,10 @@ class Analysis:
         for path in self.reach.unguardable:
             advice = "Move that to on_train_batch_start or on_train_batch_end, and take all data from the batch."
             raise Obstacle(f"it uses {path}, which is a clock, a file or an iterator", advice, self._place(path))
+        for path in self.reach.too_large:
+            cause = f"it uses {path}, which is more data on the host than can be checked before each replay"
+            advice = "Keep it on the device with register_buffer, or copy what the step needs of it to an attribute."
+            raise Obstacle(cause, advice, self._place(path))
 
     def _place(self, path: str) -> Place | None:
         return self.reach.mentions.place(path) or Place.of(self._trainer.lightning_module.training_step)

@@ -3,15 +3,21 @@
 import operator
 from collections.abc import Callable, Sized
 from enum import Enum
+from functools import partial
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 PLAIN = (type(None), Number, str, bytes, Enum, np.generic, torch.dtype, torch.device, range, slice, type(...))
 """Values that cannot change, so that an equal one is as good as the same."""
+
+
+def is_wrapper(kind: type[Tensor]) -> bool:
+    """Whether a class of tensor carries out operations itself, as a rule on other tensors that it holds."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 class _Readings:
@@ -48,8 +54,18 @@ def _is_equal(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(_is_equal, old, new))
+        return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(_is_equal, old, new)))
     return old is new or (isinstance(old, PLAIN) and bool(old == new))
+
+
+def _bare(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return read(tensor)
+
+
+def _address(tensor: Tensor) -> int:
+    """A subclass that wraps other tensors has no memory, and is guarded by those. No graph holds a sparse tensor."""
+    return tensor.data_ptr() if tensor.layout == torch.strided else 0
 
 
 class Guards:
@@ -81,8 +97,12 @@ class Guards:
 
     def tensor(self, label: str, tensor: Tensor) -> None:
         """Guard a tensor's memory and whether it gets a gradient. Its values are free: a replay reads them anew."""
-        self._addresses.add(f"{label}.data", tensor)
-        self._trainable.add(f"{label}.requires_grad", tensor)
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+            self._addresses.add(f"{label}.data", tensor)
+            self._trainable.add(f"{label}.requires_grad", tensor)
+        else:
+            self.result(f"{label}.data", partial(_bare, _address, tensor))
+            self.result(f"{label}.requires_grad", partial(_bare, operator.attrgetter("requires_grad"), tensor))
 
     def change(self) -> str | None:
         """The label of a value that has changed, if any has."""

@@ -11,6 +11,7 @@ from .source import syntax_of, with_inner_code
 
 _BY_STRING = {"getattr", "hasattr", "setattr", "delattr"}
 _AS_A_DICT = {"vars", "__dict__", "attrgetter"}
+_MEASURES = {"shape", "size", "ndim", "numel", "dtype"}
 
 
 class Mentions:
@@ -29,6 +30,7 @@ class Mentions:
         self.strings: set[str] = set()
         self.is_open = False
         self._patterns: set[str] = set()
+        self._functions: list[CodeType] = []
         self._user_code: list[CodeType] = []
 
     def add(self, code: CodeType, is_users: bool) -> None:
@@ -38,6 +40,7 @@ class Mentions:
         constants = [constant for inner in codes for constant in inner.co_consts]
         items = [item for each in constants for item in (each if isinstance(each, tuple) else [each])]
         strings = {item for item in items if isinstance(item, str) and item.isidentifier()}
+        self._functions.append(code)
         self.in_code |= names
         self.strings |= strings
         if is_users:
@@ -53,6 +56,7 @@ class Mentions:
             match node:
                 case ast.Call(ast.Name(function), [_, ast.Constant(str(spelt)), *_]) if function in _BY_STRING:
                     self.in_code.add(spelt)
+                    self.implied.add(spelt)
                 case ast.Call(ast.Name(function), [_, name, *_]) if function in _BY_STRING and _pattern(name):
                     self._patterns.add(_pattern(name))
                 case ast.Call(ast.Name(function), _) if function in _BY_STRING:
@@ -66,6 +70,17 @@ class Mentions:
         if name in self.in_code or name in self.implied or (self.is_open and name in self.strings):
             return True
         return any(re.fullmatch(pattern, name) for pattern in self._patterns)
+
+    def reads_contents(self, name: str) -> bool:
+        """Whether the code may do more with an attribute or a variable than take its size."""
+        if self.is_open or name in self.implied or any(re.fullmatch(pattern, name) for pattern in self._patterns):
+            return True
+        naming = (
+            code
+            for code in self._functions
+            if any(name in inner.co_names + inner.co_freevars for inner in with_inner_code(code))
+        )
+        return not all(_only_measures(syntax_of(code), name) for code in naming)
 
     def place(self, path: str) -> Place | None:
         """A line that sets, or else one that names, the last possible part of a path such as `self.net.dropout.p`."""
@@ -83,6 +98,20 @@ class Mentions:
                 is_name = instruction.opname.startswith(("LOAD_", "STORE_")) and "FAST" not in instruction.opname
                 if is_name and isinstance(instruction.argval, str) and instruction.argval == name:
                     yield instruction.opname.startswith("STORE_"), Place(code.co_filename, line)
+
+
+def _only_measures(tree: ast.AST | None, name: str) -> bool:
+    uses: set[ast.AST] = set()
+    measured: set[ast.AST] = set()
+    for node in ast.walk(tree) if tree else ():
+        match node:
+            case ast.Name(spelt) | ast.Attribute(_, spelt) if spelt == name:
+                uses.add(node)
+            case ast.Call(ast.Name("len"), [inner]):
+                measured.add(inner)
+            case ast.Attribute(inner, spelt) if spelt in _MEASURES:
+                measured.add(inner)
+    return bool(uses) and uses <= measured
 
 
 def _pattern(node: ast.expr) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import ctypes
 import inspect
@@ -32,17 +33,19 @@ from ..callbacks.callback import Callback
 from ..datamodule import LightningDataModule
 from ..module import LightningModule
 from ..optimizers import LRSchedulerConfig
-from .guards import PLAIN, Guards
+from .guards import PLAIN, Guards, is_wrapper
 from .mentions import Mentions
 from .obstacle import Authors
+from .oversized import Oversized
 from .source import operands
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
-_MOST_ITEMS, _MOST_ELEMENTS = 4096, 65536
-"""Of larger containers of data and of larger arrays only the size is guarded, as guards run before every replay."""
+_MOST_OBJECTS, _MOST_VALUES, _MOST_BYTES = 4096, 65536, 1 << 20
+"""The largest container of objects, container of plain values and host array to compare before every replay."""
 
+_ARRAYS = (np.ndarray, array.array, bytearray, memoryview, ctypes.Array, ctypes._SimpleCData)
 _DATA = (Dataset, DataLoader)
 _BY_NAME = (LightningModule, LightningDataModule, Callback, Precision, Strategy, *_DATA)
 """These hold much that a step never sees, so only attributes that its code names count. Of other objects, all do."""
@@ -103,6 +106,7 @@ class Reach:
         generators: The host's random generators among it, by their paths.
         metrics: The torchmetrics objects among it, which are not looked into.
         unguardable: The paths of iterators, files and clocks, whose state cannot be seen.
+        too_large: The paths of host data that the code may read, but whose contents are not guarded.
     """
 
     def __init__(
@@ -118,6 +122,7 @@ class Reach:
         self._queue: deque[tuple[str, Any]] = deque()
         self._seen: dict[int, Any] = {}
         self._namespaces: list[_Namespace] = []
+        self._oversized = Oversized()
         self._unread_of_trainer = {name for name in dir(trainer) if _is_setting(trainer, name)}
         self.mentions.implied |= names | _IMPLIED
         for root in roots:
@@ -126,6 +131,7 @@ class Reach:
                 while self._queue:
                     self._visit(*self._queue.popleft())
                 self._follow_names()
+        self.too_large = self._oversized.read_by(self.mentions)
         if "param_groups" in self.mentions and "lr" in self.mentions.strings:
             for index, group in enumerate(fed):
                 self.guards.item(f"optimizer.param_groups[{index}]['lr']", group, "lr")
@@ -175,11 +181,12 @@ class Reach:
         if isinstance(value, str):
             self.mentions.strings.add(value)
         if isinstance(value, PLAIN) or id(value) in self._seen:
+            self._oversized.meet_again(path, value)
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self._visit_tensor(path, value)
-        elif isinstance(value, np.ndarray | ctypes.Array | ctypes._SimpleCData):
+        elif isinstance(value, _ARRAYS):
             self._guard_contents(path, value)
         elif is_generator(value):
             self.generators[path] = value
@@ -206,20 +213,29 @@ class Reach:
         return self._authors.is_user(self._authors.file_of(owner))
 
     def _visit_tensor(self, path: str, tensor: Tensor) -> None:
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
-            return
         self.guards.tensor(path, tensor)
         for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks") if tensor.requires_grad else ():
             self.guards.attribute(f"{path}.{hooks}", tensor, hooks)
             self._queue.append((f"{path}.{hooks}", getattr(tensor, hooks)))
-        for name in (name for name in vars(tensor) if not name.startswith("_")):
-            self._attribute(path, vars(tensor), name)
-        if tensor.device.type == "cpu" != self._device_type:
+        if type(tensor) in (Tensor, nn.Parameter):
+            for name in (name for name in vars(tensor) if not name.startswith("_")):
+                self._attribute(path, vars(tensor), name)
+        else:  # its code runs in each operation, on settings and inner tensors of its own
+            self._visit_attributes(path, tensor)
+        if tensor.device.type == "cpu" != self._device_type and not is_wrapper(type(tensor)):
             self._guard_contents(path, tensor)
 
-    def _guard_contents(self, path: str, array: Any) -> None:
-        if np.prod(getattr(array, "shape", ())) <= _MOST_ELEMENTS:
-            self.guards.result(path, partial(_contents, array))
+    def _guard_contents(self, path: str, data: Any) -> None:
+        is_shaped = isinstance(data, Tensor | np.ndarray)
+        is_dense = not isinstance(data, Tensor) or (data.layout == torch.strided and not data.is_nested)
+        if is_dense:
+            self.guards.result(path, partial(getattr, data, "shape") if is_shaped else partial(_byte_count, data))
+        if not is_dense or (data.nbytes if is_shaped else _byte_count(data)) > _MOST_BYTES:
+            self._oversized.add(path, data)
+            return
+        self.guards.result(path, partial(_contents, data))
+        if isinstance(data, np.ndarray) and data.dtype == object:  # its bytes are only the objects' addresses
+            self._queue.append((f"{path}[...]", tuple(data.flat)))
 
     def _visit_scripted(self, path: str, module: nn.Module) -> None:
         """Its attributes are kept in C++."""
@@ -265,6 +281,7 @@ class Reach:
             unnamed |= set() if issubclass(kind, nn.Module) else {"__init__"}  # the step may build one
         methods = [vars(kind).get(name) for name in sorted(unnamed)]
         self._queue += [(kind.__name__, each) for each in methods if isinstance(each, FunctionType)]
+        self._queue += [(kind.__name__, vars(kind).get(name)) for name in ("__torch_function__", "__torch_dispatch__")]
 
     def _visit_items(self, path: str, container: Any) -> None:
         is_mapping = isinstance(container, dict | MappingProxyType)
@@ -273,7 +290,8 @@ class Reach:
         is_mutable = not isinstance(container, tuple | frozenset)
         if is_mutable:
             self.guards.size(path, container)
-        if len(container) > _MOST_ITEMS and not isinstance(next(iter(container)), nn.Parameter | nn.Module):
+        if len(container) > _MOST_OBJECTS and not _holds_parts_of_a_model(container):
+            self._guard_as_a_whole(path, container, is_mutable)
             return
         if isinstance(container, set):
             self.guards.result(path, partial(tuple, container))
@@ -284,6 +302,12 @@ class Reach:
             if is_mutable and not isinstance(container, set):
                 self.guards.item(inner, container, key)
             self._queue.append((inner, item))
+
+    def _guard_as_a_whole(self, path: str, container: Any, is_mutable: bool) -> None:
+        if (is_mutable and len(container) > _MOST_VALUES) or not _is_plain(_items(container)):
+            self._oversized.add(path, container)
+        elif is_mutable:
+            self.guards.result(path, partial(_items, container))
 
     def _visit_attributes(self, path: str, owner: Any) -> None:
         kind = type(owner)
@@ -302,6 +326,7 @@ class Reach:
                 path, vars(owner), may_be_any=isinstance(owner, LightningModule | LightningDataModule | Callback)
             )
         elif isinstance(attributes, dict):
+            self._oversized.owners[path] = kind
             self.guards.size(f"the set of attributes of {path}", attributes)
             for name in (name for name in attributes if not name.startswith(_BOOKKEEPING)):
                 self._attribute(path, attributes, name)
@@ -330,7 +355,25 @@ def _cell_contents(cell: CellType) -> Any:
         return cell.cell_contents
 
 
-def _contents(array: Any) -> bytes:
-    if isinstance(array, Tensor):
-        array = array.detach().flatten().contiguous().view(torch.uint8).numpy()
-    return array.tobytes() if isinstance(array, np.ndarray) else bytes(array)
+def _items(container: Any) -> tuple[Any, ...]:
+    return (*container, *container.values()) if isinstance(container, Mapping) else tuple(container)
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, PLAIN)
+
+
+def _holds_parts_of_a_model(container: Any) -> bool:
+    first = next(iter(container.items())) if isinstance(container, Mapping) else [next(iter(container))]
+    return any(isinstance(each, nn.Parameter | nn.Module) for each in first)
+
+
+def _byte_count(buffer: Any) -> int:
+    return memoryview(buffer).nbytes
+
+
+def _contents(data: Any) -> bytes:
+    if isinstance(data, Tensor):
+        with torch._C.DisableTorchFunctionSubclass():
+            data = data.detach().flatten().contiguous().view(torch.uint8).numpy()
+    return data.tobytes() if isinstance(data, np.ndarray) else bytes(data)

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from .guards import PLAIN
+from .guards import PLAIN, is_wrapper
 from .obstacle import Authors, Obstacle, Place
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ _ON_DEVICE = "Keep values on the device: use torch.where in place of `if` or a m
 _SWITCHES = {
     "torch.distributions": "Pass validate_args=False to the distribution.",
     "torch.nn.modules.transformer": "Say whether the mask is causal, with is_causal.",
-    "transformers": "Pass a ready 4-D attention_mask, or without padding none at all.",
+    "transformers": "Use attn_implementation='sdpa' with the latest transformers, or pass a ready 4-D attention_mask.",
 }
 
 
@@ -56,6 +56,8 @@ class Trace(TorchDispatchMode):
         if getattr(func, "namespace", None) == "profiler":
             return func(*args, **kwargs)
         given = tensors_in((args, kwargs))
+        if any(map(is_wrapper, types)) and all(tensor.layout == torch.strided for tensor in given):
+            return NotImplemented  # the subclass goes first, and its own operations then come here
         target = kwargs.get("device") or (given[0].device if given else torch.device("cpu"))
         is_on_device = self._device_type in {target.type, *(tensor.device.type for tensor in given)}
         self._check(func, args, kwargs, given, target, is_on_device)
