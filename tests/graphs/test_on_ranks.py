@@ -75,6 +75,21 @@ def test_what_happens_on_one_rank_counts_for_all():
     assert counts_of(Synced, callbacks=stop)["steps"] == 31
 
 
+class Ragged(Net):
+    """Either rank has few enough shapes, but together they have too many."""
+
+    def train_dataloader(self):
+        return [kit.rows(2 + index % (3 + self.global_rank)) for index in range(24)]
+
+
+@pytest.mark.gpu(count=2)
+@ranks(2)
+def test_the_warning_names_the_ranks_if_they_fill_the_cache():
+    run = fit(Ragged, cuda_graph=True, **under_ddp(max_epochs=1))
+    assert len(run.warnings) == run.trainer.is_global_zero
+    assert all("combination of the 2 ranks' shapes" in each and "one length" in each for each in run.warnings)
+
+
 class ReadsOnOneRank(Net):
     rows = 160
 

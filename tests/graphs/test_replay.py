@@ -167,6 +167,16 @@ def test_shapes_beyond_the_cache_run_eagerly():
     graphed, _ = replayed_like_eager(ManyShapes, max_epochs=6, limit_val_batches=0)
     assert graphed.counts["captures"] == 8
     assert len(graphed.warnings) == 1 and "further ones run eagerly" in graphed.warnings[0]
+    assert "11 shapes, such as [2, 5], [3, 5], [4, 5]. Pad them" in graphed.warnings[0]
+
+
+def test_the_warning_names_accumulation_if_that_fills_the_cache():
+    class ThreeShapes(Net):
+        def train_dataloader(self):
+            return [kit.rows(size) for size in (2, 3, 4) for _ in range(3)]
+
+    (warning,) = fit(ThreeShapes, cuda_graph=True, accumulate_grad_batches=3, max_epochs=3).warnings
+    assert "3 shapes" in warning and "Under accumulate_grad_batches" in warning
 
 
 Pair = namedtuple("Pair", "rows task")

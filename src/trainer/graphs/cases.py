@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ FIRST_CHECK = 1000
 """The replays before a step is watched again. The gap then doubles a few times."""
 
 _DOUBLINGS = 3
-_MOST_SIGHTINGS = 256
+_TOO_MANY_SIGHTINGS, _MOST_SIGHTINGS = 32, 256
 
 
 @dataclass
@@ -59,27 +59,42 @@ class Cases:
         self._sighted: set[Hashable] = set()
         self._has_warned = False
 
-    def find(self, key: Hashable) -> Case | None:
-        """The case for a step, or `None` if it is to run eagerly and unwatched."""
+    def find(self, key: Hashable, explain: Callable[[], str]) -> Case | None:
+        """The case for a step, or `None` if it is to run eagerly and unwatched. `explain` says why there are many."""
         case = self._known.get(key)
         if case is not None:
             return case
-        if key not in self._sighted:
-            if len(self._sighted) == _MOST_SIGHTINGS:
-                self._sighted.clear()
-            self._sighted.add(key)
-        elif len(self._known) < MOST_CASES:
-            case = self._known[key] = Case()
-        elif not self._has_warned:
+        if key in self._sighted and len(self._known) < MOST_CASES:
+            return self._known.setdefault(key, Case())
+        # Kinds can also be so many that none comes twice, and the table stays empty.
+        if (key in self._sighted or len(self._sighted) >= _TOO_MANY_SIGHTINGS) and not self._has_warned:
             self._has_warned = True
             rank_zero_warn(
-                f"cuda_graph keeps graphs for {MOST_CASES} kinds of step, and further ones run eagerly. Pad the "
-                "batches to fewer shapes."
+                f"cuda_graph keeps graphs for {MOST_CASES} kinds of step. This run has more, and further ones run "
+                f"eagerly. {explain()}"
             )
-        return case
+        if len(self._sighted) == _MOST_SIGHTINGS:
+            self._sighted.clear()
+        self._sighted.add(key)
+        return None
 
     def forget(self, also_sightings: bool) -> None:
         """Free the graphs, and trust nothing."""
         self._known.clear()
         if also_sightings:
             self._sighted.clear()
+
+
+def explain_kinds(shapes: list[tuple[int, ...]], accumulation: int, ranks: int) -> str:
+    """What makes a run's kinds of step many, and the cure. `shapes` are those that tell its batches apart."""
+    examples = ", ".join(str(list(shape)) for shape in shapes[:3])
+    cause = f"Its batches have had {len(shapes)} shapes, such as {examples}." if len(shapes) > 1 else ""
+    cure = "Pad them to fewer lengths, as pad_to_multiple_of does, and pass drop_last=True."
+    if accumulation > 1:
+        cause += " Under accumulate_grad_batches, each shape is a kind for each place in a window: first, middle, last."
+    if ranks > 1:
+        cause += f" Each combination of the {ranks} ranks' shapes is a kind of its own."
+        cure = "Pad all ranks' batches to one length, as padding='max_length' does, and pass drop_last=True."
+    elif len(shapes) <= 1:
+        cure = "Keep the parts of a batch that are no tensors, and a loss_weight that is none, the same in all steps."
+    return f"{cause} {cure}".strip()

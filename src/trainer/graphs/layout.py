@@ -86,6 +86,12 @@ class BatchLayouts:
         self._device, self._place = device, place
         self._passed: set[tuple[Any, ...]] = set()
         self._variants: set[tuple[Any, ...]] = set()
+        self._sizes: set[tuple[torch.Size, ...]] = set()
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """For each set of sizes that the batches have had, that of the largest tensor."""
+        return sorted(tuple(max(sizes, key=torch.Size.numel)) for sizes in self._sizes if sizes)
 
     def checked(self, batch: Any) -> Layout:
         """The layout of a batch."""
@@ -94,6 +100,7 @@ class BatchLayouts:
             self._check(layout)
             if len(self._passed) < _MOST_REMEMBERED:
                 self._passed.add(layout.key)
+                self._sizes.add(tuple(tensor.shape for tensor in layout.tensors))
         return layout
 
     def _check(self, layout: Layout) -> None:

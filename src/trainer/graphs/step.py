@@ -19,10 +19,11 @@ from ...utils.messages import log, rank_zero_info
 from ..loops.step import NO_BATCH, AutomaticStep, Closure
 from .analysis import Analysis
 from .captured import CapturedStep, CaptureFailed, window_inputs
-from .cases import Case
+from .cases import Case, explain_kinds
 from .fused import FusedUpdate
 from .host_calls import HostCalls, copied
 from .layout import BatchLayouts, Layout
+from .libraries import as_in_a_capture
 from .obstacle import Authors, Obstacle, Place
 from .watching import watch
 
@@ -57,6 +58,7 @@ class GraphedStep(AutomaticStep):
             self._fused.feed()
         if case is None or case.graph is None or case.is_check_due:
             step = partial(super().__call__, batch_idx=batch_idx, planned=planned, closes=closes)
+            step = as_in_a_capture()(step) if self._graphing.fuses else step
             is_ready = self._graphing.is_on and self._are_all_ready(case)
             if case is None or not (is_ready and self._capture(case, step, batch, closes)):
                 return self._take_real_step(case, step, batch)
@@ -88,7 +90,7 @@ class GraphedStep(AutomaticStep):
             key, is_refused = self._confer(key, is_refused)
         if is_refused:
             self._give_up()
-        case = None if is_refused or batch is NO_BATCH else self._cases.find(key)
+        case = None if is_refused or batch is NO_BATCH else self._cases.find(key, self._explain_kinds)
         return case if case is not None and (case.is_trusted or self.strategy.is_warm) else None, inputs
 
     def _follow_host_state(self) -> None:
@@ -134,6 +136,9 @@ class GraphedStep(AutomaticStep):
         has_gradients = tuple([parameter.grad is not None for parameter in self._incoming])
         key = (layout.key, window and window.key, planned, position, has_gradients, self.strategy.host_state)
         return key, layout.tensors + window.tensors if window else layout.tensors
+
+    def _explain_kinds(self) -> str:
+        return explain_kinds(self._layouts.shapes, self.trainer.accumulate_grad_batches, self.strategy.world_size)
 
     def _confer(self, key: Hashable, is_refused: bool) -> tuple[Hashable, bool]:
         """One key for the steps of all ranks, and whether any is refused. NCCL needs all to replay one capture."""
