@@ -2,6 +2,8 @@
 
 python examples/gpt.py --text notes.txt --strategy fsdp --devices 2 --precision bf16-mixed
 python examples/gpt.py --cuda-graph --compile
+
+SIGTERM or Ctrl-C saves the run, and the same command with --resume goes on from there.
 """
 
 import argparse
@@ -119,6 +121,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--cuda-graph", action="store_true", help="replay each step as one CUDA graph; needs a GPU")
     parser.add_argument("--compile", action="store_true", help="run the steps under torch.compile")
     parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint in the folder of --out")
     parser.add_argument("--out", default="lightning_logs", help="the folder for logs and checkpoints")
     args = parser.parse_args(argv)
 
@@ -137,7 +140,7 @@ def main(argv: list[str] | None = None) -> None:
         logger=CSVLogger(args.out, name="gpt"),
         callbacks=[best],
     )
-    trainer.fit(GPT(), Text(args.text))
+    trainer.fit(GPT(), Text(args.text), ckpt_path="last" if args.resume else None)
     if trainer.is_global_zero:
         print(f"\nA sample from {best.best_model_path}:\n")
         print(GPT.load_from_checkpoint(best.best_model_path).write("def " if args.text is None else "The ", 300))
