@@ -2,12 +2,15 @@
 
 from .ddp import DDPStrategy
 from .dp import DataParallelStrategy
+from .from_flags import build_strategy
 from .fsdp import FSDPStrategy
 from .model_parallel import ModelParallelStrategy
 from .parallel import ParallelStrategy
+from .placed import PlacedModel
 from .registry import StrategyRegistry
 from .single_device import SingleDeviceStrategy
 from .strategy import Strategy
+from .topology import Topology
 from .zero import DDPShardedStrategy
 
 __all__ = [
@@ -17,7 +20,10 @@ __all__ = [
     "FSDPStrategy",
     "ModelParallelStrategy",
     "ParallelStrategy",
+    "PlacedModel",
     "SingleDeviceStrategy",
     "Strategy",
     "StrategyRegistry",
+    "Topology",
+    "build_strategy",
 ]

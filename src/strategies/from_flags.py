@@ -10,13 +10,20 @@ from ..plugins.environments import ClusterEnvironment, LightningEnvironment, SLU
 from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision, full_precision_name
 from ..utils.messages import is_interactive, unknown_choice
-from . import Strategy, StrategyRegistry
+from .registry import StrategyRegistry
+from .strategy import Strategy
 
 
 def build_strategy(
-    accelerator: Any, strategy: Any, devices: Any, num_nodes: int, precision: Any, plugins: Any, sync_batchnorm: bool
+    accelerator: Any = "auto",
+    strategy: Any = "auto",
+    devices: Any = "auto",
+    num_nodes: int = 1,
+    precision: Any = None,
+    plugins: Any = None,
+    sync_batchnorm: bool = False,
 ) -> Strategy:
-    """The strategy that the flags describe, with its devices and plugins in place."""
+    """The strategy that these flags of the Trainer describe, with its devices and plugins in place."""
     plugins = list(plugins) if isinstance(plugins, list | tuple) else [] if plugins is None else [plugins]
     if isinstance(precision, Precision):
         plugins, precision = [*plugins, precision], None

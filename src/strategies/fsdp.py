@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
@@ -26,6 +25,54 @@ from .sharded.fsdp_model import ShardedModel
 from .sharded.fsdp_options import Dtypes, ShardingOptions
 from .sharded.fsdp_units import check_policy
 from .sharded.mesh import MeshStrategy
+from .sharded.mesh_model import MeshModel
+
+
+class _FSDPModel(MeshModel):
+    """A module under `fully_shard`. One that an earlier run has left sharded is taken as it is."""
+
+    _sharded: ShardedModel
+    _is_new = True
+
+    def convert(self, training: bool) -> None:
+        self._is_new = ShardedModel.of(self.module) is None
+        super().convert(training and self._is_new)
+        options = self.strategy.sharding_options()
+        self._sharded = ShardedModel.of(self.module) or ShardedModel(self.module, options)
+        if self._sharded.options != options:
+            rank_zero_warn("The module is still sharded from an earlier run, whose FSDP options and precision apply.")
+
+    def recompute(self, training: bool) -> None:
+        if self._is_new:
+            self._sharded.checkpoint_activations()
+
+    def shard(self, training: bool) -> None:
+        if self._is_new:
+            self._sharded.shard()
+        self._sharded.place()
+        self.wrapper = self._sharded.root
+        self.watch(dist.group.WORLD, None if self.wrapper is self.module else self.wrapper)
+
+    def finish(self) -> None:
+        super().finish()
+        vars(self).pop("_sharded", None)  # it holds the shards, whose memory is to be given back
+        if (sharded := ShardedModel.of(self.module)) and sharded.was_whole:
+            sharded.make_whole()
+
+    def enter(self, step: Callable[..., Any], *args: Any) -> Any:
+        return super().enter(step, *args) if self.wrapper is self.module else self.wrapper(lambda: step(*args))
+
+    def run(self, method: str, trains: bool, *args: Any) -> Any:
+        dtypes = self.strategy._own_dtypes
+        if dtypes and dtypes.casts_batch and dtypes.parameters:
+            args = cast_floats(args, dtypes.parameters)
+        output = super().run(method, trains, *args)
+        if trains and is_sharded(output.get("loss") if isinstance(output, Mapping) else output):
+            raise MisconfigurationException(
+                "The loss is computed from shards of parameters, as by a penalty over self.parameters(). Use the "
+                "optimizer's weight decay, compute it inside each unit, or pass auto_wrap_policy=set()."
+            )
+        return output
 
 
 class FSDPStrategy(MeshStrategy):
@@ -51,6 +98,7 @@ class FSDPStrategy(MeshStrategy):
     """
 
     strategy_name = "fsdp"
+    placed_class = _FSDPModel
 
     def __init__(
         self,
@@ -102,7 +150,6 @@ class FSDPStrategy(MeshStrategy):
         self.saves_shards = state_dict_type == "sharded"
         self.device_mesh: Any = None
         self._given_mesh = self.kwargs.get("process_group", device_mesh)
-        self._sharded: ShardedModel | None = None
 
     @classmethod
     def register_strategies(cls, strategy_registry: Registry) -> None:
@@ -149,21 +196,8 @@ class FSDPStrategy(MeshStrategy):
             shape = fsdp_options.mesh_shape(self.sharding_strategy, self._given_mesh, self.world_size, self.num_nodes)
             self.device_mesh = fsdp_options.build_mesh(shape, self._given_mesh, self.root_device.type)
 
-    def prepare(self, module: nn.Module, training: bool = True) -> None:
-        options = self._options()
-        self.connect(self.precision_plugin.convert_module(module))
-        self._sharded = ShardedModel.of(module)
-        if self._sharded is None:
-            if training and self.sync_batchnorm:
-                nn.SyncBatchNorm.convert_sync_batchnorm(module)
-            self._sharded = ShardedModel(module, options)
-        elif self._sharded.options != options:
-            rank_zero_warn("The module is still sharded from an earlier run, whose FSDP options and precision apply.")
-        self._sharded.place()
-        self.model = self._sharded.root
-        self.watch(dist.group.WORLD, None if self.model is module else self.model)
-
-    def _options(self) -> ShardingOptions:
+    def sharding_options(self) -> ShardingOptions:
+        """How a module is sharded under these arguments and this precision."""
         dtypes = self._own_dtypes or Dtypes()
         precision = self.precision_plugin
         if not self._own_dtypes and isinstance(precision, FSDPPrecision) and precision.precision.endswith("-mixed"):
@@ -185,9 +219,11 @@ class FSDPStrategy(MeshStrategy):
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         super().setup_optimizer(optimizer)
-        if self._sharded is None:
+        shardings = [each for placed in self.placed_models if (each := ShardedModel.of(placed.module))]
+        if not shardings:
             return
-        successors, present = self._sharded.successors, set(self.lightning_module.parameters())
+        successors = {old: new for each in shardings for old, new in each.successors.items()}
+        present = {parameter for each in shardings for parameter in each.module.parameters()}
         for group in optimizer.param_groups:
             for index, parameter in enumerate(group["params"]):
                 if parameter in successors and parameter not in optimizer.state:  # it was built before sharding
@@ -199,31 +235,3 @@ class FSDPStrategy(MeshStrategy):
                         "The optimizer holds parameters that sharding has since replaced, so it would train nothing. "
                         "Build it inside configure_optimizers."
                     )
-
-    def enter_wrapper(self, step: Callable[..., Any], *args: Any) -> Any:
-        return self.model(lambda: step(*args))
-
-    def run_step(self, method: str, *args: Any) -> Any:
-        if (dtypes := self._own_dtypes) and dtypes.casts_batch and dtypes.parameters:
-            args = cast_floats(args, dtypes.parameters)
-        output = super().run_step(method, *args)
-        if method == "training_step" and is_sharded(output.get("loss") if isinstance(output, Mapping) else output):
-            raise MisconfigurationException(
-                "The loss is computed from shards of parameters, as by a penalty over self.parameters(). Use the "
-                "optimizer's weight decay, compute it inside each unit, or pass auto_wrap_policy=set()."
-            )
-        return output
-
-    def after_good_run(self) -> None:
-        sharded, self._sharded = self._sharded, None
-        if sharded is not None and sharded.was_whole:
-            sharded.make_whole()
-
-    def teardown(self) -> None:
-        try:
-            super().teardown()
-        finally:
-            self._sharded = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "device_mesh": None}

@@ -17,7 +17,46 @@ from ..utils.shards import broadcast_part, is_sharded
 from .parallel import DEFAULT_TIMEOUT
 from .sharded.lockstep import is_spread_over
 from .sharded.mesh import MeshStrategy
+from .sharded.mesh_model import MeshModel
 from .sharded.meta_init import Materialiser, children_first
+from .topology import DATA, TENSOR, Topology
+
+
+class _SplitByUser(MeshModel):
+    """A module that its `configure_model` has split and sharded."""
+
+    _metrics: tuple[Any, ...] = ()
+
+    def split(self, training: bool) -> None:
+        if self.strategy.topology.size(TENSOR) > 1 and not any(map(is_sharded, self.module.parameters())):
+            raise MisconfigurationException(
+                "No parameter is sharded, so the tensor-parallel ranks would all do the same work. Define "
+                "configure_model, and call parallelize_module there with self.device_mesh['tensor_parallel']."
+            )
+
+    def shard(self, training: bool) -> None:
+        data_group = self.strategy.device_mesh.get_group(DATA)
+        self._metrics = tuple(each for each in self.module.modules() if is_metric(each) and each.process_group is None)
+        for metric in self._metrics:
+            metric.process_group = data_group  # else it would count each sample once for every peer
+
+    def fill(self, training: bool) -> None:
+        strategy, device = self.strategy, self.strategy.root_device
+        materialise = Materialiser(device)
+        for path, each in children_first(self.module):
+            materialise(path, each)
+        strategy.module_to_device(self.module)
+        _synchronise(self.module, strategy)
+        # Peers compute the same activations, so they need the same dropout and augmentations.
+        states = strategy.all_gather_object(RandomState(device=device).state_dict())
+        RandomState.from_state_dict(states[strategy.topology.batch_peers[0]]).restore(device=device)
+        self.watch(strategy.device_mesh.get_group(DATA))
+
+    def release(self) -> None:
+        for metric in self._metrics:
+            metric.process_group = None
+        self._metrics = ()
+        super().release()
 
 
 class ModelParallelStrategy(MeshStrategy):
@@ -31,6 +70,8 @@ class ModelParallelStrategy(MeshStrategy):
         tensor_parallel_size: The number of peers. `"auto"` is the devices of a node, or what is left.
         save_distributed_checkpoint: Whether a checkpoint is a folder with a shard from each rank, or one file.
     """
+
+    placed_class = _SplitByUser
 
     def __init__(
         self,
@@ -48,10 +89,6 @@ class ModelParallelStrategy(MeshStrategy):
         self._sizes: tuple[Any, Any] = (data_parallel_size, tensor_parallel_size)
         self.saves_shards = save_distributed_checkpoint
         self.device_mesh: Any = None
-        self._metrics: list[Any] = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "device_mesh": None}
 
     def _mesh_shape(self, world_size: int) -> tuple[int, int]:
         parts, peers = self._sizes
@@ -67,13 +104,8 @@ class ModelParallelStrategy(MeshStrategy):
         return parts, peers
 
     @property
-    def distributed_sampler_kwargs(self) -> dict[str, int] | None:
-        parts, peers = self._mesh_shape(self.world_size)
-        return {"num_replicas": parts, "rank": self.global_rank // peers}
-
-    @property
-    def data_ranks(self) -> list[int]:
-        return list(range(0, self.world_size, self._mesh_shape(self.world_size)[1]))
+    def topology(self) -> Topology:
+        return Topology(self.global_rank, dict(zip((DATA, TENSOR), self._mesh_shape(self.world_size), strict=True)))
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
         super().configure(devices, num_nodes, environment)
@@ -88,52 +120,26 @@ class ModelParallelStrategy(MeshStrategy):
         if self.device_mesh is None:
             from torch.distributed.device_mesh import init_device_mesh
 
-            shape, names = self._mesh_shape(self.world_size), ("data_parallel", "tensor_parallel")
+            names, shape = zip(*self.topology.sizes.items(), strict=True)
             self.device_mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
         if self.device_mesh is not None:
-            self._synchronise(self.lightning_module)  # `fully_shard` would keep a slice of each rank's own weights
+            _synchronise(self.lightning_module, self)  # `fully_shard` would keep a slice of each rank's own weights
         with super().model_sharded_context():
             yield
 
-    def prepare(self, module: nn.Module, training: bool = True) -> None:
-        self.connect(self.precision_plugin.convert_module(module))
-        if self.device_mesh["tensor_parallel"].size() > 1 and not any(map(is_sharded, module.parameters())):
-            raise MisconfigurationException(
-                "No parameter is sharded, so the tensor-parallel ranks would all do the same work. Define "
-                "configure_model, and call parallelize_module there with self.device_mesh['tensor_parallel']."
-            )
-        materialise = Materialiser(self.root_device)
-        for path, each in children_first(module):
-            materialise(path, each)
-        self.module_to_device(module)
-        self._synchronise(module)
-        # Peers compute the same activations, so they need the same dropout and augmentations.
-        states = self.all_gather_object(RandomState(device=self.root_device).state_dict())
-        leader = self.global_rank - self.device_mesh.get_local_rank("tensor_parallel")
-        RandomState.from_state_dict(states[leader]).restore(device=self.root_device)
-        data_group = self.device_mesh.get_group("data_parallel")
-        self._metrics = [each for each in module.modules() if is_metric(each) and each.process_group is None]
-        for metric in self._metrics:
-            metric.process_group = data_group  # else it would count each sample once for every peer
-        self.watch(data_group)
 
-    def teardown(self) -> None:
-        while self._metrics:
-            self._metrics.pop().process_group = None
-        super().teardown()
-
-    def _synchronise(self, module: nn.Module) -> None:
-        """Give all ranks that hold the same part of a tensor the same values."""
-        data_group = self.device_mesh.get_group("data_parallel")
-        tensor: Any
-        for tensor in (*module.parameters(), *module.buffers()):
-            if tensor.is_meta or nn.parameter.is_lazy(tensor):
-                continue
-            if not is_spread_over(tensor, data_group):
-                broadcast_part(tensor, self.root_device, data_group if is_sharded(tensor) else dist.group.WORLD)
-            for dimension, placement in enumerate(getattr(tensor, "placements", ())):
-                if placement.is_replicate():
-                    broadcast_part(tensor, self.root_device, tensor.device_mesh.get_group(dimension))
+def _synchronise(module: nn.Module, strategy: ModelParallelStrategy) -> None:
+    """Give all ranks that hold the same part of a tensor the same values."""
+    data_group = strategy.device_mesh.get_group(DATA)
+    tensor: Any
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
+            continue
+        if not is_spread_over(tensor, data_group):
+            broadcast_part(tensor, strategy.root_device, data_group if is_sharded(tensor) else dist.group.WORLD)
+        for dimension, placement in enumerate(getattr(tensor, "placements", ())):
+            if placement.is_replicate():
+                broadcast_part(tensor, strategy.root_device, tensor.device_mesh.get_group(dimension))

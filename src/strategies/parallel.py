@@ -26,8 +26,9 @@ from .launchers.launcher import Launcher
 from .launchers.script import ScriptLauncher
 from .launchers.shipping import ForOwnGPU
 from .launchers.spawn import SpawnLauncher
-from .step_flags import Bulletin
+from .step_flags import StepFlags
 from .strategy import Strategy
+from .topology import DATA
 
 T = TypeVar("T")
 
@@ -98,7 +99,7 @@ class ParallelStrategy(Strategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int] | None:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
+        return {"num_replicas": self.topology.size(DATA), "rank": self.topology.index(DATA)}
 
     @property
     def host_group(self) -> Any:
@@ -153,7 +154,7 @@ class ParallelStrategy(Strategy):
                 f"This script runs as {dist.get_world_size()} processes already, but this Trainer asks for "
                 f"{self.world_size}. Give every Trainer of a script the same devices and num_nodes."
             )
-        self.bulletin = Bulletin(self.host_group)
+        self.step_flags = StepFlags(self.host_group)
         self._run_number = ParallelStrategy._runs_started = ParallelStrategy._runs_started + 1
 
     def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
@@ -172,16 +173,11 @@ class ParallelStrategy(Strategy):
         return f"{type(self).__name__} does not say that its collectives can be replayed"
 
     def teardown(self) -> None:
-        self.bulletin = Bulletin()  # a process group cannot be pickled
+        self.step_flags = StepFlags()  # so that the host group can end
         atexit.unregister(_end_host_group)
         if isinstance(sys.exc_info()[1], Preempted | None):  # after a failure, ending it could wait for other ranks
             atexit.register(_end_host_group)
         super().teardown()
-
-    def join_backward(self, loss: Tensor | None, sends_bulletin: bool = False) -> Tensor | None:
-        if sends_bulletin:
-            self.bulletin.post()
-        return loss
 
     def barrier(self, name: str | None = None) -> None:
         if self.is_distributed:

@@ -1,40 +1,40 @@
-"""A few counters that all ranks add to and all ranks read, without a blocking collective."""
+"""Step flags: a few counts that are summed over the ranks during a step, without a blocking collective."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-SLOTS = 6
+FLAG_COUNT = 6
 
 
-class Bulletin:
-    """Sums small counts over the ranks. What the slots mean is up to the caller.
+class StepFlags:
+    """Sums small counts over the ranks. What each one means is up to the caller.
 
-    Counts leave with `post`, which does not wait, or with the gradients (`take` and `deliver`).
+    Counts leave with `start_all_reduce`, or with the gradients (`take` and `deliver`).
     """
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
-        self._outgoing = [0] * SLOTS
-        self._arrived = [0] * SLOTS
+        self._outgoing = [0] * FLAG_COUNT
+        self._arrived = [0] * FLAG_COUNT
         self._under_way: list[tuple[torch.Tensor, Any]] = []
 
-    def add(self, slot: int, count: int = 1) -> None:
+    def add(self, flag: int, count: int = 1) -> None:
         """Add to a count of the next message."""
-        self._outgoing[slot] += count
+        self._outgoing[flag] += count
 
     def take(self) -> list[int]:
         """Hand over the counts that have not left yet."""
-        counts, self._outgoing = self._outgoing, [0] * SLOTS
+        counts, self._outgoing = self._outgoing, [0] * FLAG_COUNT
         return counts
 
     def deliver(self, sums: list[int]) -> None:
         """Receive counts that were summed over the ranks."""
         self._arrived = [old + new for old, new in zip(self._arrived, sums, strict=True)]
 
-    def post(self) -> None:
-        """Send the counts off. Every rank has to post equally often."""
+    def start_all_reduce(self) -> None:
+        """Send the counts off. Every rank has to do so equally often."""
         message = torch.tensor(self.take(), device="cpu")
         self._under_way.append((message, dist.all_reduce(message, group=self._group, async_op=True)))
 
@@ -44,5 +44,5 @@ class Bulletin:
             work.wait()
             self.deliver(message.tolist())
         self._under_way.clear()
-        sums, self._arrived = self._arrived, [0] * SLOTS
+        sums, self._arrived = self._arrived, [0] * FLAG_COUNT
         return sums

@@ -1,8 +1,8 @@
 """The base class of strategies. On its own it runs one process on one device."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -16,19 +16,21 @@ from ..plugins.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
 from ..plugins.precision import PRECISIONS, Precision
 from ..plugins.registry import Registry
 from ..utils.storage import Path
+from .connected import ConnectedModel
 from .launchers.launcher import Launcher
-from .state_dicts import clean_state_dict, load_clean_state_dict
-from .step_flags import Bulletin
+from .placed import PlacedModel
+from .step_flags import StepFlags
+from .topology import DATA, Topology
 from .transfer import move_batch, move_data_to_device
 
 T = TypeVar("T")
 
 
-class Strategy:
+class Strategy(ConnectedModel):
     """Decides where a module runs and how processes work together.
 
-    A run calls `launcher.launch`, and then in each process `setup_environment`, `prepare`, `setup_optimizer`, the
-    step methods, and `teardown`.
+    A run calls `launcher.launch`, and then in each process `setup_environment`, `place` or `prepare` for each
+    module, `setup_optimizer` for each optimizer, and at its end `teardown`.
 
     Args:
         accelerator: The kind of device. The default is the Trainer's.
@@ -48,8 +50,8 @@ class Strategy:
     allows_compiling = True
     """Whether the Trainer's `compile` flag can work."""
 
-    replaced_steps: Mapping[str, Callable[..., Any]] = {}
-    """What `run_step` calls in place of the module's step methods, such as their compiled versions."""
+    placed_class = PlacedModel
+    """What `place` turns a module into."""
 
     restores_after_prepare = False
     """Whether a checkpoint's weights are loaded after `prepare` rather than before it."""
@@ -69,9 +71,12 @@ class Strategy:
         self.cluster_environment: ClusterEnvironment | None = None
         self.num_nodes = 1
         self.launcher = Launcher()
-        self.bulletin = Bulletin()
-        self.lightning_module: Any = None
-        self.model: Any = None
+        self._start_empty(None)
+
+    def _start_empty(self, module: nn.Module | None) -> None:
+        self.placed = self.placed_class(module, self)
+        self._further_placed: list[PlacedModel] = []
+        self.step_flags = StepFlags()
         self.optimizers: list[Optimizer] = []
         self.lr_scheduler_configs: list[Any] = []
 
@@ -80,8 +85,13 @@ class Strategy:
         """Add this class's names to the registry."""
 
     def __getstate__(self) -> dict[str, Any]:
-        # Each run builds its own.
-        return {**vars(self), "optimizers": [], "lr_scheduler_configs": [], "replaced_steps": {}}
+        of_one_run = ("placed", "_further_placed", "step_flags", "optimizers", "lr_scheduler_configs")
+        kept = {name: value for name, value in vars(self).items() if name not in of_one_run}
+        return kept | {"lightning_module": self.lightning_module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_empty(vars(self).pop("lightning_module"))
 
     # Where this process stands
 
@@ -135,6 +145,11 @@ class Strategy:
         return self.filling is not None
 
     @property
+    def topology(self) -> Topology:
+        """Which ranks work together on what. By default each reads a part of the data."""
+        return Topology(self.global_rank, {DATA: self.world_size})
+
+    @property
     def distributed_sampler_kwargs(self) -> dict[str, int] | None:
         """`num_replicas` and `rank` for splitting a data set, or `None` to leave it whole."""
         return None
@@ -142,7 +157,7 @@ class Strategy:
     @property
     def data_ranks(self) -> list[int]:
         """One global rank for each part of the data. Ranks that are left out repeat another's batches."""
-        return list(range(self.world_size))
+        return self.topology.data_ranks
 
     # Setting up
 
@@ -170,10 +185,6 @@ class Strategy:
         if self.accelerator is not None:
             self.accelerator.setup_device(self.root_device)
 
-    def connect(self, model: nn.Module) -> None:
-        """Name the module that the next run is about."""
-        self.lightning_module = self.model = model
-
     def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
         """The context in which new tensors are made on the device, in the precision's dtype."""
         return _nested(self.root_device, self.precision_plugin.tensor_init_context(), _skipping_init(bool(empty_init)))
@@ -182,11 +193,30 @@ class Strategy:
         """The context in which `configure_model` builds layers."""
         return _nested(self.root_device, self.precision_plugin.module_init_context())
 
+    def place(self, module: nn.Module, training: bool = True) -> PlacedModel:
+        """Convert, move and wrap or shard a module. A run can place several. Optimizers are built after this."""
+        self._further_placed.append(placed := self.placed_class(module, self))
+        placed.prepare(training)
+        return placed
+
+    def connect(self, model: nn.Module) -> None:
+        """Name the module that the next run of a Trainer is about."""
+        self.placed.release()
+        self.placed = self.placed_class(model, self)
+
     def prepare(self, module: nn.Module, training: bool = True) -> None:
-        """Convert, move and wrap the module. Optimizers are built after this."""
-        self.connect(self.precision_plugin.convert_module(module))
-        self.module_to_device(self.lightning_module)
-        self.model = self.setup_module(self.lightning_module)
+        """As `place`, for the module of a Trainer."""
+        self.connect(module)
+        self.placed.prepare(training)
+
+    @property
+    def placed_models(self) -> list[PlacedModel]:
+        """All that are part of this run."""
+        return [each for each in (self.placed, *self._further_placed) if each.module is not None]
+
+    def placed_model(self, module: nn.Module) -> PlacedModel:
+        """That of a module. One that is no part of this run is taken as it is."""
+        return next((each for each in self.placed_models if each.module is module), self.placed_class(module, self))
 
     def module_to_device(self, module: nn.Module) -> None:
         """Move the module to this process's device."""
@@ -195,10 +225,6 @@ class Strategy:
     def setup_module(self, module: nn.Module) -> nn.Module:
         """Return the module, or a wrapper through whose `forward` the step methods are then entered."""
         return module
-
-    def blocks_to_compile(self) -> list[nn.Module]:
-        """The submodules to compile one by one. With none, each step is compiled whole."""
-        return []
 
     def setup_optimizers(self, trainer: Any) -> None:
         """Call `configure_optimizers`, and train with what it returns. Call it again to start the optimizers over."""
@@ -211,13 +237,16 @@ class Strategy:
         """Adapt an optimizer in place, so that its schedulers stay bound to it."""
 
     def teardown(self) -> None:
-        """Unwrap the module, and give back the device."""
-        self.model = self.lightning_module
-        if self.lightning_module is not None and self.root_device.type != "cpu":
-            self.lightning_module.cpu()
-            for optimizer in self.optimizers:
-                for parameter, state in optimizer.state.items():
-                    optimizer.state[parameter] = move_data_to_device(state, "cpu")
+        """Unwrap the modules, and give back the device."""
+        is_away = self.root_device.type != "cpu"
+        for placed in self.placed_models:
+            placed.release()
+            if is_away:
+                placed.module.cpu()
+        for optimizer in self.optimizers if is_away else ():
+            for parameter, state in optimizer.state.items():
+                optimizer.state[parameter] = move_data_to_device(state, "cpu")
+        self._further_placed = []
         self.precision_plugin.teardown()
         if self.accelerator is not None:
             self.accelerator.teardown()
@@ -230,90 +259,35 @@ class Strategy:
         """Move a batch to `device`, by default this process's."""
         return move_batch(batch, torch.device(device) if isinstance(device, str) else device or self.root_device)
 
-    def run_step(self, method: str, *args: Any) -> Any:
-        """Call a step method of the module, through its wrapper and in the precision's context."""
-        step = self.replaced_steps.get(method) or getattr(self.lightning_module, method)
-        with self.precision_plugin.forward_context():
-            output = step(*args) if self.model is self.lightning_module else self.enter_wrapper(step, *args)
-        return self.precision_plugin.convert_output(output)
+    def forward_backward(
+        self, batch: Any, forward: Callable[..., Tensor | None], backward: Callable[..., None]
+    ) -> None:
+        """Add one batch's gradients to those of its accumulation window.
 
-    def enter_wrapper(self, step: Callable[..., Any], *args: Any) -> Any:
-        """Call `self.model` so that it runs `step` where it would run the module's `forward`."""
-        attributes = vars(self.lightning_module)
-        own_forward = {"forward": attributes["forward"]} if "forward" in attributes else {}
+        `forward(batch)` returns the loss as it counts in the window, or `None`, and `backward(loss)` takes that. To
+        work in pieces, call `forward(piece, fraction_of_batch)` for each, and `backward(loss, is_last=False)` for all
+        but the last, both inside `block_backward_sync`. Hooks get the outputs of the last piece.
+        """
+        backward(forward(batch))
 
-        def put_back() -> None:
-            attributes.pop("forward", None)
-            attributes.update(own_forward)
+    def run_backward(self, loss: Tensor) -> None:
+        """In a loop of your own: the backward pass through the placed models, with loss scaling and gradient sync."""
+        precision, models = self.precision_plugin, self.placed_models if self.is_distributed else []
+        scaled = joined = precision.pre_backward(loss)
+        for placed in models:
+            joined = cast(Tensor, placed.join_backward(joined))
+        precision.backward(joined)
+        precision.post_backward(scaled)
+        for placed in models:
+            if placed.syncs:
+                placed.finish_backward()
 
-        def detour(*inputs: Any) -> Any:
-            put_back()  # the step itself may call `forward`
-            return step(*inputs)
-
-        attributes["forward"] = detour
-        try:
-            return self.model(*args)
-        finally:
-            put_back()
-
-    def training_step(self, *args: Any) -> Any:
-        """Run the module's `training_step`."""
-        return self.run_step("training_step", *args)
-
-    def skip_training_step(self) -> None:
-        """Stand in for `training_step` where there is no batch, but gradients still have to be synced."""
-
-    def validation_step(self, *args: Any) -> Any:
-        """Run the module's `validation_step`."""
-        return self.run_step("validation_step", *args)
-
-    def test_step(self, *args: Any) -> Any:
-        """Run the module's `test_step`."""
-        return self.run_step("test_step", *args)
-
-    def predict_step(self, *args: Any) -> Any:
-        """Run the module's `predict_step`."""
-        return self.run_step("predict_step", *args)
-
-    def evaluating(self) -> AbstractContextManager[Any]:
-        """The context of a whole validation, test or prediction pass."""
-        return nullcontext()
-
-    def block_backward_sync(self) -> AbstractContextManager[Any]:
-        """The context in which a forward and backward pass keep their gradients in this process."""
-        return nullcontext()
-
-    def join_backward(self, loss: Tensor | None, sends_bulletin: bool = False) -> Tensor | None:
-        """Return what to call backward on so that this rank takes part in gradient sync, even without a loss."""
-        return loss
-
-    def collect_bulletin(self) -> list[int]:
-        """After backward: the sums of what `join_backward` sent."""
-        return self.bulletin.collect()
-
-    def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str) -> None:
-        """Clip the gradients of the whole model, wherever their parts are."""
-        self.precision_plugin.clip_gradients(optimizer, clip_val, algorithm)
-
-    # CUDA graphs
+    def sync_gradients(self, module: nn.Module) -> None:
+        """Average the gradients that no wrapper does. All ranks call it, before unscaling and clipping."""
 
     def capture_obstacle(self) -> str | None:
-        """Why a training step cannot be captured under this strategy, or `None` if it can."""
+        """Why a training step cannot be a CUDA graph under this strategy, or `None` if it can."""
         return None
-
-    @property
-    def is_warm(self) -> bool:
-        """Whether the wrapper is past what it does only in its first steps."""
-        return True
-
-    @property
-    def host_state(self) -> Hashable:
-        """What one training step leaves on the host for the next. It is set after a replay, which runs no Python."""
-        return None
-
-    @host_state.setter
-    def host_state(self, state: Hashable) -> None:
-        pass
 
     # Collectives
 
@@ -369,13 +343,12 @@ class Strategy:
         """The context in which rank zero gets whole state dicts, even if checkpoints are sharded."""
         return nullcontext()
 
-    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        """The whole module's state, with no wrapper prefixes. Every process calls it; rank zero's result is saved."""
-        return clean_state_dict(module)
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint has to keep of this strategy on this rank, such as counters."""
+        return {}
 
-    def load_module_state_dict(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Load what `get_module_state_dict` returned under any strategy."""
-        load_clean_state_dict(module, state_dict, strict)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take up what `state_dict` returned, after `setup_optimizer`."""
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """The optimizer's state as one process would have it. Every process calls it; rank zero's result is saved."""
@@ -384,20 +357,6 @@ class Strategy:
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         """Load what `get_optimizer_state` returned under any strategy."""
         optimizer.load_state_dict(state)
-
-    @property
-    def gradient_layout(self) -> str:
-        """Names how gradients lie on the ranks. `load_gradients` takes only those of the same layout."""
-        return "whole"
-
-    def get_gradients(self, module: nn.Module) -> dict[int, Tensor]:
-        """This process's gradients, by the parameter's position in the module."""
-        return {index: p.grad for index, p in enumerate(module.parameters()) if p.grad is not None}
-
-    def load_gradients(self, module: nn.Module, gradients: Mapping[int, Tensor]) -> None:
-        """Load what `get_gradients` returned in the same rank of the same set-up."""
-        for index, parameter in enumerate(module.parameters()):
-            parameter.grad = gradients[index].to(parameter, copy=True) if index in gradients else None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
         """Write a checkpoint. Every process calls it, and a failure raises in all."""

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...errors import MisconfigurationException
 from ...utils.shards import broadcast_part, gather_whole, is_sharded
+from ..placed import runs_own_backward
 from .fsdp_options import ShardingOptions
 from .fsdp_units import repeated_blocks, select, shared_between
 from .lockstep import is_unit, own_modules, reshard_unit
@@ -75,9 +76,12 @@ class ShardedModel:
         self._before = {each: (type(each), _attributes(each)) for each in module.modules()}
         self._buffer_dtypes: list[tuple[dict[str, Any], str, torch.dtype]] = []
         self.root: Any = module if is_unit(module) else Entry(module)
-        self._checkpoint_activations()
+
+    def shard(self) -> None:
+        """Apply `fully_shard` to the units. Those on the meta device get their values one by one on the way."""
+        module = self.module
         slots = [slot for owner in module.modules() for slot in direct_tensors(owner) if slot[0] is owner._parameters]
-        self._shard()
+        self._shard_units()
         for holder, name, old in slots:
             if holder[name] is not old and not old.is_meta and not is_sharded(old):
                 self.successors[old] = holder[name]
@@ -106,7 +110,8 @@ class ShardedModel:
                     f"{name} has no shape yet, so it cannot be sharded. Run one batch through the module first."
                 )
 
-    def _checkpoint_activations(self) -> None:
+    def checkpoint_activations(self) -> None:
+        """Make the submodules that the policy chooses run again in the backward pass."""
         policy = self.options.checkpointing_policy
         chosen = set() if policy is None else select(self.module, policy)
         if policy and not chosen:
@@ -136,7 +141,7 @@ class ShardedModel:
         dtypes = self.options.dtypes
         return bool(dtypes.parameters or dtypes.buffers) and isinstance(module, dtypes.exempt_classes)
 
-    def _shard(self) -> None:
+    def _shard_units(self) -> None:
         module, options = self.module, self.options
         existing = set(filter(is_unit, module.modules()))
         if options.policy is None:
@@ -158,8 +163,8 @@ class ShardedModel:
             for index, parameter in enumerate(_parameters_at(shared)):  # so that the root finds them
                 self.root.register_parameter(f"shared_{index}", parameter)
             # A manual step goes on after backward and after updates, by when the root's parameters would be freed.
-            is_manual = not getattr(module, "automatic_optimization", True)
-            self._shard_unit(self.root, dict.fromkeys(module.parameters()) if is_manual else _parameters_at(ignored))
+            whole = dict.fromkeys(module.parameters()) if runs_own_backward(module) else _parameters_at(ignored)
+            self._shard_unit(self.root, whole)
         for parameter in filter(is_sharded, module.parameters()) if options.synchronises else ():
             mesh = parameter.device_mesh  # type: ignore[attr-defined]
             if mesh.ndim == 2 and parameter.placements[0].is_replicate() and not self.was_whole:  # type: ignore[attr-defined]

@@ -123,7 +123,7 @@ class Lockstep:
 
     def _forward_note(self) -> tuple[str, str]:
         """A key of the store, and the value that says there that a rank runs the model in this step."""
-        return f"forward/{self._step % _KEYS}", f"{self._name}/{self._step}"
+        return f"forward/{self._name}/{self._step % _KEYS}", f"{self._name}/{self._step}"
 
     def _do_others_run_forward(self) -> bool:
         """Wait until one rank has begun this step's forward pass, or all have done without."""

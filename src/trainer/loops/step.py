@@ -142,7 +142,7 @@ class AutomaticStep(Step):
         progress.window_absent += loss is None
 
         if is_shared and closes:
-            self.strategy.bulletin.add(Slot.ABSENT, progress.window_absent)
+            self.strategy.step_flags.add(Slot.ABSENT, progress.window_absent)
             self.agreement.announce()
         if loss is not None:
             self.backward(loss, sends_bulletin=closes)
@@ -221,7 +221,8 @@ class AutomaticStep(Step):
         progress, hooks, optimizer, trainer = self.progress, self.hooks, self.optimizer, self.trainer
         absent: float = progress.window_absent
         if self.agreement.is_shared:
-            counts = self.strategy.collect_bulletin()
+            self.strategy.placed.finish_backward()
+            counts = self.strategy.step_flags.collect()
             self.agreement.hear(counts)
             absent = counts[Slot.ABSENT] / self.strategy.world_size
         assumed, actual = planned, progress.window_batches - absent

@@ -48,7 +48,7 @@ class Agreement:
 
     def announce(self) -> None:
         """Put this rank's wishes in the bulletin that is about to leave."""
-        trainer, add = self._trainer, self._strategy.bulletin.add
+        trainer, add = self._trainer, self._strategy.step_flags.add
         add(Slot.STOP, bool(trainer.should_stop))
         add(Slot.SIGNAL, trainer._signals.received is not None)
         add(Slot.CLOCK, self._is_clock_due)
@@ -66,11 +66,11 @@ class Agreement:
     def send(self) -> None:
         """Before a step that has no gradients for the bulletin to travel with."""
         self.announce()
-        self._strategy.bulletin.post()
+        self._strategy.step_flags.start_all_reduce()
 
     def receive(self) -> None:
         """After such a step."""
-        self.hear(self._strategy.bulletin.collect())
+        self.hear(self._strategy.step_flags.collect())
 
     def confer(self) -> None:
         """Agree on stopping now, at the price of a blocking collective."""

@@ -69,7 +69,7 @@ def compiled(trainer: Trainer, model: Any) -> Iterator[None]:
             steps = {
                 name: _logging_afterwards(module, torch.compile(getattr(module, name), **options)) for name in _STEPS
             }
-            replace(strategy, "replaced_steps", steps)
+            replace(strategy.placed, "replaced_steps", steps)
         yield
 
 

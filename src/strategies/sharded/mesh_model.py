@@ -1,0 +1,177 @@
+"""A module whose parameters are sharded over a device mesh."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...errors import MisconfigurationException
+from ...plugins.io.sharded_checkpoint import StoredTensor
+from ...utils.shards import as_part_of, broadcast_part, count_parts, is_sharded, local_part, shard_like
+from ..placed import PlacedModel, runs_own_backward
+from ..state_dicts import clean_name, clean_state_dict, load_clean_state_dict
+from .lockstep import Lockstep, is_unit, reshard_unit
+
+
+class MeshModel(PlacedModel):
+    """Steps, clipping and state of `DTensor` parameters. Subclasses supply the stages that shard them.
+
+    Between steps every parameter is sharded. Gradients are reduced in every backward pass, also inside an
+    accumulation window, where holding them back would take the memory of a whole model.
+    """
+
+    strategy: Any
+    _lockstep: Lockstep | None = None
+    _units: tuple[Any, ...] = ()
+
+    def watch(self, data_group: Any, entry: nn.Module | None = None) -> None:
+        """Start to keep the ranks in step. Subclasses call this once `wrapper` is sharded."""
+        self._units = tuple(module for module in self.wrapper.modules() if is_unit(module))
+        self._is_own_wrapper = is_unit(self.module)  # the user has made the module itself the root unit
+        if self.strategy.is_distributed:
+            flag_group, device = self.strategy.side_group("flags"), self.strategy.root_device
+            self._lockstep = Lockstep(self.wrapper, data_group, flag_group, device, entry)
+
+    def reshard(self) -> None:
+        """Free the gathered parameters, so that `parameters()` gives the sharded ones."""
+        for unit in self._units:
+            reshard_unit(unit)
+
+    def finish(self) -> None:
+        """At the end of a run that has not failed. Every rank has to call this."""
+        lockstep = self._lockstep
+        self.release()
+        if lockstep is not None:
+            lockstep.check_last_step()
+
+    def release(self) -> None:
+        if self._lockstep is not None:
+            self._lockstep.release()
+        self._lockstep, self._units = None, ()
+        super().release()
+
+    # Forward
+
+    def run(self, method: str, trains: bool, *args: Any) -> Any:
+        lockstep = self._lockstep if trains else None
+        if lockstep is not None:
+            lockstep.begin_training_step()
+        try:
+            output = super().run(method, trains, *args)
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise MisconfigurationException(
+                f"{method} used a sharded parameter outside the forward pass of its unit, where it is not gathered. "
+                "Call the unit itself, or shard so that the module which uses the parameter is the unit (under FSDP, "
+                "see auto_wrap_policy)."
+            ) from error
+        if lockstep is not None:
+            lockstep.end_training_step()
+        has_loss = (output.get("loss", output) if isinstance(output, Mapping) else output) is not None
+        backward_follows = trains and not runs_own_backward(self.module) and (has_loss or lockstep is not None)
+        if not backward_follows:  # which would free them
+            self.reshard()
+        return output
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        for buffer in self.module.buffers() if self.strategy.is_distributed else ():
+            if not is_sharded(buffer):
+                broadcast_part(buffer, self.strategy.root_device)
+        yield
+        if self._lockstep is not None:
+            self._lockstep.check_now()
+
+    def blocks_to_compile(self) -> list[nn.Module]:
+        return list(_blocks_without_inner_units(self.module))
+
+    # Gradients
+
+    def join_backward(self, loss: Tensor | None, sends_flags: bool = False) -> Tensor | None:
+        super().join_backward(loss, sends_flags)
+        return loss if self._lockstep is None else self._lockstep.join(loss)
+
+    def gradient_norm(self, parameters: Iterable[Tensor]) -> Tensor:
+        by_copies: dict[int, list[Tensor]] = {}
+        for parameter in parameters:
+            if parameter.grad is not None:
+                copies = self.strategy.world_size // count_parts(parameter)
+                by_copies.setdefault(copies, []).append(local_part(parameter.grad))
+        squares = torch.zeros((), dtype=torch.float64, device=self.strategy.root_device)
+        for copies, alike in by_copies.items():
+            squares += nn.utils.get_total_norm(alike).to(squares).square() / copies
+        dist.all_reduce(squares)
+        return squares.sqrt()
+
+    def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str = "norm") -> None:
+        parameters = list(self.strategy.precision_plugin.main_params(optimizer))
+        parts = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        if algorithm == "value":
+            for part in parts:
+                part.clamp_(-clip_val, clip_val)
+            return
+        factor = (clip_val / (self.gradient_norm(parameters) + 1e-6)).clamp(max=1.0)
+        for device in {part.device for part in parts}:
+            torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._lockstep is not None:
+            self._lockstep.check_last_step()
+        self.strategy.reshard()
+        state = clean_state_dict(self.module)
+        first_names: dict[Tensor, str] = {}
+        tied = {
+            clean_name(name): first_names.setdefault(parameter, clean_name(name))
+            for name, parameter in self.module.named_parameters(remove_duplicate=False)
+        }
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                is_repeat = tied.get(key, key) != key and tied[key] in state
+                state[key] = state[tied[key]] if is_repeat else self.strategy.for_saving(value)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        self.strategy.reshard()
+        targets = clean_state_dict(self.module)
+        state = copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)  # with the layers' versions
+        state.update({key: laid_out_like(value, targets.get(clean_name(key))) for key, value in state_dict.items()})
+        load_clean_state_dict(self.module, state, strict)
+
+    @property
+    def gradient_layout(self) -> str:
+        return "sharded " + " ".join(str(count_parts(each)) for each in self.module.parameters())
+
+    def get_gradients(self) -> dict[int, Tensor]:
+        # Copied, as a part is a view of all that was reduced with it.
+        return {index: local_part(gradient).clone() for index, gradient in super().get_gradients().items()}
+
+    def load_gradients(self, gradients: Mapping[int, Tensor]) -> None:
+        for index, parameter in enumerate(self.module.parameters()):
+            part = gradients[index].to(local_part(parameter), copy=True) if index in gradients else None
+            parameter.grad = None if part is None else as_part_of(parameter, part)
+
+
+def _blocks_without_inner_units(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost submodules with parameters that have no unit inside, whose gathering would break the graph."""
+    for child in module.children():
+        has_units = any(is_unit(inner) for inner in child.modules() if inner is not child)
+        if has_units or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _blocks_without_inner_units(child)
+        elif any(True for _ in child.parameters()):
+            yield child
+
+
+def laid_out_like(value: Any, like: Any) -> Any:
+    """What this rank keeps of a saved value that belongs to the tensor `like`."""
+    if isinstance(value, Tensor) and is_sharded(like) and not is_sharded(value) and value.shape == like.shape:
+        return shard_like(like, value)
+    return apply_to_collection(value, StoredTensor, StoredTensor.whole)  # its files may be pruned later

@@ -1,0 +1,48 @@
+"""Which ranks work together on what."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+DATA, TENSOR = "data_parallel", "tensor_parallel"
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The ranks as a grid with named dimensions, as in torch's `DeviceMesh`.
+
+    Attributes:
+        rank: This process.
+        sizes: The length of each dimension, outermost first. One that is left out has the length 1.
+    """
+
+    rank: int
+    sizes: Mapping[str, int]
+
+    def size(self, dimension: str) -> int:
+        """How many ranks a line along the dimension has."""
+        return self.sizes.get(dimension, 1)
+
+    def index(self, dimension: str) -> int:
+        """This rank's place along the dimension."""
+        return self.rank // self._stride(dimension) % self.size(dimension)
+
+    def ranks_along(self, dimension: str) -> list[int]:
+        """This rank and those that differ from it only in the dimension."""
+        stride = self._stride(dimension)
+        return [self.rank + (place - self.index(dimension)) * stride for place in range(self.size(dimension))]
+
+    @property
+    def data_ranks(self) -> list[int]:
+        """The first rank that reads each part of the data. Their losses and metrics make up the whole."""
+        return Topology(0, self.sizes).ranks_along(DATA)
+
+    @property
+    def batch_peers(self) -> list[int]:
+        """The ranks that read the same batches as this one, and so need the same random numbers."""
+        ranks = range(math.prod(self.sizes.values()))
+        return [rank for rank in ranks if Topology(rank, self.sizes).index(DATA) == self.index(DATA)]
+
+    def _stride(self, dimension: str) -> int:
+        names = list(self.sizes)
+        return math.prod(self.sizes[name] for name in names[names.index(dimension) + 1 :]) if dimension in names else 1
