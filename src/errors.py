@@ -15,6 +15,10 @@ class CudaGraphError(MisconfigurationException):
     """The training step cannot be replayed as a CUDA graph. The message names the cause and the line."""
 
 
+class NotInFulmenError(MisconfigurationException, NotImplementedError):
+    """A part of Lightning that Fulmen does not have was used."""
+
+
 class CheckpointError(RuntimeError):
     """A checkpoint cannot be used. The message names the file and the cause."""
 

@@ -26,7 +26,7 @@ from fulmen.errors import CheckpointError, DamagedCheckpointError, RankError
 from fulmen.loggers import CSVLogger
 from fulmen.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from fulmen.strategies import SingleDeviceStrategy
-from fulmen.trainer.checkpoints.format import FORMAT_VERSION
+from fulmen.trainer.state.format import FORMAT_VERSION
 
 
 class Scored(OneWeight):

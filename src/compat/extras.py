@@ -13,12 +13,10 @@ from lightning_utilities.core.enums import StrEnum
 from torch.utils.data import IterableDataset
 
 from ..data.source import length_of
-from ..errors import MisconfigurationException
-from ..plugins.accelerators import AcceleratorRegistry
+from ..errors import MisconfigurationException, NotInFulmenError
 from ..plugins.io import serialization
-from ..strategies.from_flags import build_strategy
+from ..trainer import loading as instantiate
 from ..trainer.callbacks.callback import Callback
-from ..trainer.checkpoints import instantiate
 from ..trainer.datamodule import LightningDataModule
 from ..trainer.metrics.series import batch_lengths
 from ..trainer.module import LightningModule
@@ -32,10 +30,6 @@ LightningEnum, WarningCache, rank_prefixed_message = StrEnum, rank_zero.WarningC
 num_cuda_devices, sized_len = torch.cuda.device_count, length_of
 rank_zero_debug = rank_zero_only(log.debug)
 _PRECISION_INPUT, _LITERAL_WARN = str | int, Literal["warn"]
-
-
-class NotInFulmenError(MisconfigurationException, NotImplementedError):
-    """A part of Lightning that Fulmen does not have was used."""
 
 
 @functools.cache
@@ -142,41 +136,3 @@ def _load_from_checkpoint(
     if issubclass(cls, LightningDataModule):
         return instantiate.load_datamodule(cls, checkpoint_path, map_location, hparams_file, weights_only, kwargs)
     return instantiate.load_module(cls, checkpoint_path, map_location, hparams_file, strict, weights_only, kwargs)
-
-
-class _AcceleratorConnector:
-    """Libraries build one to learn what `accelerator="auto"` and `devices="auto"` come to."""
-
-    def __init__(
-        self,
-        devices: Any = "auto",
-        num_nodes: int = 1,
-        accelerator: Any = "auto",
-        strategy: Any = "auto",
-        plugins: Any = None,
-        precision: Any = None,
-        sync_batchnorm: bool = False,
-    ) -> None:
-        self.strategy = build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
-
-    @property
-    def accelerator(self) -> Any:
-        return self.strategy.accelerator
-
-    @property
-    def is_distributed(self) -> bool:
-        return self.strategy.distributed_sampler_kwargs is not None or len(self._parallel_devices) > 1
-
-    @property
-    def _parallel_devices(self) -> list[torch.device]:
-        return self.strategy.parallel_devices
-
-    @property
-    def _accelerator_flag(self) -> Any:
-        names = (name for name, entry in AcceleratorRegistry.items() if entry["accelerator"] is type(self.accelerator))
-        return next(names, self.accelerator)
-
-    @property
-    def _devices_flag(self) -> Any:
-        devices = self._parallel_devices
-        return len(devices) if devices[0].index is None else [device.index for device in devices]

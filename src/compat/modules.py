@@ -46,8 +46,6 @@ class Alias(ModuleType):
             raise AttributeError(f"{self.__name__}, as Fulmen serves it, has no {name!r}.")
         setattr(self, name, value := _find(name, self._names()[name]))
         if name != "__version__" and not self.__name__.startswith(_PACKAGE):
-            _ours("compat.private")
-            _ours("compat.reseeding")
             is_old_name = self.__name__.startswith(("pytorch_lightning", "lightning_fabric"))
             _name_classes("pytorch_lightning" if is_old_name else "lightning.pytorch", value)
         return value

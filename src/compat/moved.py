@@ -38,6 +38,9 @@ MOVED = {
     **_moves("trainer.loggers", "loggers", "comet csv=csv_logs folder logger mlflow tensorboard uploads values wandb"),
     **_moves("trainer.tuner", "tuner", "batch_size learning_rate trial tuner"),
     "trainer.cli.instantiation": "utils.instantiation",
+    "trainer.checkpoints.format": "trainer.state.format",
+    "trainer.checkpoints.instantiate": "trainer.loading",
+    "trainer.checkpoints.locate": "trainer.setup.locate",
     "trainer.hardware": "strategies.from_flags",
     "trainer.type_names": "compat.type_names",
 }

@@ -108,7 +108,7 @@ PYTORCH = _SHARED | {
     "core.module": "LightningModule",
     "core.optimizer": "LightningOptimizer",
     "core.saving": "_load_from_checkpoint get_filesystem save_hparams_to_yaml=loggers.values: "
-    "load_hparams_from_yaml=trainer.checkpoints.instantiate:read_hparams_file",
+    "load_hparams_from_yaml=trainer.loading:read_hparams_file",
     "loggers.comet": "CometLogger",
     "loggers.litlogger": "LitLogger",
     "loggers.mlflow": "MLFlowLogger",
@@ -122,7 +122,8 @@ PYTORCH = _SHARED | {
     "profilers.simple": "SimpleProfiler",
     "trainer": "Trainer seed_everything",
     "trainer.connectors": "",
-    "trainer.connectors.accelerator_connector": "_AcceleratorConnector _PRECISION_INPUT _LITERAL_WARN",
+    "trainer.connectors.accelerator_connector": "_AcceleratorConnector=trainer.setup.connector:AcceleratorConnector "
+    "_PRECISION_INPUT _LITERAL_WARN",
     "trainer.states": " ".join(
         f"{name}=trainer.state.states:" for name in ("RunningStage", "TrainerFn", "TrainerState", "TrainerStatus")
     ),

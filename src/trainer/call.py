@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +16,17 @@ from ..utils.storage import Path
 from .callbacks.callback import running_module
 from .callbacks.timer import Timer
 from .checkpoints import contents
+from .checkpoints.point import ResumePoint
+from .checkpoints.resume import SavedRun
 from .datamodule import LightningDataModule
 from .loops.evaluation import EvaluationPass
+from .loops.fit import FitLoop
 from .loops.prediction import PredictionPass
 from .metrics.sync import uneven_metrics
 from .module import LightningModule
 from .module_hooks import DataHooks
-from .run.agreement import Agreement
-from .run.hooks import Hook, is_overridden
+from .run.hooks import is_overridden
+from .run.run import Run
 from .run.signals import stop_exception
 from .setup import hand_back, reports
 from .setup.checks import check_run
@@ -54,38 +57,41 @@ class Call:
 
 def launch(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: LightningDataModule | None) -> Any:
     """Check the call, run it in all processes, and return its result."""
-    _refuse_inside_training(trainer, call.fn)
-    _attach(trainer, call, data, datamodule)
-    check_run(trainer, call.fn)
-    launcher = trainer.strategy.launcher
+    run, launcher = trainer._current_run, trainer.strategy.launcher
+    _refuse_inside_training(run, call.fn)
+    _attach(trainer, run, call, data, datamodule)
+    check_run(run, call.fn)
     if not launcher.returns_from_other_process:
-        return launcher.launch(_run, trainer, call)
+        return launcher.launch(_in_each_process, trainer, run, call)
 
     for logger in trainer.loggers:
         _ = logger.version  # settled here, so that this process knows the folder that the ranks write to
     try:
-        outcome = launcher.launch(_run_and_hand_back, trainer, call)
+        outcome = launcher.launch(_in_spawned_process, trainer, run, call)
     except BaseException:
         trainer.state.status = TrainerStatus.INTERRUPTED
         raise
-    hand_back.apply(trainer, outcome)
+    hand_back.apply(run, trainer.fit_loop.resume_point, outcome)
     if outcome.signal is not None:
         raise stop_exception(outcome.signal)
     return outcome.result
 
 
-def _refuse_inside_training(trainer: Trainer, fn: TrainerFn) -> None:
+def _refuse_inside_training(run: Run, fn: TrainerFn) -> None:
     """The inner call would take over the Trainer's state, and the rest of the run would save no checkpoint."""
-    is_fitting = trainer.state.status == TrainerStatus.RUNNING and trainer.state.fn == TrainerFn.FITTING
-    if is_fitting and trainer._metrics.hook not in _AFTER_TRAINING:
+    state = run.settings.state
+    if (state.status, state.fn) == (
+        TrainerStatus.RUNNING,
+        TrainerFn.FITTING,
+    ) and run.metrics.hook not in _AFTER_TRAINING:
         raise MisconfigurationException(
-            f"{fn} was called from {trainer._metrics.hook} while this Trainer is training. Call it after fit or from "
+            f"{fn} was called from {run.metrics.hook} while this Trainer is training. Call it after fit or from "
             "on_train_end, or run the module over the loader yourself."
         )
 
 
-def _attach(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: LightningDataModule | None) -> None:
-    previous, first_kind = trainer.strategy.lightning_module, next(iter(data))
+def _attach(trainer: Trainer, run: Run, call: Call, data: dict[str, Any], datamodule: Any) -> None:
+    loop, previous, first_kind = trainer.fit_loop, trainer.strategy.lightning_module, next(iter(data))
     if call.ckpt_path is None:
         call.ckpt_path = trainer._preset_ckpt_path
     if call.model is None and call.fn != TrainerFn.FITTING and previous is not None:
@@ -108,21 +114,20 @@ def _attach(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: Ligh
 
     if call.fn == TrainerFn.FITTING or module is not previous:
         trainer.optimizers, trainer.strategy.lr_scheduler_configs = [], []
-        trainer.fit_loop.resume_point.clear()
+        loop.resume_point, loop.saved = ResumePoint(run), None
     trainer.strategy.connect(module)
-    module.trainer, trainer._datamodule_in_use = trainer, datamodule
+    module.trainer, run.datamodule = trainer, datamodule
     if datamodule is not None or not (previous is None or module is previous):
         trainer.datamodule = datamodule
     for kind, given in data.items():
-        trainer._data[kind].attach(given)
-    trainer.state.fn, trainer.state.stage = call.fn, None
-    trainer.should_stop, trainer._ckpt_path, trainer._loads_weights_only = False, None, call.weights_only
+        run.data[kind].attach(given)
+    trainer.state.fn, trainer.state.stage, trainer.should_stop = call.fn, None, False
+    run.ckpt_path, run.weights_only = None, call.weights_only
     trainer.callbacks = with_module_callbacks(trainer.callbacks, module.configure_callbacks())
-    loop = trainer.fit_loop
+    run.forget_hooks()
     if call.fn == TrainerFn.FITTING and loop.max_epochs is None:
-        has_end = loop.max_steps != -1 or any(
-            timer.time_remaining() is not None for timer in trainer._callbacks_of(Timer)
-        )
+        timers = [each for each in trainer.callbacks if isinstance(each, Timer)]
+        has_end = loop.max_steps != -1 or any(timer.time_remaining() is not None for timer in timers)
         loop.max_epochs = -1 if has_end else _DEFAULT_MAX_EPOCHS
         if not has_end:
             rank_zero_warn(
@@ -134,178 +139,180 @@ class _NotAModule(MisconfigurationException, TypeError):
     """Also a `TypeError`, as for any argument of the wrong class."""
 
 
-def _run_and_hand_back(trainer: Trainer, call: Call) -> hand_back.Outcome:
+def _in_spawned_process(trainer: Trainer, run: Run, call: Call) -> hand_back.Outcome:
+    result = signal = None
     try:
-        return hand_back.collect(trainer, _run(trainer, call))
+        result = _in_each_process(trainer, run, call)
     except (SystemExit, KeyboardInterrupt):
-        if trainer._agreement.signal is None:
+        if (signal := run.agreement.signal) is None:
             raise
-        return hand_back.collect(trainer, None, trainer._agreement.signal)
+    return hand_back.collect(run, trainer.fit_loop.resume_point, result, signal)
 
 
-def _run(trainer: Trainer, call: Call) -> Any:
-    """What each process does."""
-    module, strategy, state = trainer.lightning_module, trainer.strategy, trainer.state
-    module.trainer = trainer
+def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
+    module, strategy, state, loop = run.module, run.strategy, trainer.state, trainer.fit_loop
+    module.trainer = trainer  # a spawned copy has lost it
     if trainer.datamodule is not None:
         trainer.datamodule.trainer = trainer
     state.status = TrainerStatus.RUNNING
-    trainer._metrics.reset()
-    trainer._signals.received = None
-    vars(trainer).pop("_hooks", None)
+    run.begin()
     result, token = None, running_module.set(module)
     try:
         try:
-            strategy.setup_environment()
-            with _graphing(trainer, call.fn):
-                result = _set_up_and_loop(trainer, call)
+            with ExitStack() as stack:
+                strategy.setup_environment()
+                if trainer.cuda_graph and call.fn == TrainerFn.FITTING:
+                    from .graphs.graphing import graphing  # a run without the flag need not import it
+
+                    stack.enter_context(graphing(run.settings, loop))  # first, as DDP remembers its stream
+                _set_up(trainer, run, call)
+                stack.enter_context(compiled(run, call.model))
+                stack.enter_context(uneven_metrics(trainer))
+                if trainer.detect_anomaly:
+                    stack.enter_context(torch.autograd.set_detect_anomaly(True))
+                if call.fn == TrainerFn.FITTING:
+                    _begin_fit(run, loop, stack)
+                    loop.run()
+                    strategy.on_rank_zero(strategy.checkpoint_io.teardown)
+                else:
+                    result = _evaluate(trainer, run, call)
         except BaseException as error:
-            _fail(trainer, error)
+            _fail(run, error)
             raise
-        _tear_down(trainer, call.fn)
+        _tear_down(run, call.fn)
     except BaseException:
         state.status = TrainerStatus.INTERRUPTED
         raise
     finally:
         running_module.reset(token)
-        state.stage = trainer._metrics.hook = None
-        for slot in trainer._data.values():
-            slot.release()
+        state.stage = run.metrics.hook = None
+        for split in run.data.values():
+            split.release()
         if state.status == TrainerStatus.INTERRUPTED:
             strategy.teardown()
-            trainer._metrics.move_to_host()
+            run.metrics.move_to_host()
     state.status = TrainerStatus.FINISHED
     return result
 
 
-def _graphing(trainer: Trainer, fn: TrainerFn) -> AbstractContextManager[None]:
-    if not trainer.cuda_graph or fn != TrainerFn.FITTING:
-        return nullcontext()
-    from .graphs.graphing import graphing  # a run without the flag need not import it
-
-    return graphing(trainer)
-
-
-def _set_up_and_loop(trainer: Trainer, call: Call) -> Any:
-    _set_up(trainer, call)
-    anomalies = torch.autograd.set_detect_anomaly(True) if trainer.detect_anomaly else nullcontext()
-    with compiled(trainer, call.model), anomalies, uneven_metrics(trainer):
-        return _fit(trainer) if call.fn == TrainerFn.FITTING else _evaluate(trainer, call)
-
-
-def _set_up(trainer: Trainer, call: Call) -> None:
-    module, strategy, loop = trainer.lightning_module, trainer.strategy, trainer.fit_loop
-    trains = call.fn == TrainerFn.FITTING
-    trainer._agreement = Agreement(trainer)
-    _prepare_data(trainer)
+def _set_up(trainer: Trainer, run: Run, call: Call) -> None:
+    module, strategy = run.module, run.strategy
+    run.begin()  # again, now that the ranks have met
+    _prepare_data(run)
     for logger in trainer.loggers:
         getattr(logger, "experiment", None)  # makes the logger's folder, which `setup` hooks write to
     trainer._log_dir_of_rank_zero = strategy.on_rank_zero(lambda: trainer.log_dir)
     trainer.profiler.setup(
         stage=call.fn, local_rank=trainer.local_rank if trainer.world_size > 1 else None, log_dir=trainer.log_dir
     )
-    _call_stage_hook(trainer, "setup", call.fn)
+    _call_stage_hook(run, "setup", call.fn)
     strategy.barrier("after setup")
     # Ranks that were seeded differently must still deal out the same order.
-    trainer._sampler_seed = strategy.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)))
-    vars(trainer).pop("_hooks", None)  # `setup` may have added callbacks
-    if trainer._hooks.configure_model:
+    run.sampler_seed = strategy.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)))
+    run.forget_hooks()  # `setup` may have added callbacks
+    if run.hooks.configure_model:
         with strategy.model_sharded_context():
-            trainer._hooks.configure_model()
+            run.hooks.configure_model()
     module.trainer = trainer  # also of submodules that were built just now
+    _place_and_restore(run, trainer.fit_loop, call)
 
-    found = None if call.ckpt_path is None else find_checkpoint(trainer, call.ckpt_path)
+
+def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
+    strategy, trains = run.strategy, call.fn == TrainerFn.FITTING
+    found = None if call.ckpt_path is None else find_checkpoint(run, call.ckpt_path)
     path, checkpoint = found or ("", {})
     if trains:
-        loop.progress.forget_unfinished_work()
+        run.progress.forget_unfinished_work()
     if found:
         rank_zero_info(f"{'Resuming from' if trains else 'Loading'} {path}")
-        trainer._ckpt_path = path
+        run.ckpt_path = path
     if strategy.restores_after_prepare:
-        strategy.prepare(module, trains)
-    elif found and trainer.precision == "64-true":
-        trainer.precision_plugin.convert_module(module)  # float32 weights would round what is loaded into them
+        strategy.prepare(run.module, trains)
+    elif found and strategy.precision_plugin.precision == "64-true":
+        strategy.precision_plugin.convert_module(run.module)  # float32 weights would round what is loaded into them
     if found:
-        contents.restore_module(trainer, checkpoint, path)
-        contents.restore_callbacks(trainer, checkpoint, path, trains)
-    if found and trains:
-        loop.resume_point.expect(checkpoint, is_newest=call.ckpt_path == "last")
+        contents.restore_module(run, checkpoint, path)
+        contents.restore_callbacks(run, checkpoint, path, trains)
+    if found and trains:  # before the optimizers are built, which may ask for the data as it was saved
+        loop.saved, loop.resume_point.is_newest = SavedRun(run, loop.resume_point, checkpoint), call.ckpt_path == "last"
     if not strategy.restores_after_prepare:
-        strategy.prepare(module, trains)
+        strategy.prepare(run.module, trains)
     if trains:
-        strategy.setup_optimizers(trainer)
-    if found and trains:
-        contents.restore_optimizers(trainer, checkpoint, path)
-        loop.resume_point.restore_progress()
+        strategy.setup_optimizers(run.settings)
+    if trains and loop.saved is not None:
+        contents.restore_optimizers(run, checkpoint, path)
+        loop.saved.restore_progress()
 
 
-def _prepare_data(trainer: Trainer) -> None:
-    for owner in (trainer.datamodule, trainer.lightning_module):
+def _prepare_data(run: Run) -> None:
+    strategy = run.strategy
+    for owner in (run.settings.datamodule, run.module):
         if owner is not None and is_overridden("prepare_data", owner, DataHooks):
-            if trainer.local_rank == 0 and (owner.prepare_data_per_node or trainer.node_rank == 0):
+            if strategy.local_rank == 0 and (owner.prepare_data_per_node or strategy.node_rank == 0):
                 with isolate_rng():  # so that this rank's generators stay in step with the others'
-                    Hook("prepare_data", trainer._metrics, {"owner": owner.prepare_data})()
-            trainer.strategy.barrier("after prepare_data")
+                    run.hook("prepare_data", owner)()
+            strategy.barrier("after prepare_data")
 
 
-def _call_stage_hook(trainer: Trainer, name: str, fn: TrainerFn) -> None:
-    if trainer.datamodule is not None:
-        Hook(name, trainer._metrics, {"datamodule": getattr(trainer.datamodule, name)})(stage=fn)
-    trainer._hooks.everyone(name)(stage=fn)
+def _call_stage_hook(run: Run, name: str, fn: TrainerFn) -> None:
+    if (datamodule := run.settings.datamodule) is not None:
+        run.hook(name, datamodule)(stage=fn)
+    run.hooks.everyone(name)(stage=fn)
 
 
-def _fit(trainer: Trainer) -> None:
-    trainer.state.stage = RunningStage.TRAINING
-    with trainer._signals.listening(trainer), torch.enable_grad():
-        trainer.fit_loop.setup()
-        trainer._hooks.on_fit_start()
-        trainer._resolve_hooks()
-        reports.log_hyperparameters(trainer)
-        trainer.lightning_module.zero_grad()
-        trainer._agreement.confer()
-        trainer.fit_loop.run()
-        trainer.strategy.on_rank_zero(trainer.strategy.checkpoint_io.teardown)
+def _begin_fit(run: Run, loop: FitLoop, stack: ExitStack) -> None:
+    run.settings.state.stage = RunningStage.TRAINING
+    stack.enter_context(run.signals.listening(run.strategy))
+    stack.enter_context(torch.enable_grad())
+    loop.setup()
+    run.hooks.on_fit_start()
+    run.forget_hooks()  # that may have changed callbacks and optimizers
+    loop.setup()
+    reports.log_hyperparameters(run)
+    run.module.zero_grad()
+    run.agreement.agree_on_stopping()
 
 
-def _evaluate(trainer: Trainer, call: Call) -> Any:
-    reports.log_hyperparameters(trainer)
-    trainer.lightning_module.zero_grad()
+def _evaluate(trainer: Trainer, run: Run, call: Call) -> Any:
+    reports.log_hyperparameters(run)
+    run.module.zero_grad()
     if call.fn == TrainerFn.PREDICTING:
-        trainer.predict_loop = PredictionPass(trainer, call.keeps)
+        trainer.predict_loop = PredictionPass(run, call.keeps)
         trainer.predict_loop.run()
         return trainer.predict_loop.result(call.gathers) if call.keeps else None
-    results = EvaluationPass(trainer, RunningStage(call.fn.value)).run(trainer.fit_loop.progress.windows)
+    results = EvaluationPass(run, RunningStage(call.fn.value)).run(run.progress.windows)
     if call.verbose and trainer.is_global_zero:
         reports.print_results(results)
     return results
 
 
-def _tear_down(trainer: Trainer, fn: TrainerFn) -> None:
-    trainer.strategy.teardown()
-    trainer._metrics.move_to_host()
+def _tear_down(run: Run, fn: TrainerFn) -> None:
+    run.strategy.teardown()
+    run.metrics.move_to_host()
     try:
         if fn == TrainerFn.FITTING:
-            trainer._hooks.on_fit_end()
-        _call_stage_hook(trainer, "teardown", fn)
-        trainer.strategy.on_rank_zero(trainer.strategy.checkpoint_io.teardown)
+            run.hooks.on_fit_end()
+        _call_stage_hook(run, "teardown", fn)
+        run.strategy.on_rank_zero(run.strategy.checkpoint_io.teardown)
     except BaseException as error:
-        _fail(trainer, error)
+        _fail(run, error)
         raise
-    for logger in trainer.loggers:
+    for logger in run.settings.loggers:
         logger.finalize("success")
-    trainer.profiler.describe()
-    trainer.profiler.teardown(stage=fn)
+    run.settings.profiler.describe()
+    run.settings.profiler.teardown(stage=fn)
 
 
-def _fail(trainer: Trainer, error: BaseException) -> None:
+def _fail(run: Run, error: BaseException) -> None:
     """Tell everyone, and leave logs and checkpoints written out. Nothing here may need the other ranks."""
-    trainer.state.status = TrainerStatus.INTERRUPTED
+    settings = run.settings
+    settings.state.status = TrainerStatus.INTERRUPTED
     try:
-        trainer._hooks.on_exception(error)
-        if trainer.datamodule is not None:
-            trainer.datamodule.on_exception(error)
+        run.hooks.on_exception(error)
+        if settings.datamodule is not None:
+            settings.datamodule.on_exception(error)
     finally:
-        for logger in trainer.loggers:
+        for logger in settings.loggers:
             logger.finalize("failed")
-        trainer.profiler.teardown(stage=trainer.state.fn)
-        trainer.strategy.checkpoint_io.teardown()
+        settings.profiler.teardown(stage=settings.state.fn)
+        run.strategy.checkpoint_io.teardown()

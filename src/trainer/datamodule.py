@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..utils.storage import Path
-from .checkpoints.instantiate import classmethod_only, load_datamodule
 from .hparams import HyperparametersMixin
+from .loading import classmethod_only, load_datamodule
 from .module_hooks import DataHooks
 
 if TYPE_CHECKING:

@@ -18,8 +18,8 @@ from ..errors import MisconfigurationException
 from ..utils.messages import rank_zero_warn, unknown_choice
 from ..utils.modes import restoring_modes
 from ..utils.storage import Path, atomic_write
-from .checkpoints.instantiate import classmethod_only, load_module
 from .hparams import HyperparametersMixin
+from .loading import classmethod_only, load_module
 from .module_hooks import CheckpointHooks, DataHooks, ModelHooks
 from .optimizers import LightningOptimizer, check_clipping
 
@@ -242,7 +242,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         elif self._trainer is None:
             rank_zero_warn(f"self.log({name!r}) records nothing, because no Trainer is running this module.")
         else:
-            self._trainer._metrics.log(name, value, batch_size, arguments)
+            self._trainer._current_run.metrics.log(name, value, batch_size, arguments)
 
     def log_dict(
         self,

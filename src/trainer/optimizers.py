@@ -1,20 +1,15 @@
 """Reading what `configure_optimizers` returns, and the optimizer wrapper that user code steps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..errors import MisconfigurationException
 from ..utils.messages import nearest, rank_zero_warn, unknown_choice
-
-if TYPE_CHECKING:
-    from .trainer import Trainer
 
 
 @dataclass
@@ -109,13 +104,6 @@ def check_clipping(value: object, algorithm: object) -> None:
         )
     if algorithm not in (None, "norm", "value"):
         raise unknown_choice("gradient_clip_algorithm", algorithm, ("norm", "value"))
-
-
-def build_optimizers(trainer: Trainer) -> None:
-    """Call `configure_optimizers`, and give the Trainer what it returns."""
-    hooks, is_automatic = trainer._hooks, trainer.lightning_module.automatic_optimization
-    optimizers, configs = read_optimizers(hooks.configure_optimizers(), is_automatic, bool(hooks.lr_scheduler_step))
-    trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = optimizers, configs
 
 
 def read_optimizers(

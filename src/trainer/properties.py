@@ -4,31 +4,26 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..loggers.logger import Logger
 from ..plugins.precision import Precision
-from ..strategies import Strategy
 from ..utils.storage import Path
 from .callbacks.callback import Callback, Checkpoint
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.progress_bar import ProgressBar
-from .metrics import Metrics, to_floats
+from .loops.fit import FitLoop
+from .metrics import to_floats
 from .module import LightningModule
 from .optimizers import LRSchedulerConfig
-from .run.hooks import is_overridden
+from .run.run import Run
 from .setup import flags
-from .state.states import RunningStage, TrainerState, TrainerStatus
-
-if TYPE_CHECKING:
-    from ..loggers.logger import Logger
-    from .loops.fit import FitLoop
-    from .run.signals import Signals
-    from .run.split import DataSlot
+from .setup.connector import AcceleratorConnector
+from .state.settings import Settings
+from .state.states import RunningStage, TrainerStatus
 
 T = TypeVar("T")
 
@@ -49,34 +44,17 @@ def _in_stage(stage: RunningStage, doc: str) -> Any:
     return property(lambda trainer: trainer.state.stage == stage, switch, doc=doc)
 
 
-def _loaders(kind: str, doc: str) -> Any:
-    return property(lambda trainer: trainer._data[kind].loaders, doc=doc)
+def _of_data(kind: str, name: str, doc: str) -> Any:
+    return property(lambda self: getattr(self._current_run.data[kind], name), doc=doc)
 
 
-def _batch_counts(kind: str, doc: str) -> Any:
-    return property(lambda trainer: trainer._data[kind].batch_counts, doc=doc)
-
-
-class TrainerProperties:
+class TrainerProperties(Settings):
     """The properties of `Trainer`."""
 
-    strategy: Strategy
     fit_loop: FitLoop
-    state: TrainerState
     callbacks: list[Callback]
-    loggers: list[Logger]
-    default_root_dir: str
-    accumulate_grad_batches: int
-    limit_val_batches: int | float
-    val_check_interval: int | float | timedelta
-    num_sanity_val_steps: int | float
-    _data: dict[str, DataSlot]
-    _metrics: Metrics
-    _signals: Signals
-    _ckpt_path: str | None = None
+    _current_run: Run
     _preset_ckpt_path: Path | None = None
-    _build_optimizers: Callable[[], None] | None = None
-    """Set after a spawned run: the parent builds its optimizers only if someone asks for them."""
     _log_dir_of_rank_zero: str | None = None
 
     # Hardware
@@ -114,6 +92,12 @@ class TrainerProperties:
         """The gradient scaler, if the precision has one."""
         return getattr(self.precision_plugin, "scaler", None)
 
+    @property
+    def _accelerator_connector(self) -> AcceleratorConnector:
+        connector = object.__new__(AcceleratorConnector)
+        connector.strategy = self.strategy
+        return connector
+
     # Progress
 
     max_epochs = _of_fit_loop("max_epochs", "The epoch at which training ends; -1 for none.")
@@ -139,7 +123,7 @@ class TrainerProperties:
     @property
     def received_sigterm(self) -> bool:
         """Whether this process was told to stop by a signal."""
-        return self._signals.received is not None
+        return self._current_run.signals.received is not None
 
     @property
     def global_step(self) -> int:
@@ -161,7 +145,7 @@ class TrainerProperties:
         """The optimizer steps that the whole of `fit` will take, for schedulers. It loads the training data."""
         if self.max_epochs == -1:
             return math.inf if self.max_steps == -1 else int(self.max_steps)
-        if not self._data["train"].batch_counts:
+        if not self._current_run.data["train"].batch_counts:
             self.fit_loop.setup_data()
         if self.num_training_batches == math.inf:
             return int(self.max_steps)
@@ -170,18 +154,18 @@ class TrainerProperties:
 
     # Data
 
-    train_dataloader = _loaders("train", "The training loader or loaders, once they are built.")
-    val_dataloaders = _loaders("val", "The validation loader or loaders, once they are built.")
-    test_dataloaders = _loaders("test", "The test loader or loaders, once they are built.")
-    predict_dataloaders = _loaders("predict", "The prediction loader or loaders, once they are built.")
-    num_val_batches = _batch_counts("val", "This rank's batches of each validation loader.")
-    num_test_batches = _batch_counts("test", "This rank's batches of each test loader.")
-    num_predict_batches = _batch_counts("predict", "This rank's batches of each prediction loader.")
+    train_dataloader = _of_data("train", "loaders", "The training loader or loaders, once they are built.")
+    val_dataloaders = _of_data("val", "loaders", "The validation loader or loaders, once they are built.")
+    test_dataloaders = _of_data("test", "loaders", "The test loader or loaders, once they are built.")
+    predict_dataloaders = _of_data("predict", "loaders", "The prediction loader or loaders, once they are built.")
+    num_val_batches = _of_data("val", "batch_counts", "This rank's batches of each validation loader.")
+    num_test_batches = _of_data("test", "batch_counts", "This rank's batches of each test loader.")
+    num_predict_batches = _of_data("predict", "batch_counts", "This rank's batches of each prediction loader.")
 
     @property
     def num_training_batches(self) -> int | float:
         """The batches of an epoch: infinity if the data has no length, or is not loaded yet."""
-        return next(iter(self._data["train"].batch_counts), math.inf)
+        return self._current_run.data["train"].first_count
 
     @property
     def num_sanity_val_batches(self) -> list[int | float]:
@@ -201,50 +185,45 @@ class TrainerProperties:
     @property
     def enable_validation(self) -> bool:
         """Whether `fit` validates."""
-        has_step = is_overridden("validation_step", self.lightning_module, LightningModule)
-        return has_step and self.limit_val_batches > 0 and self._data["val"].is_defined()
+        return self._current_run.validates
 
     # Optimizers
 
     @property
     def optimizers(self) -> list[Optimizer]:
         """The optimizers from `configure_optimizers`."""
-        if self._build_optimizers is not None:
-            self._build_optimizers()
-        return self.strategy.optimizers
+        return self._current_run.optimizers
 
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
-        self.strategy.optimizers, self._build_optimizers = list(optimizers), None
+        self.strategy.optimizers, self._current_run.build_optimizers = list(optimizers), None
         if self.training:
             self.fit_loop.setup()
 
     @property
     def lr_scheduler_configs(self) -> list[LRSchedulerConfig]:
         """The schedulers from `configure_optimizers`, with their settings."""
-        if self._build_optimizers is not None:
-            self._build_optimizers()
-        return self.strategy.lr_scheduler_configs
+        return self._current_run.scheduler_configs
 
     # Metrics and loggers
 
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
         """The latest value of everything that was logged."""
-        self._metrics.publish()
-        return self._metrics.for_callbacks
+        self._current_run.metrics.publish()
+        return self._current_run.metrics.for_callbacks
 
     @property
     def logged_metrics(self) -> dict[str, Tensor]:
         """The latest value of everything that was logged for loggers."""
-        self._metrics.publish()
-        return self._metrics.for_loggers
+        self._current_run.metrics.publish()
+        return self._current_run.metrics.for_loggers
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
         """The latest value of everything that was logged with `prog_bar=True`."""
-        self._metrics.publish()
-        shown = self._metrics.for_progress_bar
+        self._current_run.metrics.publish()
+        shown = self._current_run.metrics.for_progress_bar
         shown.update(to_floats(shown))
         return shown
 
@@ -267,11 +246,11 @@ class TrainerProperties:
     @property
     def ckpt_path(self) -> str | None:
         """The checkpoint that the latest call loaded. One that you set is loaded by every call that is given none."""
-        return self._ckpt_path
+        return self._current_run.ckpt_path
 
     @ckpt_path.setter
     def ckpt_path(self, path: Path | None) -> None:
-        self._ckpt_path = self._preset_ckpt_path = None if path is None else os.fspath(path)
+        self._current_run.ckpt_path = self._preset_ckpt_path = None if path is None else os.fspath(path)
 
     # Callbacks
 

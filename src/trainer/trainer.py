@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from ..errors import MisconfigurationException
 from ..loggers.logger import DummyLogger, Logger
@@ -23,27 +22,20 @@ from ..utils.storage import Path
 from .call import Call, launch
 from .callbacks.callback import Callback
 from .checkpoints import contents
-from .checkpoints.format import checked
 from .datamodule import LightningDataModule
 from .loops.fit import FitLoop
 from .loops.prediction import PredictionPass
-from .metrics import Metrics
 from .module import LightningModule
-from .optimizers import build_optimizers, check_clipping
+from .optimizers import check_clipping
 from .profilers import profiler_named
 from .profilers.profiler import PassThroughProfiler, Profiler
 from .properties import TrainerProperties
-from .run.agreement import Agreement
-from .run.hooks import Hooks
-from .run.signals import Signals
-from .run.split import DataSlot
+from .run.run import Run
 from .setup import flags
 from .setup.compiling import compile_options
 from .setup.defaults import complete_callbacks, complete_loggers
+from .state.format import migrated_point
 from .state.states import TrainerFn, TrainerState, TrainerStatus
-
-if TYPE_CHECKING:
-    from .graphs.graphing import Graphing
 
 Duration = str | timedelta | dict[str, int]
 _SAVE_WAIT_SECONDS = 30
@@ -100,8 +92,6 @@ class Trainer(TrainerProperties):
 
     predict_loop: PredictionPass
     """The running or latest prediction pass."""
-
-    _graphing: Graphing | None = None
 
     @flags.naming_unknown_flags
     def __init__(
@@ -174,7 +164,11 @@ class Trainer(TrainerProperties):
             max_epochs, max_time, num_sanity_val_steps, val_check_interval, check_val_every_n_epoch = 1, None, 0, 1.0, 1
             logger = False if logger is False else DummyLogger()
 
-        self.fit_loop = loop = FitLoop(self)
+        num_nodes = flags.whole("num_nodes", num_nodes, 1, 1)
+        sync_batchnorm = flags.switch("sync_batchnorm", sync_batchnorm, False)
+        self.strategy = build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
+        self._current_run = Run(self)
+        self.fit_loop = loop = FitLoop(self._current_run)
         loop.max_epochs, loop.min_epochs = (
             flags.whole("max_epochs", max_epochs, -1),
             flags.whole("min_epochs", min_epochs, 0),
@@ -204,9 +198,6 @@ class Trainer(TrainerProperties):
         self.enable_autolog_hparams: bool = flags.switch("enable_autolog_hparams", enable_autolog_hparams, True)
         flags.set_determinism(deterministic, flags.switch("benchmark", benchmark))
 
-        num_nodes = flags.whole("num_nodes", num_nodes, 1, 1)
-        sync_batchnorm = flags.switch("sync_batchnorm", sync_batchnorm, False)
-        self.strategy = build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
         self.compile_options = compile_options(compile, self.strategy)
         self.cuda_graph = cuda_graph
         if cuda_graph is not False:
@@ -230,12 +221,7 @@ class Trainer(TrainerProperties):
         """Set it, on any rank, to end training after this step."""
         self.datamodule: LightningDataModule | None = None
         """The latest data module that was given with this module."""
-        self._datamodule_in_use: LightningDataModule | None = None
-        self._sampler_seed = self._saves = 0
-        self._loads_weights_only: bool | None = None
-        self._data = {kind: DataSlot(self, kind) for kind in ("train", "val", "test", "predict")}
-        self._metrics, self._signals = Metrics(self), Signals()
-        self._agreement = Agreement(self)
+        self._saves = 0
 
     def fit(
         self,
@@ -327,7 +313,7 @@ class Trainer(TrainerProperties):
             )
         is_running = self.state.status == TrainerStatus.RUNNING
         if not is_running:
-            vars(self).pop("_hooks", None)
+            self._current_run.forget_hooks()
         self._saves += 1
         if not self.strategy.all_arrive(f"save/{self._saves}", _SAVE_WAIT_SECONDS):
             warnings.warn(
@@ -335,9 +321,7 @@ class Trainer(TrainerProperties):
                 "Every rank has to call it, so take it out of any `if trainer.is_global_zero`.",
                 stacklevel=2,
             )
-        self.strategy.save_checkpoint(
-            contents.dump(self, bool(weights_only)), filepath, storage_options=storage_options
-        )
+        self.strategy.save_checkpoint(self._checkpoint(bool(weights_only)), filepath, storage_options=storage_options)
         if not is_running:
             self.strategy.on_rank_zero(self.strategy.checkpoint_io.teardown)
 
@@ -355,40 +339,22 @@ class Trainer(TrainerProperties):
         if self.local_rank == 0:
             print(*args, **kwargs)
 
-    # For the loops
-
-    @cached_property
-    def _hooks(self) -> Hooks:
-        return Hooks(self)
-
-    def _resolve_hooks(self) -> None:
-        """Look the hooks up again, after the callbacks have changed during training."""
-        vars(self).pop("_hooks", None)
-        self.fit_loop.setup()
+    def _checkpoint(self, weights_only: bool) -> dict[str, Any]:
+        return contents.dump(self._current_run, None if weights_only else self.fit_loop.resume_point.state_dict())
 
     def _configure_optimizers(self) -> None:
-        build_optimizers(self)
-
-    def _timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function itself, or with a profiler one that reports to it."""
-        if isinstance(profiler := self.profiler, PassThroughProfiler):
-            return function
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            profiler.start(name)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                profiler.stop(name)
-
-        timed.__wrapped__ = function  # type: ignore[attr-defined]
-        return timed
-
-    def _read_checkpoint(self, path: Path) -> dict[str, Any]:
-        # Strategies written before `weights_only` existed do not take it.
-        options = {} if self._loads_weights_only is None else {"weights_only": self._loads_weights_only}
-        return checked(self.strategy.load_checkpoint(path, **options), path)
+        self._current_run.configure_optimizers()
 
     def __getstate__(self) -> dict[str, Any]:
-        of_one_process = ("_hooks", "predict_loop", "_build_optimizers", "_graphing")
-        return {name: value for name, value in vars(self).items() if name not in of_one_process}
+        return {name: value for name, value in vars(self).items() if name != "predict_loop"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_current_run" not in state:  # from a release that had none
+            old, self._current_run = vars(self.fit_loop), Run(self)
+            self.fit_loop = FitLoop(self._current_run)
+            self.fit_loop.progress.load_state_dict(vars(old["progress"]))
+            vars(self.fit_loop).update({name: old[name] for name in old if name.startswith(("min_", "max_"))})
+            self.fit_loop.resume_point.frozen = old["resume_point"].frozen and migrated_point(
+                old["resume_point"].frozen
+            )

@@ -87,7 +87,7 @@ class BatchSizeFinder(Callback):
                 f"Neither the module nor the data module has an attribute or hyperparameter {self._batch_arg_name!r}. "
                 "Add one and build the loaders with it, or name it with batch_arg_name."
             )
-        if trainer._data[_DATA[stage][0]]._given is not None:
+        if trainer._current_run.data[_DATA[stage][0]].given is not None:
             raise MisconfigurationException(
                 "The batch size of loaders that are passed to the Trainer cannot change. Return them from the module "
                 "or a data module."
@@ -142,16 +142,16 @@ class BatchSizeFinder(Callback):
         fn = str(trainer.state.fn)
         kinds = _DATA[fn]
         set_setting(trainer.lightning_module, self._batch_arg_name, size)
-        with trial(trainer, [], self._steps_per_trial, kinds):
-            feeds = trainer._data[kinds[0]].feeds or []
+        with trial(trainer, [], self._steps_per_trial, kinds) as run:
+            feeds = run.data[kinds[0]].feeds or []
             for feed in () if fn == "fit" else feeds:
                 feed.set_limit(self._steps_per_trial)
             if fn == "fit":
                 trainer.fit_loop.run()
             if fn == "predict":
-                PredictionPass(trainer, keeps=False).run()
+                PredictionPass(run, keeps=False).run()
             elif fn != "fit" or trainer.enable_validation:
-                EvaluationPass(trainer, RunningStage.TESTING if fn == "test" else RunningStage.VALIDATING).run(0)
+                EvaluationPass(run, RunningStage.TESTING if fn == "test" else RunningStage.VALIDATING).run(0)
         lengths = [length_of(getattr(source.loader, "dataset", None)) for feed in feeds for source in feed.sources]
         return max(filter(None, lengths)) if lengths and all(lengths) else None
 
@@ -159,14 +159,14 @@ class BatchSizeFinder(Callback):
 def _load_again(trainer: Trainer) -> None:
     """Have the run use loaders of the new size."""
     for kind in _DATA[str(trainer.state.fn)]:
-        slot = trainer._data[kind]
-        running = slot.feeds
-        slot.close()
-        slot.attach(slot._given)
+        split = trainer._current_run.data[kind]
+        running = split.feeds
+        split.close()
+        split.attach(split.given)
         if running and kind == "train" and trainer.fit_loop.progress.due:
             trainer.fit_loop.setup_data()
         elif running and trainer.state.fn != "fit":
-            running[:] = slot.load()  # the pass holds this list
+            running[:] = split.load()  # the pass holds this list
             running[0].open()
     if trainer.state.fn == "fit" and not trainer.global_step:
         new_optimizers(trainer)  # a schedule may depend on the number of batches

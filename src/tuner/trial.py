@@ -15,9 +15,7 @@ from ..loggers.logger import DummyLogger
 from ..trainer.callbacks.callback import Callback
 from ..trainer.checkpoints.metric_states import get_metric_states, load_metric_states
 from ..trainer.loops.fit import FitLoop
-from ..trainer.metrics import Metrics
-from ..trainer.run.agreement import Agreement
-from ..trainer.run.split import DataSlot
+from ..trainer.run.run import Run
 from ..utils.helpers import garbage_collection_cuda
 from ..utils.modes import restoring_modes
 from ..utils.random_state import RandomState, isolate_rng
@@ -32,9 +30,10 @@ class TrialLoop(FitLoop):
     `max_steps` and `max_epochs` stay the run's, because `configure_optimizers` may read them.
     """
 
-    def __init__(self, trainer: Trainer, steps: int) -> None:
-        super().__init__(trainer)
-        self.max_epochs, self.max_steps, self._steps = trainer.max_epochs, trainer.max_steps, steps
+    def __init__(self, run: Run, outer: FitLoop, steps: int) -> None:
+        super().__init__(run)
+        self.max_epochs, self.max_steps, self._steps = outer.max_epochs, outer.max_steps, steps
+        self.new_step = outer.new_step
 
     @property
     def _has_reached_max_steps(self) -> bool:
@@ -46,39 +45,33 @@ class TrialLoop(FitLoop):
 
     def run(self) -> None:
         if not self.done:
-            self.trainer._hooks.on_train_start()
+            self._run.hooks.on_train_start()
         while not self.done:
-            self._do("_begin_epoch")
-            self._run_batches()
+            self._run_epoch()
             if self.progress.is_last_batch:
                 self._end_epoch()
 
 
 @contextmanager
-def borrowed(trainer: Trainer, callbacks: list[Callback], steps: int) -> Iterator[None]:
+def borrowed(trainer: Trainer, callbacks: list[Callback], steps: int) -> Iterator[Run]:
     """Inside the block the Trainer has these callbacks, and its own new counters, data and metrics. It logs nothing."""
-    before, data = dict(vars(trainer)), trainer._data
+    before, run = dict(vars(trainer)), trainer._current_run.for_trial()
     optimizers, schedulers = trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs
-    vars(trainer).pop("_hooks", None)
     trainer.callbacks, trainer.loggers = callbacks, [DummyLogger()] if trainer.loggers else []
     trainer.state, trainer.should_stop = copy.copy(trainer.state), False
-    trainer.fit_loop = TrialLoop(trainer, steps)
-    trainer._data = {kind: DataSlot(trainer, kind) for kind in data}
-    for kind, slot in data.items():
-        trainer._data[kind].attach(slot._given)
-    trainer._metrics, trainer._agreement = Metrics(trainer), Agreement(trainer)
+    trainer._current_run, trainer.fit_loop = run, TrialLoop(run, trainer.fit_loop, steps)
     try:
-        yield
+        yield run
     finally:
-        for slot in trainer._data.values():
-            slot.close()
+        for split in run.data.values():
+            split.close()
         vars(trainer).clear()
         vars(trainer).update(before)
         trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = optimizers, schedulers
 
 
 @contextmanager
-def trial(trainer: Trainer, callbacks: list[Callback], steps: int, kinds: list[str]) -> Iterator[None]:
+def trial(trainer: Trainer, callbacks: list[Callback], steps: int, kinds: list[str]) -> Iterator[Run]:
     """Inside a run: lend the Trainer with these kinds of data loaded, and afterwards undo all that was trained."""
     module, trains = trainer.lightning_module, "train" in kinds
     with ExitStack() as stack:
@@ -89,18 +82,19 @@ def trial(trainer: Trainer, callbacks: list[Callback], steps: int, kinds: list[s
         for owner in (trainer.precision_plugin, trainer.datamodule):
             if owner is not None and (state := owner.state_dict()):
                 stack.callback(owner.load_state_dict, copy.deepcopy(state))
-        stack.enter_context(borrowed(trainer, callbacks, steps))
-        for slot in (trainer._data[kind] for kind in kinds):
-            if slot.kind == "val" and trains:
+        run = stack.enter_context(borrowed(trainer, callbacks, steps))
+        for split in (run.data[kind] for kind in kinds):
+            if split.kind == "val" and trains:
                 trainer.limit_val_batches = 2 if trainer.enable_validation else 0
-            for feed in slot.load() if slot.limit else ():
+            for feed in split.load() if split.limit else ():
                 for source in feed.sources:
                     stack.enter_context(_restoring_source(source))
         if trains:
             # Optimizers of its own leave the run's as they are, however a strategy keeps their state.
             new_optimizers(trainer)
             trainer.strategy.lr_scheduler_configs = []
-        yield
+        yield run
+    del run
     if trainer.strategy.root_device.type == "cuda":
         garbage_collection_cuda()  # or the trial's optimizer state would take memory from the run
 

@@ -83,7 +83,7 @@ class Tuner:
         if (other is not None) if method == "fit" else (train is not None or val is not None):
             wanted = "train_dataloaders and val_dataloaders" if method == "fit" else "dataloaders"
             raise MisconfigurationException(f"With method={method!r}, pass the data as {wanted}.")
-        if trainer._callbacks_of(type(finder)):
+        if any(isinstance(callback, type(finder)) for callback in trainer.callbacks):
             raise MisconfigurationException(
                 f"The Trainer has a {type(finder).__name__}, which searches by itself. Use that or the Tuner."
             )

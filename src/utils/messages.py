@@ -98,3 +98,9 @@ def advice_if_lightnings(value: object, otherwise: str) -> str:
 def is_interactive() -> bool:
     """Whether Python runs in a notebook or at a prompt, where there is no script to start again."""
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or "ipykernel" in sys.modules
+
+
+def serves_lightning() -> bool:
+    """Whether the program has imported Lightning, and got Fulmen."""
+    roots = map(sys.modules.get, ("lightning", "pytorch_lightning", "lightning_fabric"))
+    return any(type(root).__module__.startswith("fulmen.") for root in roots)

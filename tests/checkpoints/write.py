@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import fulmen as L
 from fulmen.callbacks import EarlyStopping, ModelCheckpoint
-from fulmen.trainer.checkpoints.format import FORMAT_VERSION
+from fulmen.trainer.state.format import FORMAT_VERSION
 
 
 class Model(L.LightningModule):

@@ -1,20 +1,16 @@
 """Where checkpoints go by default, and what their files are called."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import MisconfigurationException
 from ...utils import storage
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..state.settings import Settings
 
 
-def default_folder(trainer: Trainer) -> str:
+def default_folder(trainer: Settings) -> str:
     """`checkpoints` in the first logger's folder for this run, or else in `default_root_dir`."""
     if not trainer.loggers:
         return storage.absolute(os.path.join(trainer.default_root_dir, "checkpoints"))

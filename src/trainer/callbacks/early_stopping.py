@@ -13,6 +13,7 @@ from ...errors import MisconfigurationException
 from ...utils.messages import log, unknown_choice
 from ..state.states import TrainerFn
 from .callback import Callback
+from .situation import is_too_early_for, monitored
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -118,9 +119,9 @@ class EarlyStopping(Callback):
         return trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking or bool(trainer.fast_dev_run)
 
     def _run_early_stopping_check(self, trainer: Trainer) -> None:
-        if trainer.fit_loop.awaits_first_validation and not trainer._metrics.has_on_any_rank(self.monitor):
+        if is_too_early_for(trainer, self.monitor):
             return
-        current = trainer._metrics.monitored(self.monitor, type(self).__name__, self.strict)
+        current = monitored(trainer, self.monitor, self, self.strict)
         if current is None:
             return
         stops, message = self._evaluate_stopping_criteria(current)

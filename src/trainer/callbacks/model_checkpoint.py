@@ -21,6 +21,7 @@ from ...utils.storage import Path
 from ..state.states import TrainerFn
 from .callback import Checkpoint
 from .checkpoint_names import default_folder, fill_in, link
+from .situation import is_too_early_for, monitored
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -198,7 +199,7 @@ class ModelCheckpoint(Checkpoint):
     ) -> None:
         if self._train_time_interval is not None:
             elapsed = time.monotonic() - self._last_time_checked
-            is_due = trainer._agreement.is_time(elapsed >= self._train_time_interval.total_seconds())
+            is_due = trainer._current_run.agreement.is_time(elapsed >= self._train_time_interval.total_seconds())
         elif self._every_n_train_steps:
             is_due = trainer.global_step % self._every_n_train_steps == 0
         else:
@@ -228,7 +229,7 @@ class ModelCheckpoint(Checkpoint):
             self._prune(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        was_preempted = trainer._agreement.signal is not None
+        was_preempted = trainer._current_run.agreement.signal is not None
         if not self.save_on_exception or was_preempted or self._should_skip_saving_checkpoint(trainer):
             return
         if not trainer.strategy.all_arrive(f"exception/{self.state_key}", seconds=2):
@@ -294,10 +295,10 @@ class ModelCheckpoint(Checkpoint):
             return
         if self.monitor in ("epoch", "step"):
             current: Tensor | None = monitor_candidates[self.monitor]
-        elif trainer.fit_loop.awaits_first_validation and not trainer._metrics.has_on_any_rank(self.monitor):
+        elif is_too_early_for(trainer, self.monitor):
             return
         else:
-            current = trainer._metrics.monitored(self.monitor, type(self).__name__)
+            current = monitored(trainer, self.monitor, self)
         if current is not None and self.check_monitor_top_k(trainer, current):
             self._update_best_and_save(current, trainer, monitor_candidates)
         elif self.verbose:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from ...errors import MisconfigurationException
 from ...utils.storage import Path
-from ..checkpoints import contents
 from .callback import Checkpoint
 from .situation import is_sharded
 
@@ -45,5 +44,5 @@ class OnExceptionCheckpoint(Checkpoint):
         elif is_sharded(pl_module):
             warnings.warn(f"{self.ckpt_path} is not saved: the other ranks hold parts of the weights.", stacklevel=1)
         else:
-            strategy.checkpoint_io.save_checkpoint(contents.dump(trainer, weights_only=True), self.ckpt_path)
+            strategy.checkpoint_io.save_checkpoint(trainer._checkpoint(weights_only=True), self.ckpt_path)
             warnings.warn(f"{self.ckpt_path} holds only weights, as not all ranks failed.", stacklevel=1)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from ...errors import MisconfigurationException
 from ..metrics import to_floats
 
@@ -21,6 +23,16 @@ def is_logging_step(trainer: Trainer, window: int) -> bool:
 def is_resuming_inside_epoch(trainer: Trainer) -> bool:
     """In `on_train_epoch_start`: whether the run that was saved had already begun this epoch."""
     return trainer.fit_loop.progress.in_epoch
+
+
+def is_too_early_for(trainer: Trainer, metric: str) -> bool:
+    """Whether a metric is missing only because the first validation is yet to come. All ranks have to call this."""
+    return trainer.fit_loop.validation.awaits_first and not trainer._current_run.metrics.has_on_any_rank(metric)
+
+
+def monitored(trainer: Trainer, metric: str, user: object, strict: bool = True) -> Tensor | None:
+    """A metric to decide on, the same on every rank. All ranks have to call this."""
+    return trainer._current_run.metrics.monitored(metric, type(user).__name__, strict)
 
 
 def log_row(trainer: Trainer, row: Mapping[str, Any], step: int) -> None:

@@ -13,7 +13,6 @@ from torch.optim.swa_utils import SWALR, get_swa_avg_fn
 from ...data.source import END
 from ...errors import MisconfigurationException
 from ...utils.messages import unknown_choice
-from ..loops.transfer import batch_transfer
 from ..optimizers import LRSchedulerConfig
 from .callback import Callback
 from .situation import is_resuming_inside_epoch, require_whole_weights
@@ -162,18 +161,17 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
     for layer in momenta:
         layer.reset_running_stats()
         layer.momentum = None
-    strategy, transfer, feed = trainer.strategy, batch_transfer(trainer), trainer.fit_loop.feed
+    run, strategy, transfer = trainer._current_run, trainer.strategy, trainer.fit_loop.transfer
+    feed = run.train_feed
     feed.set_epoch(trainer.current_epoch)
     feed.open()
-    trainer._metrics.is_muted = True
+    run.metrics.is_muted = True
     try:
         while strategy.reduce_boolean_decision((batch := feed.fetch()) is not END):
             with trainer.precision_plugin.forward_context():
-                module.training_step(
-                    *(transfer(batch, 0), feed.delivered - 1)[: 1 + trainer.fit_loop.step._takes_index]
-                )
+                module.training_step(*(transfer(batch, 0), feed.delivered - 1)[: 1 + trainer.fit_loop.step.takes_index])
     finally:
-        trainer._metrics.is_muted = False
+        run.metrics.is_muted = False
         feed.close()
         for layer, momentum in momenta.items():
             layer.momentum = momentum

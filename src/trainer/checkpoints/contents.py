@@ -1,13 +1,11 @@
 """What goes into a checkpoint, and putting it back: the same for every strategy."""
 
-from __future__ import annotations
-
 import pickle
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,52 +13,56 @@ from torch.optim import Optimizer
 from ...errors import CheckpointError
 from ...utils.messages import rank_zero_warn
 from ...utils.shards import is_sharded
+from ...utils.storage import Path
 from ...version import LIGHTNING_API_VERSION, __version__
 from ..callbacks.callback import Callback, Checkpoint
-from .format import FORMAT_VERSION, OWN_KEY, STAMP_PREFIX, mismatch
+from ..run.run import Run
+from ..state.format import FORMAT_VERSION, OWN_KEY, STAMP_PREFIX, checked, mismatch
 from .lightning_format import to_loops
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 _SCALER_KEYS = ("MixedPrecision", "FSDPPrecision", "MixedPrecisionPlugin")
 
 
-def dump(trainer: Trainer, weights_only: bool = False) -> dict[str, Any]:
-    """Everything that a checkpoint holds. Every rank has to call this; rank zero's result is the whole one."""
-    module, datamodule, strategy = trainer.lightning_module, trainer.datamodule, trainer.strategy
+def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
+    """A checkpoint that resumes at `point`, or without one only has weights.
+
+    Every rank has to call this; rank zero's result is the whole one.
+    """
+    module, datamodule, strategy = run.module, run.settings.datamodule, run.strategy
     own = {"format": FORMAT_VERSION, "release": __version__, "module": type(module).__qualname__}
     checkpoint: dict[str, Any] = {
         OWN_KEY: {**own, "stamp": f"{STAMP_PREFIX}{time.time_ns()}"},
-        "epoch": trainer.current_epoch,
-        "global_step": trainer.global_step,
+        "epoch": run.progress.epoch,
+        "global_step": run.progress.global_step,
         "pytorch-lightning_version": LIGHTNING_API_VERSION,
         "state_dict": strategy.get_module_state_dict(module),
-        "loops": to_loops(trainer.fit_loop.progress, module.automatic_optimization),
+        "loops": to_loops(run.progress, module.automatic_optimization),
     }
-    if not weights_only:
-        checkpoint["callbacks"] = callback_states(trainer)
-        checkpoint["optimizer_states"] = [strategy.get_optimizer_state(optimizer) for optimizer in trainer.optimizers]
-        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
-        checkpoint[OWN_KEY]["resume"] = trainer.fit_loop.resume_point.state_dict()
-        if state := trainer.precision_plugin.state_dict():
-            checkpoint[type(trainer.precision_plugin).__qualname__] = state
+    if point is not None:
+        checkpoint["callbacks"] = callback_states(run)
+        checkpoint["optimizer_states"] = [strategy.get_optimizer_state(optimizer) for optimizer in run.optimizers]
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in run.scheduler_configs]
+        checkpoint[OWN_KEY]["resume"] = point
+        if state := run.strategy.precision_plugin.state_dict():
+            checkpoint[type(run.strategy.precision_plugin).__qualname__] = state
     for owner in (module, datamodule):
         if owner is not None and owner.hparams:
             checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
             checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = _picklable(owner.hparams)
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
-    (trainer._hooks.only_module if weights_only else trainer._hooks.everyone)("on_save_checkpoint")(checkpoint)
-    _note_device(checkpoint)
+    (run.hooks.only_module if point is None else run.hooks.everyone)("on_save_checkpoint")(checkpoint)
+    weights = [value for value in checkpoint.get("state_dict", {}).values() if isinstance(value, Tensor)]
+    if weights and OWN_KEY in checkpoint and not any(each.is_cpu or is_sharded(each) for each in weights):
+        checkpoint[OWN_KEY]["device"] = str(weights[0].device)  # an asynchronous write stores copies on the host
     return checkpoint
 
 
-def _note_device(checkpoint: dict[str, Any]) -> None:
-    """For `load_from_checkpoint`, as an asynchronous write stores copies on the host."""
-    weights = [value for value in checkpoint.get("state_dict", {}).values() if isinstance(value, Tensor)]
-    if weights and OWN_KEY in checkpoint and not any(each.is_cpu or is_sharded(each) for each in weights):
-        checkpoint[OWN_KEY]["device"] = str(weights[0].device)
+def read(run: Run, path: Path) -> dict[str, Any]:
+    """A checkpoint's contents, in the present format. Every rank has to call this."""
+    # Strategies written before `weights_only` existed do not take it.
+    options = {} if run.weights_only is None else {"weights_only": run.weights_only}
+    return checked(run.strategy.load_checkpoint(path, **options), path)
 
 
 def _picklable(hparams: Any) -> Any:
@@ -80,51 +82,51 @@ def _picklable(hparams: Any) -> Any:
     return kept
 
 
-def _keyed_callbacks(trainer: Trainer) -> Iterator[tuple[str, Callback]]:
+def _keyed_callbacks(run: Run) -> Iterator[tuple[str, Callback]]:
     """Callbacks that share a `state_key` are told apart by their order."""
     seen: Counter[str] = Counter()
-    for callback in trainer.callbacks:
+    for callback in run.settings.callbacks:
         seen[key := callback.state_key] += 1
         yield key if seen[key] == 1 else f"{key} #{seen[key]}", callback
 
 
-def callback_states(trainer: Trainer, without: type | tuple[()] = ()) -> dict[str, Any]:
+def callback_states(run: Run, without: type | tuple[()] = ()) -> dict[str, Any]:
     """The states of the callbacks that have any."""
-    chosen = [(key, callback) for key, callback in _keyed_callbacks(trainer) if not isinstance(callback, without)]
+    chosen = [(key, callback) for key, callback in _keyed_callbacks(run) if not isinstance(callback, without)]
     return {key: state for key, callback in chosen if (state := callback.state_dict())}
 
 
-def load_callback_states(trainer: Trainer, states: Mapping[str, Any]) -> None:
+def load_callback_states(run: Run, states: Mapping[str, Any]) -> None:
     """The inverse of `callback_states`."""
-    for key, callback in _keyed_callbacks(trainer):
+    for key, callback in _keyed_callbacks(run):
         if states.get(key):
             callback.load_state_dict(states[key])
 
 
-def restore_module(trainer: Trainer, checkpoint: dict[str, Any], path: str) -> None:
+def restore_module(run: Run, checkpoint: dict[str, Any], path: str) -> None:
     """Load the weights and the data module's state."""
-    module, datamodule = trainer.lightning_module, trainer.datamodule
-    trainer._hooks.only_module("on_load_checkpoint")(checkpoint)
+    module, datamodule = run.module, run.settings.datamodule
+    run.hooks.only_module("on_load_checkpoint")(checkpoint)
     try:
-        trainer.strategy.load_module_state_dict(module, checkpoint["state_dict"], module.strict_loading)
+        run.strategy.load_module_state_dict(module, checkpoint["state_dict"], module.strict_loading)
     except RuntimeError as error:
         raise mismatch(path, f"this {type(module).__name__}", error) from error
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
 
 
-def restore_callbacks(trainer: Trainer, checkpoint: dict[str, Any], path: str, resumes: bool) -> None:
+def restore_callbacks(run: Run, checkpoint: dict[str, Any], path: str, resumes: bool) -> None:
     """Load the callbacks' states. Unless the run `resumes`, those that save keep what they know of later files."""
     states = checkpoint.get("callbacks") or {}
-    present = dict(_keyed_callbacks(trainer))
+    present = dict(_keyed_callbacks(run))
     if not resumes:
         states = {key: state for key, state in states.items() if not isinstance(present.get(key), Checkpoint)}
     elif absent := sorted(map(str, states.keys() - present.keys())):
         rank_zero_warn(
             f"{path} holds the state of callbacks that this Trainer lacks: {absent}. Add them to go on as before."
         )
-    trainer._hooks.only_callbacks("on_load_checkpoint")(checkpoint)
-    load_callback_states(trainer, states)
+    run.hooks.only_callbacks("on_load_checkpoint")(checkpoint)
+    load_callback_states(run, states)
 
 
 @contextmanager
@@ -138,7 +140,7 @@ def settings_in_place(optimizer: Optimizer) -> Iterator[None]:
                 group[name] = value.to(old[name].device)
 
 
-def restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any], path: str) -> None:
+def restore_optimizers(run: Run, checkpoint: dict[str, Any], path: str) -> None:
     """Load the states of the optimizers, the schedulers and the gradient scaler."""
     if "optimizer_states" not in checkpoint:
         raise CheckpointError(
@@ -147,20 +149,20 @@ def restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any], path: str) 
         )
     states, schedulers = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
     for kind, saved, present in (
-        ("optimizers", states, trainer.optimizers),
-        ("schedulers", schedulers, trainer.lr_scheduler_configs),
+        ("optimizers", states, run.optimizers),
+        ("schedulers", schedulers, run.scheduler_configs),
     ):
         if saved and len(saved) != len(present):
             rank_zero_warn(f"{path} holds the states of {len(saved)} {kind}, but the module has {len(present)}.")
     try:
-        for optimizer, state in zip(trainer.optimizers, states, strict=False):
+        for optimizer, state in zip(run.optimizers, states, strict=False):
             with settings_in_place(optimizer):
-                trainer.strategy.load_optimizer_state(optimizer, state)
+                run.strategy.load_optimizer_state(optimizer, state)
     except (ValueError, KeyError) as error:
         raise mismatch(path, "the optimizer from configure_optimizers", error) from error
-    for config, state in zip(trainer.lr_scheduler_configs, schedulers, strict=False):
+    for config, state in zip(run.scheduler_configs, schedulers, strict=False):
         config.scheduler.load_state_dict(state)
-    precision = trainer.precision_plugin
+    precision = run.strategy.precision_plugin
     keys = [type(precision).__qualname__, *(_SCALER_KEYS if getattr(precision, "scaler", None) else ())]
     if state := next((checkpoint[key] for key in keys if key in checkpoint), None):
         precision.load_state_dict(state)

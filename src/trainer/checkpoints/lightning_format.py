@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..state.progress import Progress
+from ..state.progress import Progress, Task
 
 
 def _counter(total: int, current: int, with_phases: bool = True) -> dict[str, Any]:
@@ -12,7 +12,7 @@ def _counter(total: int, current: int, with_phases: bool = True) -> dict[str, An
 
 def to_loops(progress: Progress, is_automatic: bool) -> dict[str, Any]:
     """The entry with which Lightning resumes at this point."""
-    has_ended = not progress.in_epoch and "_close_epoch" in progress.due
+    has_ended = not progress.in_epoch and Task.CLOSE_EPOCH in progress.due
     epochs = _counter(progress.epoch, progress.epoch)
     for counts in epochs.values():
         counts["ready"] = counts["started"] = progress.epoch + (progress.in_epoch or has_ended)
@@ -60,5 +60,5 @@ def progress_from(checkpoint: dict[str, Any]) -> Progress:
         batches=batches["current"]["processed"],
         in_epoch=in_epoch,
         is_last_batch=batches["is_last_batch"],
-        due=["_close_batch"] if in_epoch and is_in_batch else [],
+        due=[Task.CLOSE_BATCH] if in_epoch and is_in_batch else [],
     )

@@ -1,36 +1,31 @@
 """Putting the loaders back where a saved run had them, or as near to that as a changed set-up allows."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...data.feed import Feed
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..run.run import Run
 
 
-def restore_positions(trainer: Trainer, point: dict[str, Any]) -> list[str]:
-    """Returns what has changed since the run was saved, as phrases for a warning."""
-    resume_point, progress, strategy = trainer.fit_loop.resume_point, trainer.fit_loop.progress, trainer.strategy
-    if (saved := resume_point.saved_data("val")) is not None and trainer.enable_validation:
-        feeds = trainer._data["val"].load_as_before(saved)
-        for feed, state in zip(feeds, saved["feeds"], strict=False):
+def restore_positions(run: Run, point: dict[str, Any], saved: Any, of_validation: Any) -> list[str]:
+    """Takes this rank's saved training and validation data. Returns what has changed, as phrases for a warning."""
+    progress, strategy = run.progress, run.strategy
+    if of_validation is not None and run.validates:
+        feeds = run.data["val"].load_as_before(of_validation)
+        for feed, state in zip(feeds, of_validation["feeds"], strict=False):
             if not _differences(feed, state):
                 feed.load_state_dict(state)
 
-    feed = trainer.fit_loop.feed
+    feed = run.train_feed
     feed.set_epoch(progress.epoch)
     for source in feed.sources if progress.epoch else ():  # the first epoch is measured before its start hooks
         source.measure()
-    saved = resume_point.saved_data("train")
     if saved is None:
-        return _skip_batches(trainer, feed) if progress.in_epoch else []
+        return _skip_batches(run, feed) if progress.in_epoch else []
     changes = _differences(feed, saved["feeds"][0])
-    has_other_ranks = len(point["ranks"]) != trainer.world_size or point["data_ranks"] != strategy.data_ranks
+    has_other_ranks = len(point["ranks"]) != run.strategy.world_size or point["data_ranks"] != strategy.data_ranks
     if has_other_ranks:
         changes = [change for change in changes if "number of batches" not in change]
-        changes.insert(0, f"the world size was {len(point['ranks'])} and is {trainer.world_size}")
+        changes.insert(0, f"the world size was {len(point['ranks'])} and is {run.strategy.world_size}")
     changes = max(strategy.all_gather_object(changes), key=len)
     if not changes:
         feed.load_state_dict(saved["feeds"][0])
@@ -58,12 +53,12 @@ def _differences(feed: Feed, state: dict[str, Any]) -> list[str]:
     ]
 
 
-def _skip_batches(trainer: Trainer, feed: Feed) -> list[str]:
+def _skip_batches(run: Run, feed: Feed) -> list[str]:
     """For a checkpoint of Lightning's, which knows only how many batches the epoch has had."""
-    progress = trainer.fit_loop.progress
+    progress = run.progress
     source: dict[str, Any] = {"consumed": progress.batches, "seen": None, "moments": {}}
     position = {"is_open": True, "is_complete": progress.is_last_batch, "sources": [source]}
-    feed.load_state_dict(feed.state_for_new_layout([position] * len(trainer.strategy.data_ranks), progress.batches)[0])
+    feed.load_state_dict(feed.state_for_new_layout([position] * len(run.strategy.data_ranks), progress.batches)[0])
     if progress.is_last_batch:
         return []
     return [

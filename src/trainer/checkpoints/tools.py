@@ -12,7 +12,7 @@ from ...plugins.io.checkpoint_io import TorchCheckpointIO
 from ...plugins.io.sharded_checkpoint import reading_lazily
 from ...utils import storage
 from ...utils.storage import Path
-from .format import OWN_KEY, checked
+from ..state.format import OWN_KEY, checked
 
 
 def consolidate(path: Path, output: Path | None = None, weights_only: bool | None = None) -> str:

@@ -1,10 +1,8 @@
 """Whether a training step does the same on the host each time. Nothing here needs CUDA."""
 
-from __future__ import annotations
-
 import pickle
 import random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +10,10 @@ from torch import nn
 
 from ...utils.random_state import generator_state
 from ..run.hooks import is_ours, positional_range
+from ..run.run import Run
 from .arguments import ArgumentSearch
 from .obstacle import Authors, Obstacle, Place
 from .reach import Reach
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 _HOOKS_INSIDE = (
     *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
@@ -28,7 +24,16 @@ _HOOKS_BETWEEN = (
     *("save_after_batch", "lr_scheduler_step"),
 )
 _GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks", "_global_backward_hooks")
-_OF_STRATEGY = ("training_step", "run_step", "enter_wrapper", "block_backward_sync", "join_backward", "clip_gradients")
+_OF_STRATEGY = (
+    "training_step",
+    "run_step",
+    "enter_wrapper",
+    "block_backward_sync",
+    "join_backward",
+    "clip_gradients",
+    "forward_backward",
+    "sync_gradients",
+)
 _OF_PRECISION = (
     *("forward_context", "autocast_context_manager", "convert_output", "pre_backward", "backward", "post_backward"),
     *("unscale_gradients", "main_params", "clip_gradients", "clip_grad_by_norm", "clip_grad_by_value"),
@@ -50,15 +55,15 @@ class Analysis:
     """The host state that the step depends on, as it is now.
 
     Args:
-        trainer: A Trainer that is training under automatic optimization.
+        run: One that is training under automatic optimization.
         fed: The parameter groups whose learning rate reaches a graph as a tensor.
 
     Raises:
         Obstacle: The step's code alone shows that it cannot be replayed.
     """
 
-    def __init__(self, trainer: Trainer, fed: list[dict[str, Any]]) -> None:
-        self._trainer, module = trainer, trainer.lightning_module
+    def __init__(self, run: Run, fed: list[dict[str, Any]]) -> None:
+        self._run, trainer, module = run, run.hooks.trainer, run.module
         self.authors = Authors(module)
         _ = module.hparams  # made on first use, or else by the first checkpoint, which would then cost all graphs
         roots = [("self", module), ("training_step", module.training_step), *self._listeners(_HOOKS_INSIDE)]
@@ -77,13 +82,13 @@ class Analysis:
         return "grad" in self._between
 
     def _listeners(self, hooks: tuple[str, ...]) -> list[tuple[str, Any]]:
-        return [(name, listener) for name in hooks for listener in self._trainer._hooks.everyone(name)]
+        return [(name, listener) for name in hooks for listener in self._run.hooks.everyone(name)]
 
     def _plugin_methods(self) -> list[tuple[str, Any]]:
         """Those of the user's own strategy and precision that run inside a step."""
         owners = {"strategy": _OF_STRATEGY, "precision_plugin": _OF_PRECISION}
         methods = [
-            (f"trainer.{owner}", getattr(getattr(self._trainer, owner), name, None))
+            (f"trainer.{owner}", getattr(getattr(self._run.hooks.trainer, owner), name, None))
             for owner, names in owners.items()
             for name in names
         ]
@@ -91,7 +96,7 @@ class Analysis:
 
     def _check_arguments(self) -> set[str]:
         """Refuse a use of `batch_idx`. Returns the Trainer's attributes that come in as arguments and are used."""
-        module, search = self._trainer.lightning_module, ArgumentSearch(self.authors)
+        module, search = self._run.module, ArgumentSearch(self.authors)
         take_both = [module.optimizer_step, module.optimizer_zero_grad]
         for method in [module.training_step] * (positional_range(module.training_step)[1] > 1) + take_both:
             if place := search.first_use(method, 1):
@@ -116,7 +121,7 @@ class Analysis:
             raise Obstacle(cause, advice, self._place(path))
 
     def _place(self, path: str) -> Place | None:
-        return self.reach.mentions.place(path) or Place.of(self._trainer.lightning_module.training_step)
+        return self.reach.mentions.place(path) or Place.of(self._run.module.training_step)
 
     def random_states(self) -> dict[str, bytes]:
         """The states of Python's and NumPy's generators. Draws from torch's show in a trace."""
@@ -155,6 +160,6 @@ class Analysis:
                 "Only the learning rate of Adam, AdamW and SGD can change freely, and only if the step does not read "
                 "it. Give OneCycleLR or CyclicLR cycle_momentum=False, and log the rate with LearningRateMonitor."
             )
-            place = place or Place.of(self._trainer.lightning_module.configure_optimizers)
+            place = place or Place.of(self._run.module.configure_optimizers)
         cause = f"it depends on {path}, which changes too often to capture again each time"
         return Obstacle(cause, advice, place or self._place(path))

@@ -14,7 +14,7 @@ from ..setup.compiling import without_compile_wrapper
 from .obstacle import Authors, Place
 from .source import operands, syntax_of
 
-Slot = int | str
+Argument = int | str
 """The position or the keyword under which an argument is passed."""
 
 
@@ -23,36 +23,38 @@ class ArgumentSearch:
 
     def __init__(self, authors: Authors) -> None:
         self._authors = authors
-        self._followed: set[tuple[CodeType, Slot, int]] = set()
+        self._followed: set[tuple[CodeType, Argument, int]] = set()
 
-    def first_use(self, callee: Any, slot: Slot, caller: Place | None = None, owner: Any = None) -> Place | None:
+    def first_use(
+        self, callee: Any, argument: Argument, caller: Place | None = None, owner: Any = None
+    ) -> Place | None:
         """The line that uses the argument, if there is one. `owner` is what `self` stands for."""
-        function, slot, owner = self._unwrapped(callee, slot, owner)
+        function, argument, owner = self._unwrapped(callee, argument, owner)
         if not isinstance(function, FunctionType):
             return caller or Place(repr(callee), 0)
         code = function.__code__
-        if (code, slot, id(owner)) in self._followed:
+        if (code, argument, id(owner)) in self._followed:
             return None
-        self._followed.add((code, slot, id(owner)))
-        name, inner = _parameter(code, slot)
+        self._followed.add((code, argument, id(owner)))
+        name, inner = _parameter(code, argument)
         if name is None or name not in (*code.co_cellvars, *operands(code, "LOAD_FAST")):
             return None
         use = self._search(function, name, inner, owner)
         return use if use is None or caller is None or self._authors.is_user(use.file) else caller
 
-    def _unwrapped(self, callee: Any, slot: Slot, owner: Any) -> tuple[Any, Slot, Any]:
+    def _unwrapped(self, callee: Any, argument: Argument, owner: Any) -> tuple[Any, Argument, Any]:
         if isinstance(callee, nn.Module):
-            return self._unwrapped(without_compile_wrapper(callee).forward, slot, owner)
+            return self._unwrapped(without_compile_wrapper(callee).forward, argument, owner)
         if isinstance(callee, partial):
-            return self._unwrapped(callee.func, _shifted(slot, len(callee.args)), owner)
+            return self._unwrapped(callee.func, _shifted(argument, len(callee.args)), owner)
         if isinstance(callee, MethodType):
-            return self._unwrapped(callee.__func__, _shifted(slot, 1), callee.__self__)
+            return self._unwrapped(callee.__func__, _shifted(argument, 1), callee.__self__)
         is_decorated = isinstance(callee, FunctionType) and hasattr(callee, "__wrapped__")
         if is_decorated and self._authors.is_framework(callee.__code__.co_filename):
-            return self._unwrapped(callee.__wrapped__, slot, owner)
-        return callee, slot, owner
+            return self._unwrapped(callee.__wrapped__, argument, owner)
+        return callee, argument, owner
 
-    def _search(self, function: FunctionType, name: str, inner: Slot | None, owner: Any) -> Place | None:
+    def _search(self, function: FunctionType, name: str, inner: Argument | None, owner: Any) -> Place | None:
         code = function.__code__
         loads, parents = _loads_of(name, code)
         if not loads:  # there is no source
@@ -63,24 +65,28 @@ class ArgumentSearch:
             if inner is not None and isinstance(index, ast.Constant) and index.value != inner:
                 continue  # another item of `*args` or `**kwargs`
             call = parent if isinstance(parent, ast.Call) else parents.get(parent)
-            slot = _slot_in(call, load, inner) if isinstance(call, ast.Call) else None
-            if slot is None or not isinstance(call, ast.Call):
+            argument = _argument_in(call, load, inner) if isinstance(call, ast.Call) else None
+            if argument is None or not isinstance(call, ast.Call):
                 return place
-            if use := self.first_use(_resolved(call.func, function, owner), slot, place, owner):
+            if use := self.first_use(_resolved(call.func, function, owner), argument, place, owner):
                 return use
         return None
 
 
-def _shifted(slot: Slot, by: int) -> Slot:
-    return slot + by if isinstance(slot, int) else slot
+def _shifted(argument: Argument, by: int) -> Argument:
+    return argument + by if isinstance(argument, int) else argument
 
 
-def _parameter(code: CodeType, slot: Slot) -> tuple[str | None, Slot | None]:
+def _parameter(code: CodeType, argument: Argument) -> tuple[str | None, Argument | None]:
     """The variable that takes the argument and, if that is `*args` or `**kwargs`, the argument's place in it."""
     arguments = inspect.getargs(code)
-    if isinstance(slot, str):
-        return (slot, None) if slot in arguments.args else (arguments.varkw, slot)
-    return (arguments.args[slot], None) if slot < code.co_argcount else (arguments.varargs, slot - code.co_argcount)
+    if isinstance(argument, str):
+        return (argument, None) if argument in arguments.args else (arguments.varkw, argument)
+    return (
+        (arguments.args[argument], None)
+        if argument < code.co_argcount
+        else (arguments.varargs, argument - code.co_argcount)
+    )
 
 
 def _loads_of(name: str, code: CodeType) -> tuple[list[ast.Name], dict[ast.AST, ast.AST]]:
@@ -93,7 +99,7 @@ def _loads_of(name: str, code: CodeType) -> tuple[list[ast.Name], dict[ast.AST, 
     return sorted((node for node in names if node.id == name), key=lambda node: node.lineno), parents
 
 
-def _slot_in(call: ast.Call, load: ast.Name, inner: Slot | None) -> Slot | None:
+def _argument_in(call: ast.Call, load: ast.Name, inner: Argument | None) -> Argument | None:
     """Where a call passes the argument on unchanged, if it does."""
     for position, given in enumerate(call.args):
         if isinstance(given, ast.Starred):

@@ -1,43 +1,34 @@
 """One captured step: the memory that its graph reads and writes, and its effects on the host."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...strategies import Strategy
 from ...utils.nesting import map_nested
-from ..state.progress import Progress
+from ..state.window import EMPTY, Window
 from .cases import Case
-from .host_calls import Call, HostCalls, copied
+from .host_calls import HeldCall, HostCalls, copied
 from .layout import Layout
 
-if TYPE_CHECKING:
-    from ..trainer import Trainer
-
-_STEP_FIELDS = ("global_step", "window_batches", "window_absent", "window_weight", "window_divisor")
+Compute = Callable[[Any, Window], tuple[Any, Window]]
+"""`AutomaticStep.compute` for one kind of step, given a batch and its window."""
 
 
 class CaptureFailed(Exception):
     """The step raised during a capture, which then ended in good order. Its error is the cause of this one."""
 
 
-def window_inputs(progress: Progress, closes: bool) -> tuple[Any, Any]:
-    """What a step computes with of its accumulation window. Only the last one needs the sum of the weights."""
-    return progress.window_weight if closes else 0.0, progress.window_divisor
-
-
 class CapturedStep:
     """Captures a step without taking it.
 
     Args:
-        trainer: The Trainer.
-        step: Takes a batch, and does what `AutomaticStep` does.
-        batch: A batch of the layout to capture for.
-        closes: Whether the step ends an accumulation window.
+        strategy: The run's strategy.
+        capture: Records a function as a graph, and returns what replays that.
+        compute: What to capture.
+        arguments: A batch and a window of the layout to capture for.
         parameters: All that can have a gradient.
         incoming: Those whose present gradient the step reads or adds to.
         calls: Holds back the step's calls to the host.
@@ -46,24 +37,24 @@ class CapturedStep:
 
     def __init__(
         self,
-        trainer: Trainer,
-        step: Callable[[Any], Any],
-        batch: Any,
-        closes: bool,
+        strategy: Strategy,
+        capture: Callable[[Callable[[], None]], Callable[[], None]],
+        compute: Compute,
+        arguments: tuple[Any, Window],
         parameters: list[Tensor],
         incoming: list[Tensor],
         calls: HostCalls,
         case: Case,
     ) -> None:
-        assert trainer._graphing is not None and case.returns is not None
+        assert case.returns is not None
         returns, self._written = case.returns, sorted(case.written)
-        progress = self._progress = trainer.fit_loop.progress
-        self._strategy, self._calls, self._closes = trainer.strategy, calls, closes
-        self._held: list[Call] = []
+        self._placed, self._calls = strategy.placed, calls
+        self._held: list[HeldCall] = []
         self._outputs: dict[str, Any] = {}
-        batch, window = map_nested((batch, window_inputs(progress, closes)), Tensor, _same_layout)
+        self._part = EMPTY
+        arguments = map_nested(arguments, Tensor, _same_layout)
         # Aliases, as the step may reshape its batch in place, or ask for its gradient.
-        self._inputs = [tensor.detach() for tensor in Layout((batch, window), trainer.strategy.root_device).tensors]
+        self._inputs = [tensor.detach() for tensor in Layout(arguments, strategy.root_device).tensors]
         # The graph adds to the gradients where they lie now.
         self._gradients_in = [(parameter, parameter.grad) for parameter in incoming if parameter.grad is not None]
         failures: list[Exception] = []
@@ -71,34 +62,25 @@ class CapturedStep:
         def run() -> None:
             try:
                 with calls.holding(returns) as self._held:
-                    self._outputs = map_nested(step(batch), Tensor, Tensor.detach)
+                    self._outputs, self._part = map_nested(compute(*arguments), Tensor, Tensor.detach)
             except Exception as error:
                 failures.append(error)
 
-        before, host_state = replace(progress), self._strategy.host_state
-        progress.window_weight, progress.window_divisor = window
-        progress.window_absent *= closes
+        host_state, gradients = self._placed.host_state, dict(self._gradients_in)
         try:
-            self._replay = trainer._timed("cuda_graph", trainer._graphing.graphs.capture(run))
+            self._replay = capture(run)
         except Exception as error:
             raise error from next(iter(failures), None)
         finally:
-            self._after, self._host_state = replace(progress), self._strategy.host_state
+            self._host_state, self._placed.host_state = self._placed.host_state, host_state
             self._gradients_out = [(parameter, parameter.grad) for parameter in parameters]
-            self._restore(before, host_state, parameters)
+            for parameter in parameters:
+                parameter.grad = gradients.get(parameter)
         if failures:
             raise CaptureFailed from failures[0]
 
-    def _restore(self, progress: Progress, host_state: Any, parameters: list[Tensor]) -> None:
-        for name in _STEP_FIELDS:
-            setattr(self._progress, name, getattr(progress, name))
-        self._strategy.host_state = host_state
-        gradients = dict(self._gradients_in)
-        for parameter in parameters:
-            parameter.grad = gradients.get(parameter)
-
-    def __call__(self, inputs: list[Tensor]) -> dict[str, Any]:
-        """Take the step on the tensors of a batch and of `window_inputs`. Returns its outputs."""
+    def __call__(self, inputs: list[Tensor], closes: bool) -> tuple[dict[str, Any], Window]:
+        """Take the step on the tensors of a batch and its window. Returns what `compute` would."""
         for own, given in zip(self._inputs, inputs, strict=True):
             own.copy_(given)
         for parameter, gradient in self._gradients_in:
@@ -110,23 +92,11 @@ class CapturedStep:
         for parameter, result in self._gradients_out:
             if parameter.grad is not result:
                 parameter.grad = result
-        self._advance()
+        self._placed.host_state = self._host_state
         self._calls.repeat(self._held)
-        # The next replay overwrites these, and hooks may keep them.
-        return {name: each.clone() if type(each) is Tensor else copied(each) for name, each in self._outputs.items()}
-
-    def _advance(self) -> None:
-        progress, after = self._progress, self._after
-        self._strategy.host_state = self._host_state
-        if self._closes:
-            progress.global_step += 1
-            progress.empty_window()
-            return
-        progress.window_batches += 1
-        progress.window_absent += after.window_absent
-        progress.window_weight = progress.window_weight + after.window_weight
-        if progress.window_divisor is None and after.window_divisor is not None:
-            progress.window_divisor = copied(after.window_divisor)
+        # The next replay overwrites these, and hooks and an open window keep them.
+        outputs = {name: each.clone() if type(each) is Tensor else copied(each) for name, each in self._outputs.items()}
+        return outputs, self._part if closes else copied(self._part)
 
 
 def _same_layout(tensor: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class MetricResult:
         self.number = number
 
 
-class Call(NamedTuple):
+class HeldCall(NamedTuple):
     """One call to repeat. `metric` is `None` for `self.log`."""
 
     metric: Any
@@ -50,14 +50,14 @@ class HostCalls:
         self._metric_objects: list[Any] = []
         self._stand_ins: dict[tuple[int, str], Callable[..., Any]] = {}
         self._originals: dict[tuple[int, str], Callable[..., Any]] = {}
-        self._handle: Callable[[Call], Any] | None = None
+        self._handle: Callable[[HeldCall], Any] | None = None
 
     def follow(self, metric_objects: list[Any]) -> None:
         """Name the torchmetrics objects that a step can reach."""
         self._metric_objects = list({id(metric): metric for metric in metric_objects}.values())
 
     @contextmanager
-    def passing(self, handle: Callable[[Call], Any] | None = None) -> Iterator[None]:
+    def passing(self, handle: Callable[[HeldCall], Any] | None = None) -> Iterator[None]:
         """Make the calls, or give them to `handle`. Compiled code finds the same stand-ins either way."""
         with ExitStack() as stack:
             stack.enter_context(replacing(vars(self), _handle=handle))
@@ -76,12 +76,12 @@ class HostCalls:
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             kind = self._device_type
             cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            call = Call(metric, method, self._metrics.hook, (torch.get_default_dtype(), cast), args, kwargs)
+            call = HeldCall(metric, method, self._metrics.hook, (torch.get_default_dtype(), cast), args, kwargs)
             return self._make(call) if self._handle is None else self._handle(call)
 
         return torch.compiler.disable(stand_in)  # type: ignore[no-any-return]
 
-    def _make(self, call: Call) -> Any:
+    def _make(self, call: HeldCall) -> Any:
         is_log = call.metric is None
         function = partial(Metrics.log, self._metrics) if is_log else self._originals[id(call.metric), call.method]
         with replacing(vars(self), _handle=None):  # a metric's methods call each other
@@ -92,7 +92,7 @@ class HostCalls:
         """Make the calls, and add them to `trace`."""
         returns = Returns(self._metric_objects)
 
-        def note(call: Call) -> Any:
+        def note(call: HeldCall) -> Any:
             with trace.aside():
                 args = call.args
                 if call.metric is None:
@@ -108,12 +108,12 @@ class HostCalls:
             yield returns
 
     @contextmanager
-    def holding(self, returns: Returns) -> Iterator[list[Call]]:
+    def holding(self, returns: Returns) -> Iterator[list[HeldCall]]:
         """Collect the calls without making them. `returns` is from a step that made the same ones."""
-        held: list[Call] = []
+        held: list[HeldCall] = []
         placeholders = iter(returns.placeholders)
 
-        def hold(call: Call) -> Any:
+        def hold(call: HeldCall) -> Any:
             args, kwargs = copied((call.args, call.kwargs))  # the step may go on to change them in place
             held.append(call._replace(args=args, kwargs=kwargs))
             return None if call.metric is None else next(placeholders)
@@ -121,7 +121,7 @@ class HostCalls:
         with self.passing(hold):
             yield held
 
-    def repeat(self, calls: list[Call]) -> None:
+    def repeat(self, calls: list[HeldCall]) -> None:
         """Make calls that were held, with the values that the latest replay has left in their tensors."""
         metrics = self._metrics
         results: list[Tensor] = []

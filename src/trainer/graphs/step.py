@@ -6,7 +6,6 @@ import hashlib
 import struct
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +16,11 @@ from torch.optim import Optimizer
 from ...errors import CudaGraphError
 from ...utils.messages import log, rank_zero_info
 from ..loops.step import NO_BATCH, AutomaticStep, Closure
+from ..profilers.profiler import timed
+from ..run.run import Run
+from ..state.window import Window
 from .analysis import Analysis
-from .captured import CapturedStep, CaptureFailed, window_inputs
+from .captured import CapturedStep, CaptureFailed, Compute
 from .cases import Case, explain_kinds
 from .fused import FusedUpdate
 from .host_calls import HostCalls, copied
@@ -28,7 +30,6 @@ from .obstacle import Authors, Obstacle, Place
 from .watching import watch
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
     from .graphing import Graphing
 
 _CALM_STEPS, _MOST_HASTY_CHANGES = 6, 5
@@ -38,9 +39,9 @@ _CALM_STEPS, _MOST_HASTY_CHANGES = 6, 5
 class GraphedStep(AutomaticStep):
     """Takes the steps of `AutomaticStep`, by replaying a graph wherever that is known to give the same."""
 
-    def __init__(self, trainer: Trainer, graphing: Graphing) -> None:
-        super().__init__(trainer)
-        self._graphing, self._device = graphing, trainer.strategy.root_device
+    def __init__(self, run: Run, graphing: Graphing) -> None:
+        super().__init__(run)
+        self._run, self._graphing, self._device = run, graphing, run.strategy.root_device
         self._fused = FusedUpdate(self.optimizer, self._device)
         self._own_update, self._optimizer_step = self._optimizer_step, self._fused_update
         self._calls, self._cases = HostCalls(self.metrics, Authors(self.module), self._device), graphing.cases
@@ -52,42 +53,47 @@ class GraphedStep(AutomaticStep):
         self._has_started_over = True  # other ranks may have graphs from before this object
         self._hasty_changes, self._last_change = 0, self.progress.windows
 
-    def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
-        case, inputs = self._find_case(batch, planned, closes) if self._graphing.is_on else (None, [])
+    def compute(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> tuple[Any, Window]:
+        if not closes:  # such a step depends on no more of its window than this, so one graph serves for all
+            window = Window(batches=min(window.batches, 1), divisor=window.divisor)
+        case, inputs = self._find_case(batch, window, planned, closes) if self._graphing.is_on else (None, [])
         if self._is_fed:
             self._fused.feed()
         if case is None or case.graph is None or case.is_check_due:
-            step = partial(super().__call__, batch_idx=batch_idx, planned=planned, closes=closes)
-            step = as_in_a_capture()(step) if self._graphing.fuses else step
+
+            def real(batch: Any, window: Window) -> tuple[Any, Window]:
+                with as_in_a_capture() if self._graphing.fuses else nullcontext():
+                    return AutomaticStep.compute(self, batch, batch_idx, window, planned, closes)
+
             is_ready = self._graphing.is_on and self._are_all_ready(case)
-            if case is None or not (is_ready and self._capture(case, step, batch, closes)):
-                return self._take_real_step(case, step, batch)
+            if case is None or not (is_ready and self._capture(case, real, batch, window)):
+                return self._take_real_step(case, real, batch, window)
         assert case.graph is not None
         case.replays += 1
-        outputs = case.graph(inputs)
+        result = case.graph(inputs, closes)
         if closes and self._copies_gradients:  # a real step would leave new tensors, which a hook may keep
             for parameter in self._parameters:
                 parameter.grad = copied(parameter.grad)
         if closes and self.agreement.is_shared:  # what the ranks tell each other during a real step
-            self.agreement.send()
-            self.agreement.receive()
-        return outputs
+            self.agreement.send_flags()
+            self.agreement.read_flags()
+        return result
 
     # Before the step
 
-    def _find_case(self, batch: Any, planned: int, closes: bool) -> tuple[Case | None, list[Tensor]]:
+    def _find_case(self, batch: Any, window: Window, planned: int, closes: bool) -> tuple[Case | None, list[Tensor]]:
         """The case of the next step if it has one, and the tensors that its graph is fed."""
         graphing, key = self._graphing, None
         inputs: list[Tensor] = []
         try:
             if graphing.obstacle is None and batch is not NO_BATCH:
                 self._follow_host_state()
-                key, inputs = self._describe(batch, planned, closes)
+                key, inputs = self._describe(batch, window, planned, closes)
         except Obstacle as obstacle:
             graphing.obstacle = obstacle
         is_refused = graphing.obstacle is not None
         if self.agreement.is_shared:
-            key, is_refused = self._confer(key, is_refused)
+            key, is_refused = self._joint_key(key, is_refused)
         if is_refused:
             self._give_up()
         case = None if is_refused or batch is NO_BATCH else self._cases.find(key, self._explain_kinds)
@@ -100,14 +106,14 @@ class GraphedStep(AutomaticStep):
             self._start_over(change, is_inside=False)
 
     def _analyse(self) -> None:
-        self._is_fed = self._has_plain_precision and self._fused.is_possible
-        self._analysis = analysis = Analysis(self.trainer, self._fused.fed_groups if self._is_fed else [])
+        self._is_fed = self.has_stock_update and self._fused.is_possible
+        self._analysis = analysis = Analysis(self._run, self._fused.fed_groups if self._is_fed else [])
         self._calls.follow(analysis.reach.metrics)
         self._copies_gradients = analysis.may_keep_gradients
         updated = dict.fromkeys(self.precision.main_params(self.optimizer))
         everyones = dict.fromkeys(chain(self.module.parameters(), updated))
         self._parameters = [each for each in everyones if each.requires_grad or each.grad is not None]
-        is_plain = self._zero_grad == self._drop_gradients and not self.hooks.optimizer_zero_grad
+        is_plain = self.has_stock_zero_grad and not self.hooks.optimizer_zero_grad
         is_unseen = is_plain and "grad" not in analysis.reach.mentions
         self._kept_across_windows = [each for each in self._parameters if not (is_unseen and each in updated)]
 
@@ -128,19 +134,17 @@ class GraphedStep(AutomaticStep):
         """The parameters whose present gradients matter to the next step."""
         return self._parameters if self.progress.window_batches else self._kept_across_windows
 
-    def _describe(self, batch: Any, planned: int, closes: bool) -> tuple[Hashable, list[Tensor]]:
+    def _describe(self, batch: Any, window: Window, planned: int, closes: bool) -> tuple[Hashable, list[Tensor]]:
         """All that tells one kind of step from another, and the tensors that come in."""
-        progress, layout = self.progress, self._layouts.checked(batch)
-        window = Layout(window_inputs(progress, closes), self._device) if self._is_weighted else None
-        position = (progress.window_batches, progress.window_absent) if closes else progress.window_batches > 0
+        layout, weights = self._layouts.checked(batch), None if window.divisor is None else Layout(window, self._device)
         has_gradients = tuple([parameter.grad is not None for parameter in self._incoming])
-        key = (layout.key, window and window.key, planned, position, has_gradients, self.strategy.host_state)
-        return key, layout.tensors + window.tensors if window else layout.tensors
+        key = (layout.key, weights.key if weights else window, planned, closes, has_gradients, self.strategy.host_state)
+        return key, layout.tensors + weights.tensors if weights else layout.tensors
 
     def _explain_kinds(self) -> str:
-        return explain_kinds(self._layouts.shapes, self.trainer.accumulate_grad_batches, self.strategy.world_size)
+        return explain_kinds(self._layouts.shapes, self.settings.accumulate_grad_batches, self.strategy.world_size)
 
-    def _confer(self, key: Hashable, is_refused: bool) -> tuple[Hashable, bool]:
+    def _joint_key(self, key: Hashable, is_refused: bool) -> tuple[Hashable, bool]:
         """One key for the steps of all ranks, and whether any is refused. NCCL needs all to replay one capture."""
         digest = hashlib.blake2b(repr((self.strategy.global_rank, key)).encode(), digest_size=8).digest()
         refusals, changes, *joint = self.strategy.sum_on_host(
@@ -159,30 +163,43 @@ class GraphedStep(AutomaticStep):
 
     # The step
 
-    def _take_real_step(self, case: Case | None, step: Callable[[Any], Any], batch: Any) -> Any:
+    def _take_real_step(self, case: Case | None, compute: Compute, batch: Any, window: Window) -> tuple[Any, Window]:
         graphing, analysis = self._graphing, self._analysis
         graphing.has_stepped = True
         if graphing.is_on and analysis is not None and case is not None and (case.is_check_due or not case.is_trusted):
-            outputs, graphing.obstacle = watch(self.trainer, analysis, self._calls, case, step, batch)
-            return outputs
+            result, graphing.obstacle = watch(
+                self._run, graphing.graphs, analysis, self._calls, case, compute, batch, window
+            )
+            return result
         with self._calls.passing():
-            outputs = step(batch)
+            result = compute(batch, window)
         if graphing.is_on and analysis is not None and (change := analysis.change()):
             try:
                 self._start_over(change, is_inside=True)
             except Obstacle as obstacle:
                 graphing.obstacle = obstacle
-        return outputs
+        return result
 
-    def _capture(self, case: Case, step: Callable[[Any], Any], batch: Any, closes: bool) -> bool:
+    def _capture(self, case: Case, compute: Compute, batch: Any, window: Window) -> bool:
         """Give the case a graph. Returns false if that failed, and left all as it was."""
         assert self._analysis is not None
-        graphing, is_compiled = self._graphing, self.trainer.compile_options is not None
+        graphing, is_compiled = self._graphing, self.settings.compile_options is not None
         self._is_capturing = True
+
+        def capture(function: Callable[[], None]) -> Callable[[], None]:
+            return timed(self.settings.profiler, "cuda_graph", graphing.graphs.capture(function))
+
         try:
             with torch.compiler.set_stance("fail_on_recompile") if is_compiled else nullcontext():
                 graph = CapturedStep(
-                    self.trainer, step, batch, closes, self._parameters, self._incoming, self._calls, case
+                    self.strategy,
+                    capture,
+                    compute,
+                    (batch, window),
+                    self._parameters,
+                    self._incoming,
+                    self._calls,
+                    case,
                 )
         except Exception as error:
             cause = error.__cause__ or error
@@ -191,7 +208,7 @@ class GraphedStep(AutomaticStep):
                 f"capturing it raised {cause!r:.300}", advice, self._analysis.authors.origin(cause)
             )
             # A wrapper or a scaler may have stopped halfway, and after CUDA's own errors so may the allocator.
-            is_intact = self.strategy.model is self.module and self.trainer.scaler is None
+            is_intact = self.strategy.model is self.module and getattr(self.precision, "scaler", None) is None
             if not (is_intact and isinstance(error, CaptureFailed)):
                 raise CudaGraphError(graphing.explain(graphing.obstacle, "Or use cuda_graph=False.")) from cause
             self._give_up()
@@ -205,7 +222,7 @@ class GraphedStep(AutomaticStep):
         return True
 
     def _fused_update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
-        is_wanted = self._graphing.fuses and self._has_plain_precision and optimizer is self.optimizer
+        is_wanted = self._graphing.fuses and self.has_stock_update and optimizer is self.optimizer
         if not (is_wanted and self._fused.is_possible):
             return self._own_update(optimizer, closure=closure, **kwargs)
         loss = closure() if closure else None  # first, as these optimizers would, and under the user's settings

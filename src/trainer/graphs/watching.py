@@ -1,39 +1,43 @@
 """Taking a real step while looking for whatever a replay would get wrong."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from ...plugins.cuda_graphs import CudaGraphs
 from ..run.hooks import is_ours
+from ..run.run import Run
+from ..state.window import Window
 from .analysis import Analysis
+from .captured import Compute
 from .cases import Case
 from .host_calls import HostCalls
 from .layout import Layout
 from .obstacle import Obstacle, Place
 from .trace import Trace, storages
 
-if TYPE_CHECKING:
-    from ..trainer import Trainer
-
 _MOST_MISMATCHES = 2
 
 
 def watch(
-    trainer: Trainer, analysis: Analysis, calls: HostCalls, case: Case, step: Callable[[Any], Any], batch: Any
-) -> tuple[Any, Obstacle | None]:
-    """Take a step, and bring `case` up to date. Returns the step's outputs, and an obstacle if there is one."""
-    assert trainer._graphing is not None
-    device, start = trainer.strategy.root_device, Place.of(trainer.lightning_module.training_step)
+    run: Run,
+    graphs: CudaGraphs,
+    analysis: Analysis,
+    calls: HostCalls,
+    case: Case,
+    compute: Compute,
+    batch: Any,
+    window: Window,
+) -> tuple[tuple[Any, Window], Obstacle | None]:
+    """Take a step, and bring `case` up to date. Returns what `compute` does, and an obstacle if there is one."""
+    device, start = run.strategy.root_device, Place.of(run.module.training_step)
     trace, is_traced = Trace(device, analysis.authors), not case.is_steady or case.is_trusted
-    given, passing = Layout(batch, device), _passing_through(trainer)
+    given, passing = Layout(batch, device), _passing_through(run, window)
     versions = [tensor._version for tensor in given.tensors]
-    random_states, waits = analysis.random_states(), trainer._graphing.graphs.noting_waits(trace.note_wait)
+    random_states, waits = analysis.random_states(), graphs.noting_waits(trace.note_wait)
     with waits, calls.noting(trace) as returns, trace if is_traced else nullcontext():
-        outputs = step(batch)
+        outputs, part = compute(batch, window)
 
     results, change = Layout(outputs, device), analysis.change()
     trace.note("the result of training_step", (results.key[1], results.tensors))
@@ -43,23 +47,24 @@ def watch(
     for index, tensor in enumerate(given.tensors):  # compiled code shows only the first, and `.data` only the second
         if tensor._version != versions[index] or trace.written.intersection(storages([tensor])):
             case.written.add(index)
-    obstacle = obstacle or returns.misuse(trace) or _misused_data(trainer, batch, given, bool(case.written), results)
-    trace.finish([*given.tensors, *results.tensors, *passing, *_passing_through(trainer), *returns.given])
+    obstacle = obstacle or returns.misuse(trace) or _misused_data(run, batch, given, bool(case.written), results)
+    trace.finish([*given.tensors, *results.tensors, *passing, *_passing_through(run, part), *returns.given])
     if obstacle is None and is_traced:
         obstacle = _compare(case, trace)
         case.trace, case.returns = trace, returns.without_tensors()
     case.is_trusted |= not is_traced
     if obstacle is None:
-        return outputs, None
+        return (outputs, part), None
     doubt = f" This showed only in a later check, so up to {case.replays} replayed steps before it may be wrong."
-    return outputs, Obstacle(obstacle.cause, obstacle.advice + doubt * bool(case.replays), obstacle.place or start)
+    return (outputs, part), Obstacle(
+        obstacle.cause, obstacle.advice + doubt * bool(case.replays), obstacle.place or start
+    )
 
 
-def _passing_through(trainer: Trainer) -> list[Tensor]:
+def _passing_through(run: Run, window: Window) -> list[Tensor]:
     """The tensors beside the batch that a graph is fed or hands on."""
-    progress = trainer.fit_loop.progress
-    parameters = [*trainer.lightning_module.parameters(), *trainer.precision_plugin.main_params(trainer.optimizers[0])]
-    held = [progress.window_weight, progress.window_divisor, *(parameter.grad for parameter in parameters)]
+    parameters = [*run.module.parameters(), *run.strategy.precision_plugin.main_params(run.optimizers[0])]
+    held = [*window, *(parameter.grad for parameter in parameters)]
     return [each for each in held if isinstance(each, Tensor)]
 
 
@@ -76,14 +81,14 @@ def _compare(case: Case, trace: Trace) -> Obstacle | None:
     return difference if case.is_steady or case.mismatches >= _MOST_MISMATCHES else None
 
 
-def _misused_data(trainer: Trainer, batch: Any, given: Layout, is_written: bool, results: Layout) -> Obstacle | None:
+def _misused_data(run: Run, batch: Any, given: Layout, is_written: bool, results: Layout) -> Obstacle | None:
     if results.foreign:
         return Obstacle(f"training_step returns a {results.foreign[0]}", "Return only tensors, numbers and strings.")
     if is_written and len(set(storages(given.tensors))) < len(given.tensors):
         return Obstacle("it writes into a batch whose tensors share memory", "Clone the tensor first.")
-    after = Layout(batch, trainer.strategy.root_device)
+    after = Layout(batch, run.strategy.root_device)
     is_rearranged = after.key != given.key or list(map(id, after.tensors)) != list(map(id, given.tensors))
-    if is_rearranged and any(not is_ours(each) for each in trainer._hooks.on_train_batch_end):
+    if is_rearranged and any(not is_ours(each) for each in run.hooks.on_train_batch_end):
         advice = "Change a copy, such as dict(batch), and return what the hook needs."
         return Obstacle(
             "it reshapes, adds, replaces or removes items of the batch, which on_train_batch_end gets", advice

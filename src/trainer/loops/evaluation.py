@@ -1,16 +1,11 @@
 """The validation and test loops, and the sanity check."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from ...utils.random_state import isolate_rng
+from ..checkpoints.point import ResumePoint
 from ..metrics import to_floats
+from ..run.run import Run
 from ..state.states import RunningStage, TrainerFn
 from .passes import Pass
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 
 class EvaluationPass(Pass):
@@ -18,7 +13,7 @@ class EvaluationPass(Pass):
 
     def run(self, log_step: int, notified: list[str] | None = None) -> list[dict[str, float]]:
         """Returns each loader's epoch metrics. `notified` collects those whose last hook has been called."""
-        metrics = self.trainer._metrics
+        metrics = self._run.metrics
         if not self.has_batches():
             return []
         with metrics.evaluating(), self.evaluation_mode():
@@ -34,26 +29,26 @@ class EvaluationPass(Pass):
         return results
 
     def after_batch(self, index: int) -> None:
-        trainer, agreement = self.trainer, self.trainer._agreement
+        run, agreement = self._run, self._run.agreement
         if agreement.is_shared:
-            agreement.send()
-            agreement.receive()
+            agreement.send_flags()
+            agreement.read_flags()
             agreement.reduce_step_metrics("after an evaluation step")
-        if not trainer.sanity_checking:
-            word = "validate" if trainer.state.fn == TrainerFn.VALIDATING else self.word  # counted apart from fit's
-            steps, key = trainer.fit_loop.progress.evaluation_steps, f"{word} {index}"
-            trainer._metrics.write(trainer._metrics.step_row(), steps.get(key, 0), with_epoch=False)
+        if self.stage != RunningStage.SANITY_CHECKING:
+            word = (
+                "validate" if run.settings.state.fn == TrainerFn.VALIDATING else self.word
+            )  # counted apart from fit's
+            steps, key = run.progress.evaluation_steps, f"{word} {index}"
+            run.metrics.write(run.metrics.step_row(), steps.get(key, 0), with_epoch=False)
             steps[key] = steps.get(key, 0) + 1
 
 
-def sanity_check(trainer: Trainer) -> None:
+def sanity_check(run: Run, resume_point: ResumePoint) -> None:
     """Run a few validation batches before training, leaving no trace in the metrics or the random state."""
-    if not trainer.enable_validation or not trainer.num_sanity_val_steps:
-        return
-    trainer.state.stage = RunningStage.SANITY_CHECKING
-    with trainer.fit_loop.resume_point.repeatable(), isolate_rng():
-        trainer._hooks.on_sanity_check_start()
-        EvaluationPass(trainer, RunningStage.SANITY_CHECKING).run(log_step=0)
-        trainer._hooks.on_sanity_check_end()
-    trainer._metrics.clear()
-    trainer.state.stage = RunningStage.TRAINING
+    run.settings.state.stage = RunningStage.SANITY_CHECKING
+    with resume_point.repeatable(), isolate_rng():
+        run.hooks.on_sanity_check_start()
+        EvaluationPass(run, RunningStage.SANITY_CHECKING).run(log_step=0)
+        run.hooks.on_sanity_check_end()
+    run.metrics.clear()
+    run.settings.state.stage = RunningStage.TRAINING

@@ -1,73 +1,75 @@
 """The training loop."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from ...data.feed import Feed
 from ...data.source import END
 from ...errors import MisconfigurationException
 from ...utils.messages import rank_zero_info, rank_zero_warn
-from ..checkpoints.resume import ResumePoint
+from ..checkpoints.point import ResumePoint
+from ..checkpoints.resume import SavedRun
 from ..optimizers import LightningOptimizer
-from ..run.signals import preempt
-from ..state.progress import Progress
+from ..profilers.profiler import timed
+from ..run.run import Run
+from ..state.progress import Task
 from ..state.states import RunningStage
 from .epoch_end import EpochEnd
 from .evaluation import EvaluationPass, sanity_check
+from .lightning_names import LightningNames
+from .preemption import preempt
 from .schedulers import step_schedulers
-from .step import NO_BATCH, AutomaticStep, ManualStep, Step, wrap_optimizers
+from .step import NO_BATCH, AutomaticStep, ManualStep, Step
 from .transfer import batch_transfer
 from .validation_timing import ValidationTiming
 
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
-_RUN_STATE = ("step", "_transfer", "_optimizers")
+def new_step(run: Run) -> Step:
+    """The step for the module's kind of optimization."""
+    return AutomaticStep(run) if run.module.automatic_optimization else ManualStep(run)
 
 
-class FitLoop:
+class FitLoop(LightningNames):
     """Runs epochs of batches.
 
-    What follows a batch or an epoch is a list of tasks in `progress.due`, each the name of a method here. A
-    checkpoint saved during one of them holds the rest, so a resumed run goes on with exactly those.
+    What follows a batch or an epoch is a list of tasks in `progress.due`. A checkpoint saved during one of them holds
+    the rest, so a resumed run goes on with exactly those.
+
+    Attributes:
+        new_step: Makes the step. `cuda_graph` puts its own here.
+        saved: The run that is being resumed, until training has got under way.
     """
 
     step: Step
+    max_epochs: int | None = None
+    min_epochs: int | None = None
+    max_steps = -1
+    min_steps: int | None = None
+    saved: SavedRun | None = None
+    _batch_result: tuple[Any, Any] = (None, None)
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-        self.progress = Progress()
-        self.max_epochs: int | None = None
-        self.min_epochs: int | None = None
-        self.max_steps = -1
-        self.min_steps: int | None = None
-        self.wrapped_optimizers: list[LightningOptimizer] = []
-        self.resume_point = ResumePoint(trainer)
-        self.batch_idx = 0
-        self.window_before_batch = 0
-        self._batch_result: tuple[Any, Any] = (None, None)
-        self.validation = ValidationTiming(trainer)
-        self._epoch_end = EpochEnd(trainer)
+    def __init__(self, run: Run) -> None:
+        self._run, self.progress, self.batch_idx = run, run.progress, 0
+        self.new_step: Callable[[Run], Step] = new_step
+        self.resume_point = ResumePoint(run)
+        self.validation = ValidationTiming(run)
+        self._epoch_end = EpochEnd(run)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _RUN_STATE} | {
-            "wrapped_optimizers": [],
-            "_batch_result": (None, None),
+        of_one_process = ("step", "transfer", "_optimizers", "_batch_result")
+        return {name: value for name, value in vars(self).items() if name not in of_one_process} | {
+            "new_step": new_step
         }
 
     @property
-    def feed(self) -> Feed:
-        """The training batches."""
-        feeds = self.trainer._data["train"].feeds
-        assert feeds is not None
-        return feeds[0]
+    def wrapped_optimizers(self) -> list[LightningOptimizer]:
+        """The optimizers as `self.optimizers()` gives them."""
+        return self.step.optimizers if "step" in vars(self) else []
 
     # When to stop
 
     @property
     def _should_stop(self) -> bool:
-        if not self.trainer._agreement.should_stop:
+        if not self._run.agreement.should_stop:
             return False
         return self.progress.epoch >= (self.min_epochs or 0) and self.progress.global_step >= (self.min_steps or 0)
 
@@ -81,97 +83,99 @@ class FitLoop:
         is_past_last_epoch = self.max_epochs is not None and 0 <= self.max_epochs <= self.progress.epoch
         return is_past_last_epoch or self._has_reached_max_steps or self._should_stop
 
-    @property
-    def awaits_first_validation(self) -> bool:
-        """Whether validation is on but has not run yet, so that its metrics cannot be missed."""
-        return self.trainer.enable_validation and self.progress.validated_after < 0 and not self.trainer.validating
-
-    # The loop
-
-    def setup(self) -> None:
-        """Look up all that a step needs. It has to run again when the callbacks or optimizers change."""
-        trainer = self.trainer
-        kind = AutomaticStep if trainer.lightning_module.automatic_optimization else ManualStep
-        self.step = kind(trainer) if trainer._graphing is None else trainer._graphing.new_step()
-        self.wrapped_optimizers = wrap_optimizers(trainer.optimizers, self.step)
-        self._transfer = batch_transfer(trainer)
-        self._optimizers = list(trainer.optimizers)
-
-    def _follow_changes(self) -> None:
-        """User code may replace callbacks and optimizers at any time."""
-        trainer = self.trainer
-        if trainer._hooks.callbacks != trainer.callbacks or trainer.strategy.optimizers != self._optimizers:
-            is_weighted = self.step._is_weighted  # finding out again takes a collective, which other ranks may not join
-            trainer._resolve_hooks()
-            self.step._is_weighted = is_weighted
-
-    def setup_data(self) -> None:
-        """Build the training loaders if that is due."""
-        slot, saved = self.trainer._data["train"], self.resume_point.saved_data("train")
-        if saved is not None and slot.feeds is None:
-            slot.load_as_before(saved)
-        elif saved is None and slot.needs_loading():
-            slot.load()
-            if not self.resume_point.is_pending:
-                self.feed.set_epoch(self.progress.epoch)
-                self.feed.open()
-        else:
-            return
-        self._measure()
-
-    def _measure(self) -> None:
-        self._epoch_end.measure(self.feed)
-        self.validation.measure()
-
-    def run(self) -> None:
-        """Train until done."""
-        trainer, progress = self.trainer, self.progress
-        self.resume_point.mark_start()
-        if not self.resume_point.is_pending:
-            sanity_check(trainer)
-        if trainer.limit_train_batches == 0:
-            rank_zero_info("There is nothing to train on, as limit_train_batches is 0.")
-            return
-        trainer.state.stage = RunningStage.TRAINING
-        self.setup_data()
-        self.resume_point.settle_cut(goes_on=not self.done)
-        if self.done and not progress.due and (progress.was_cut_short or not progress.in_epoch):
-            rank_zero_info(f"There is nothing left to train: {self._reason_to_stop()}.")
-            self.resume_point.show_final_metrics()
-            return
-        if self.validation.is_on_this_epoch and trainer._data["val"].feeds is None and not self.resume_point.is_pending:
-            trainer._data["val"].load()
-        trainer._hooks.on_train_start()
-        self._follow_changes()
-        self.validation.restart_clock()
-        self.resume_point.take_up()
-        self._measure()  # what is still due must go by the resumed epoch's length
-
-        self._finish_due()
-        while not self.done or (progress.in_epoch and not progress.was_cut_short):
-            if not progress.in_epoch:
-                self._do("_begin_epoch")
-            self._run_batches()
-            self._end_epoch()
-        rank_zero_info(f"Training is over: {self._reason_to_stop()}.")
-        self._agree_and_preempt()
-        self.resume_point.freeze()
-        trainer._hooks.on_train_end()
-
     def _reason_to_stop(self) -> str:
         if self._has_reached_max_steps:
             return f"max_steps={self.max_steps} is reached"
         return "a stop was asked for" if self._should_stop else f"max_epochs={self.max_epochs} is reached"
 
-    def _run_batches(self) -> None:
-        trainer, progress, feed = self.trainer, self.progress, self.feed
-        fetch = trainer._timed("train_dataloader_next", feed.fetch)
+    # Setting up
+
+    def setup(self) -> None:
+        """Look up all that a step needs. It has to run again when the callbacks or optimizers change."""
+        self.step, self.transfer = self.new_step(self._run), batch_transfer(self._run)
+        self._optimizers = list(self._run.optimizers)
+
+    def _follow_changes(self) -> None:
+        """User code may replace callbacks and optimizers at any time."""
+        run, settings = self._run, self._run.settings
+        if run.hooks.callbacks != settings.callbacks or settings.strategy.optimizers != self._optimizers:
+            weights = self.step.weights  # finding out about them again takes a collective, which others may not join
+            run.forget_hooks()
+            self.setup()
+            self.step.weights = weights
+
+    def setup_data(self) -> None:
+        """Build the training loaders if that is due."""
+        split, saved = self._run.data["train"], self.saved.data("train") if self.saved else None
+        if saved is not None and split.feeds is None:
+            split.load_as_before(saved)
+        elif saved is None and split.needs_loading():
+            (feed,) = split.load()
+            if self.saved is None:  # already now, as Lightning draws the loader's seed here
+                feed.set_epoch(self.progress.epoch)
+                feed.open()
+        else:
+            return
+        self._measure()
+
+    def _measure(self) -> None:
+        self._epoch_end.measure()
+        self.validation.measure()
+
+    # The loop
+
+    def run(self) -> None:
+        """Train until done."""
+        run, progress, saved = self._run, self.progress, self.saved
+        self.resume_point.mark_start()
+        if saved is None and run.validates and run.settings.num_sanity_val_steps:
+            sanity_check(run, self.resume_point)
+        if run.settings.limit_train_batches == 0:
+            rank_zero_info("There is nothing to train on, as limit_train_batches is 0.")
+            return
+        run.settings.state.stage = RunningStage.TRAINING
+        self.setup_data()
+        if saved is not None:
+            saved.settle_cut(goes_on=not self.done)
+        if self.done and not progress.due and (progress.was_cut_short or not progress.in_epoch):
+            rank_zero_info(f"There is nothing left to train: {self._reason_to_stop()}.")
+            if saved is not None:
+                saved.show_final_metrics()
+            return
+        if saved is None and self.validation.is_on_this_epoch and run.data["val"].feeds is None:
+            run.data["val"].load()
+        run.hooks.on_train_start()
+        self._follow_changes()
+        self.validation.restart_clock()
+        if saved is not None:  # last of all, so that no hook can shift the random state
+            saved.take_up()
+            self.saved = None
+        self._measure()  # what is still due must go by the resumed epoch's length
+
+        self._finish_due()
+        while not self.done or (progress.in_epoch and not progress.was_cut_short):
+            self._run_epoch()
+            self._end_epoch()
+        rank_zero_info(f"Training is over: {self._reason_to_stop()}.")
+        run.agreement.agree_on_stopping()  # a signal in the last step has reached only its own rank
+        if run.agreement.signal:
+            preempt(run, self.resume_point, run.agreement.signal)
+        self.resume_point.freeze()  # or else a checkpoint saved later would hold what `test` has drawn and logged
+        run.hooks.on_train_end()
+
+    def _run_epoch(self) -> None:
+        """Begin an epoch or go on with one, and run its batches."""
+        run, progress = self._run, self.progress
+        if not progress.in_epoch:
+            self._do(Task.BEGIN_EPOCH)
+        feed = run.train_feed
+        fetch = timed(run.settings.profiler, "train_dataloader_next", feed.fetch)
         self._measure()
         progress.was_cut_short = False
         while not (progress.is_last_batch or self._has_reached_max_steps or self._should_stop):
             batch = fetch()
             is_last = feed.is_exhausted
-            if self._epoch_end.needs_agreement:
+            if self._epoch_end.needs_agreement:  # a rank that went on alone would wait for the others for ever
                 batch, is_last = self._epoch_end.agree(batch, is_last)
             if batch is END:
                 self._end_without_batch()
@@ -179,25 +183,28 @@ class FitLoop:
                 self._run_batch(batch, is_last)
 
     def _run_batch(self, batch: Any, is_last: bool) -> None:
-        trainer, progress = self.trainer, self.progress
-        hooks, metrics, agreement = trainer._hooks, trainer._metrics, trainer._agreement
+        run, progress = self._run, self.progress
+        hooks, agreement = run.hooks, run.agreement
         batch_idx = self.batch_idx = progress.batches
-        self.window_before_batch = progress.window_batches
-        batch = metrics.batch = self._transfer(batch, 0)
+        batch = run.metrics.batch = self.transfer(batch, 0)
         progress.is_last_batch = is_last
         answer = hooks.on_train_batch_start(batch, batch_idx) if hooks.on_train_batch_start else None
         if answer == -1 and hooks.only_module("on_train_batch_start"):
             self._skip_rest_of_epoch()
             return
 
-        outputs = self._optimize(batch, batch_idx)
+        planned, closes = self._plan_window()
+        outputs = self.step(batch, batch_idx, planned, closes)
+        if closes:
+            self._after_update()
+        # The batch counts before any hook can save, so that a resumed run does not repeat it.
         progress.batches += 1
         progress.total_batches += 1
-        progress.due += ("_save_after_batch", "_close_batch") if hooks.save_after_batch else ("_close_batch",)
-        if is_last:
-            step_schedulers(trainer, "epoch", False, progress.epoch + 1)
+        progress.due += (Task.SAVE_AFTER_BATCH, Task.CLOSE_BATCH) if hooks.save_after_batch else (Task.CLOSE_BATCH,)
+        if is_last:  # before validation and the epoch's end, whose checkpoints hold the next epoch's rate
+            step_schedulers(run, "epoch", False, progress.epoch + 1)
 
-        if agreement.is_shared:
+        if agreement.is_shared:  # so that the hooks read the reduced values
             agreement.reduce_step_metrics("after step")
         hooks.on_train_batch_end(outputs, batch, batch_idx)
         if agreement.is_shared:
@@ -206,42 +213,36 @@ class FitLoop:
         self._batch_result = outputs, batch
         self._finish_due()
 
-    def _optimize(self, batch: Any, batch_idx: int) -> Any:
-        """Run the step, and at the end of an accumulation window the schedulers."""
-        trainer, progress = self.trainer, self.progress
-        planned, length = (
-            trainer.accumulate_grad_batches,
-            self.feed.length if trainer.accumulate_grad_batches > 1 else None,
-        )
-        if length is not None:
-            planned = max(min(planned, length - batch_idx + progress.window_batches), 1)
-        closes = progress.is_last_batch or progress.window_batches + 1 >= planned
-        outputs = self.step(batch, batch_idx, planned, closes)
-        if closes:
-            progress.windows += 1
-            if trainer.lr_scheduler_configs:
-                step_schedulers(trainer, "step", False, batch_idx + 1)
-        return outputs
+    def _plan_window(self) -> tuple[int, bool]:
+        """The batches that this accumulation window will have, and whether the next one is its last."""
+        progress, planned = self.progress, self._run.settings.accumulate_grad_batches
+        if planned > 1 and (length := self._run.train_feed.length) is not None:  # an epoch's last one may be short
+            planned = max(min(planned, length - progress.batches + progress.window.batches), 1)
+        return planned, progress.is_last_batch or progress.window.batches + 1 >= planned
+
+    def _after_update(self) -> None:
+        self.progress.windows += 1
+        if self._run.settings.strategy.lr_scheduler_configs:
+            step_schedulers(self._run, "step", False, self.progress.batches + 1)
+
+    def _end_early(self) -> None:
+        """Make the batch before the epoch's last one after all."""
+        progress = self.progress
+        progress.is_last_batch = True
+        if progress.window.batches:
+            self.step(NO_BATCH, progress.batches, *self._plan_window())
+            self._after_update()
+        step_schedulers(self._run, "epoch", False, progress.epoch + 1)
 
     def _end_without_batch(self) -> None:
-        """The data ended before its length said, so the batch before was the last one after all."""
+        """The data has ended before its length said."""
         progress = self.progress
-        if not progress.batches:
-            self._refuse_empty_epoch()
+        if progress.batches:
+            self._end_early()
+            if self.validation.follows_each_epoch and self._lacks_validation:
+                self._do(Task.VALIDATE)
             return
-        progress.is_last_batch = True
-        if progress.window_batches:
-            self._optimize(NO_BATCH, progress.batches)
-        step_schedulers(self.trainer, "epoch", False, progress.epoch + 1)
-        if (
-            self.validation.follows_each_epoch
-            and self.validation.is_on_this_epoch
-            and progress.validated_after != progress.total_batches
-        ):
-            self._do("_validate")
-
-    def _refuse_empty_epoch(self) -> None:
-        if not any(source.consumed for source in self.feed.sources):
+        if not any(source.consumed for source in self._run.train_feed.sources):
             raise MisconfigurationException(
                 "The training loader gives no batches. Check that the data set is not empty, and with drop_last=True "
                 "that each rank has at least batch_size samples."
@@ -249,122 +250,114 @@ class FitLoop:
         rank_zero_warn(
             "The training data is an iterator and is used up, so training ends. For more epochs, pass a DataLoader."
         )
-        self.progress.is_last_batch, self.max_epochs = True, self.progress.epoch + 1
+        progress.is_last_batch, self.max_epochs = True, progress.epoch + 1
 
     def _skip_rest_of_epoch(self) -> None:
-        trainer, progress = self.trainer, self.progress
-        if not trainer.strategy.all_arrive(f"skip/{progress.epoch}", seconds=8):
+        if not self._run.strategy.all_arrive(f"skip/{self.progress.epoch}", seconds=8):
             raise MisconfigurationException(
                 "on_train_batch_start returned -1 on some ranks only. Decide together, for example with "
                 "self.trainer.strategy.reduce_boolean_decision."
             )
-        progress.is_last_batch = True
-        if progress.window_batches:
-            self._optimize(NO_BATCH, progress.batches)
-        step_schedulers(trainer, "epoch", False, progress.epoch + 1)
+        self._end_early()
+
+    @property
+    def _lacks_validation(self) -> bool:
+        return self.validation.is_on_this_epoch and self.progress.validated_after != self.progress.total_batches
 
     def _end_epoch(self) -> None:
         progress = self.progress
         if not progress.is_last_batch:
             progress.was_cut_short = True
             self.resume_point.mark_cut()
-        if (
-            self._should_stop
-            and self.validation.is_on_this_epoch
-            and progress.validated_after != progress.total_batches
-        ):
-            progress.due.append("_validate")
-        plateau = ["_step_epoch_plateau"] if progress.is_last_batch else []
-        self._do("_notify_epoch_end", "_monitor_epoch", *plateau, "_close_epoch")
+        validation = [Task.VALIDATE] if self._should_stop and self._lacks_validation else []
+        plateau = [Task.PLATEAU_AFTER_EPOCH] if progress.is_last_batch else []
+        self._do(*validation, Task.END_EPOCH, Task.MONITOR_EPOCH, *plateau, Task.CLOSE_EPOCH)
+
+    # Tasks
 
     def _do(self, *tasks: str) -> None:
         self.progress.due += tasks
         self._finish_due()
 
     def _finish_due(self) -> None:
-        progress, agreement = self.progress, self.trainer._agreement
+        progress, agreement = self.progress, self._run.agreement
         while progress.due:
-            getattr(self, progress.due[0])()
-            del progress.due[0], progress.notified[:]
+            _TASKS[progress.due[0]](self)
+            del progress.due[0], progress.notified[:]  # only now, so that a checkpoint saved inside still has it
             self._follow_changes()
-            if agreement.signal and not progress.window_batches:
-                preempt(self.trainer, agreement.signal)
-
-    def _agree_and_preempt(self) -> None:
-        self.trainer._agreement.confer()
-        if self.trainer._agreement.signal:
-            preempt(self.trainer, self.trainer._agreement.signal)
-
-    # Tasks
+            if agreement.signal and not progress.window.batches:  # the ranks hear of signals only when they sync
+                preempt(self._run, self.resume_point, agreement.signal)
 
     def _begin_epoch(self) -> None:
-        trainer, progress = self.trainer, self.progress
+        run, progress = self._run, self.progress
         self.setup_data()
-        self.feed.set_epoch(progress.epoch)
+        run.train_feed.set_epoch(progress.epoch)
         progress.batches, progress.is_last_batch, self.batch_idx = 0, False, 0
         if not progress.notified:
             self.resume_point.mark_epoch_start()
-        trainer._hooks.on_train_epoch_start.call_rest(progress.notified)
-        if progress.epoch or not self.feed.is_open:
-            self.feed.open()
+        run.hooks.on_train_epoch_start.call_rest(progress.notified)
+        if progress.epoch or not run.train_feed.is_open:  # `setup_data` has opened the first epoch
+            run.train_feed.open()
         progress.in_epoch = True
-        trainer._agreement.confer()
+        run.agreement.agree_on_stopping()
 
     def _save_after_batch(self) -> None:
-        self.trainer._hooks.save_after_batch.call_rest(
-            self.progress.notified, *self._batch_result, self.progress.batches - 1
-        )
+        progress = self.progress
+        self._run.hooks.save_after_batch.call_rest(progress.notified, *self._batch_result, progress.batches - 1)
 
     def _close_batch(self) -> None:
-        trainer, progress = self.trainer, self.progress
-        self._batch_result = (None, None)
-        if not progress.window_batches:
-            every = trainer.log_every_n_steps
-            if trainer.loggers and ((every and progress.windows % every == 0) or trainer._agreement.should_stop):
-                trainer._metrics.write(trainer._metrics.step_row(), progress.windows - 1)
+        run, progress, settings = self._run, self.progress, self._run.settings
+        self._batch_result, has_updated = (None, None), not progress.window.batches
+        if has_updated and settings.loggers:
+            every = settings.log_every_n_steps
+            if (every and progress.windows % every == 0) or run.agreement.should_stop:
+                run.metrics.write(run.metrics.step_row(), progress.windows - 1)
         if self.validation.is_due():
-            progress.due.append("_validate")
-        if trainer.lr_scheduler_configs and not progress.window_batches:
-            progress.due.append("_step_plateau")
+            progress.due.append(Task.VALIDATE)
+        if has_updated and settings.strategy.lr_scheduler_configs:  # after validation, whose metric they may watch
+            progress.due.append(Task.PLATEAU_AFTER_STEP)
 
     def _validate(self) -> None:
-        trainer, progress = self.trainer, self.progress
+        run, progress, state = self._run, self.progress, self._run.settings.state
         if progress.notified:  # only `on_validation_end` of some was still due
-            trainer.state.stage = RunningStage.VALIDATING
-            trainer._hooks.on_validation_end.call_rest(progress.notified)
+            state.stage = RunningStage.VALIDATING
+            run.hooks.on_validation_end.call_rest(progress.notified)
         else:
             with self.resume_point.repeatable():
-                if not progress.window_batches:
-                    trainer._hooks.always("on_validation_model_zero_grad")()
-                EvaluationPass(trainer, RunningStage.VALIDATING).run(
-                    progress.windows - (not progress.window_batches), progress.notified
-                )
-        trainer.state.stage = RunningStage.TRAINING
+                has_updated = not progress.window.batches
+                if has_updated:
+                    run.hooks.always("on_validation_model_zero_grad")()
+                EvaluationPass(run, RunningStage.VALIDATING).run(progress.windows - has_updated, progress.notified)
+        state.stage = RunningStage.TRAINING
         progress.validated_after = progress.total_batches
         self.validation.restart_clock()
-        trainer._agreement.confer()
-
-    def _step_plateau(self) -> None:
-        step_schedulers(self.trainer, "step", True, self.progress.batches)
+        run.agreement.agree_on_stopping()
 
     def _notify_epoch_end(self) -> None:
-        trainer = self.trainer
-        self.feed.close()
-        trainer._metrics.reduce_epoch()
-        trainer._hooks.on_train_epoch_end.call_rest(self.progress.notified)
-        trainer._metrics.reduce_epoch()
+        run = self._run
+        run.train_feed.close()
+        run.metrics.reduce_epoch()  # for the hooks to read
+        run.hooks.on_train_epoch_end.call_rest(self.progress.notified)
+        run.metrics.reduce_epoch()  # for the monitors, with what the hooks have logged
         self.progress.in_epoch = False
 
-    def _monitor_epoch(self) -> None:
-        self.trainer._hooks.monitor_epoch.call_rest(self.progress.notified)
-
-    def _step_epoch_plateau(self) -> None:
-        step_schedulers(self.trainer, "epoch", True, self.progress.epoch + 1)
-
     def _close_epoch(self) -> None:
-        trainer, progress = self.trainer, self.progress
-        trainer._metrics.reduce_epoch()
-        trainer._metrics.write(trainer._metrics.epoch_row(), progress.windows - 1)
-        trainer._metrics.start_over()
+        run, progress = self._run, self.progress
+        run.metrics.reduce_epoch()
+        run.metrics.write(run.metrics.epoch_row(), progress.windows - 1)
+        run.metrics.start_over()
         progress.epoch += 1
-        trainer._agreement.confer()
+        run.agreement.agree_on_stopping()
+
+
+_TASKS: dict[str, Callable[[FitLoop], None]] = {
+    Task.BEGIN_EPOCH: FitLoop._begin_epoch,
+    Task.SAVE_AFTER_BATCH: FitLoop._save_after_batch,
+    Task.CLOSE_BATCH: FitLoop._close_batch,
+    Task.VALIDATE: FitLoop._validate,
+    Task.PLATEAU_AFTER_STEP: lambda loop: step_schedulers(loop._run, "step", True, loop.progress.batches),
+    Task.END_EPOCH: FitLoop._notify_epoch_end,
+    Task.MONITOR_EPOCH: lambda loop: loop._run.hooks.monitor_epoch.call_rest(loop.progress.notified),
+    Task.PLATEAU_AFTER_EPOCH: lambda loop: step_schedulers(loop._run, "epoch", True, loop.progress.epoch + 1),
+    Task.CLOSE_EPOCH: FitLoop._close_epoch,
+}

@@ -1,12 +1,10 @@
-"""Filler steps: a rank whose evaluation data has run out keeps the others company, and forgets that it did."""
-
-from __future__ import annotations
+"""Padding batches: a rank whose evaluation data has run out keeps the others company, and forgets that it did."""
 
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...utils.metric_objects import is_metric
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..run.run import Run
 
 _NESTING = 3
 _LARGEST_COPY = 1 << 20
@@ -24,11 +20,11 @@ _TORCH_ATTRIBUTES = set(vars(nn.Module())) - {"_buffers"}
 
 
 @contextmanager
-def filler_step(trainer: Trainer) -> Iterator[None]:
+def padding_batch(run: Run) -> Iterator[None]:
     """Drop what the block logs, and undo what it adds to the attributes of the module and the callbacks."""
-    module = trainer.lightning_module
+    module = run.module
     shared = _Gathered()
-    undo = [step for owner in (*module.modules(), *trainer.callbacks) for step in _undoing(owner, shared)]
+    undo = [step for owner in (*module.modules(), *run.settings.callbacks) for step in _undoing(owner, shared)]
     with ExitStack() as stack:
 
         def note(gathered: Any) -> None:
@@ -36,11 +32,11 @@ def filler_step(trainer: Trainer) -> Iterator[None]:
                 stack.enter_context(shared)
             shared.add(gathered)
 
-        trainer._metrics.is_muted, trainer.strategy.filling = True, note
+        run.metrics.is_muted, run.strategy.filling = True, note
         try:
             yield
         finally:
-            trainer._metrics.is_muted, trainer.strategy.filling = False, None
+            run.metrics.is_muted, run.strategy.filling = False, None
     for step in undo:
         step()
 

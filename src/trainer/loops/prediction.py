@@ -1,10 +1,8 @@
 """The prediction loop, and joining the predictions of all ranks."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +12,9 @@ from ...data.indices import plain_indices
 from ...data.sampling import deals_out_samples
 from ...errors import MisconfigurationException
 from ...strategies.transfer import move_data_to_device
+from ..run.run import Run
 from ..state.states import RunningStage
 from .passes import Pass
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 
 class PredictionPass(Pass):
@@ -30,10 +26,10 @@ class PredictionPass(Pass):
         current_batch_indices: Those of the running batch.
     """
 
-    def __init__(self, trainer: Trainer, keeps: bool) -> None:
-        super().__init__(trainer, RunningStage.PREDICTING)
+    def __init__(self, run: Run, keeps: bool) -> None:
+        super().__init__(run, RunningStage.PREDICTING)
         # A callback that writes at the end of the epoch needs them even if the caller does not.
-        self._keeps = keeps or any(getattr(each, "needs_predictions", False) for each in trainer.callbacks)
+        self._keeps = keeps or any(getattr(each, "needs_predictions", False) for each in run.settings.callbacks)
         self.predictions: list[list[Any]] = [[] for _ in self.feeds]
         self.batch_indices: list[list[list[int]]] = [[] for _ in self.feeds]
         self.current_batch_indices: list[int] = []
@@ -49,7 +45,7 @@ class PredictionPass(Pass):
                 self.hook("end")()
 
     def after_step(self, output: Any, index: int) -> None:
-        if self.trainer.strategy.is_filling:
+        if self._run.strategy.is_filling:
             self.current_batch_indices = []
             return
         indices = plain_indices(self.feeds[index].sources[0].latest_indices)
@@ -65,7 +61,7 @@ class PredictionPass(Pass):
 
     def _joined(self, index: int) -> list[Any]:
         """The batches that one process would have returned."""
-        strategy = self.trainer.strategy
+        strategy = self._run.strategy
         gathered = strategy.all_gather_object((self.predictions[index], self.batch_indices[index]))
         shares = [gathered[rank] for rank in strategy.data_ranks] if strategy.is_distributed else gathered
         if len(shares) == 1:

@@ -1,9 +1,7 @@
-"""One training step: forward, scale, backward, unscale, clip, step."""
+"""One optimizer step, top to bottom: forward, scale, backward, sync, unscale, clip, update."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +9,12 @@ from torch.optim import LBFGS, Optimizer
 
 from ...errors import MisconfigurationException
 from ...plugins.precision import Precision, ScaledPrecision
-from ..metrics.series import scalar
 from ..optimizers import LightningOptimizer
-from ..run.agreement import Slot
+from ..profilers.profiler import timed
 from ..run.hooks import positional_range
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..run.run import Run
+from ..state.window import EMPTY, Window
+from .losses import LossWeights, read_loss, read_manual_output
 
 NO_BATCH: Any = object()
 """Closes an accumulation window whose last batch never came."""
@@ -28,50 +25,28 @@ Closure = Callable[[], Any]
 class Step:
     """What automatic and manual optimization share. All that can be looked up once a run is looked up here."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.module, self.strategy = trainer, trainer.lightning_module, trainer.strategy
-        self.precision, self.hooks, self.metrics = trainer.precision_plugin, trainer._hooks, trainer._metrics
-        self.progress, self.agreement = trainer.fit_loop.progress, trainer._agreement
-        self._is_weighted: bool | None = None
-        self._takes_index = positional_range(self.module.training_step)[1] > 1
-        self._training_step = trainer._timed("forward", self.strategy.training_step)
-        self._backward = trainer._timed("backward", self.precision.backward)
-        self._optimizer_step = trainer._timed("optimizer_step", self.precision.optimizer_step)
+    def __init__(self, run: Run) -> None:
+        self.settings, self.module, self.strategy, self.hooks = run.settings, run.module, run.strategy, run.hooks
+        self.precision, self.metrics = run.strategy.precision_plugin, run.metrics
+        self.progress, self.agreement, profiler = run.progress, run.agreement, run.settings.profiler
+        self.weights = LossWeights()
+        self.optimizers = [LightningOptimizer(optimizer, self) for optimizer in run.optimizers]
+        self.takes_index = positional_range(self.module.training_step)[1] > 1
+        self._training_step = timed(profiler, "forward", self.strategy.step_function("training_step"))
+        self._backward = timed(profiler, "backward", self.precision.backward)
+        self._optimizer_step = timed(profiler, "optimizer_step", self.precision.optimizer_step)
 
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
         """Run one batch of a window of `planned` batches. Returns the `outputs` of `on_train_batch_end`."""
         raise NotImplementedError
 
-    def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
-        """Step an optimizer on behalf of user code."""
-        if closure is not None and isinstance(optimizer, LBFGS) and self.agreement.is_shared:
-            closure = self._with_mean_loss(closure)
-        return self._optimizer_step(optimizer, model=self.module, closure=closure, **kwargs)
-
-    def _with_mean_loss(self, closure: Closure) -> Closure:
-        """LBFGS branches on the loss, so ranks that saw different ones would part ways."""
-
-        def mean_loss() -> Any:
-            loss = closure()
-            return self.strategy.reduce(
-                torch.zeros((), device=self.module.device) if loss is None else loss.detach().clone()
-            )
-
-        return mean_loss
-
-    def forward(self, batch: Any, batch_idx: int) -> Any:
-        outer, self.metrics.hook = self.metrics.hook, "training_step"
-        output = self._training_step(batch, batch_idx) if self._takes_index else self._training_step(batch)
-        self.metrics.hook = outer
-        return output
-
-    def backward(self, loss: Tensor, *args: Any, sends_bulletin: bool = False, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, *args: Any, sends_flags: bool = False, **kwargs: Any) -> None:
+        """Scale the loss and run its backward pass, with the hooks around that."""
         hooks = self.hooks
         loss = self.precision.pre_backward(loss, self.module)
         if hooks.on_before_backward:
             hooks.on_before_backward(loss)
-        joined = self.strategy.join_backward(loss, sends_bulletin) if self.agreement.is_shared else loss
-        assert joined is not None
+        joined = self.strategy.join_backward(loss, sends_flags) if self.agreement.is_shared else loss
         if hooks.backward:
             hooks.backward(joined, *args, **kwargs)
         else:
@@ -80,196 +55,167 @@ class Step:
         if hooks.on_after_backward:
             hooks.on_after_backward()
 
+    def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
+        """Step an optimizer on behalf of user code."""
+
+        def mean_loss() -> Any:  # LBFGS branches on the loss, so ranks that saw different ones would part ways
+            loss = closure and closure()
+            own = torch.zeros((), device=self.module.device) if loss is None else loss.detach().clone()
+            return self.strategy.reduce(own)
+
+        is_shared = closure is not None and isinstance(optimizer, LBFGS) and self.agreement.is_shared
+        return self._optimizer_step(optimizer, model=self.module, closure=mean_loss if is_shared else closure, **kwargs)
+
 
 class AutomaticStep(Step):
-    """The Trainer calls backward and steps the one optimizer.
+    """The Trainer calls backward and steps the one optimizer."""
 
-    The update is the weighted mean of the gradients of a window's micro-batches on all ranks. Each loss is divided
-    by the weight that the window is expected to have; if it turns out otherwise, the gradients are corrected once.
-    """
-
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
-        (self.optimizer,) = trainer.optimizers
-        is_stock = getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
-        self._zero_grad: Closure = self._drop_gradients if is_stock else self.optimizer.zero_grad
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        (self.optimizer,) = run.optimizers
+        self.has_stock_zero_grad = getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
+        stock_updates = (Precision.optimizer_step, ScaledPrecision.optimizer_step)
+        self.has_stock_update = type(self.precision).optimizer_step in stock_updates
         # torch's own optimizers, LBFGS aside, call a closure once before all else, so they can do without.
-        is_plain_optimizer = type(self.optimizer).step.__module__.startswith("torch.optim.") and not isinstance(
-            self.optimizer, LBFGS
-        )
-        self._has_plain_precision = type(self.precision).optimizer_step in (
-            Precision.optimizer_step,
-            ScaledPrecision.optimizer_step,
-        )
-        self._needs_closure = bool(self.hooks.optimizer_step) or not (is_plain_optimizer and self._has_plain_precision)
+        is_torchs = type(self.optimizer).step.__module__.startswith("torch.optim.")
+        can_do_without = is_torchs and not isinstance(self.optimizer, LBFGS) and self.has_stock_update
+        self._needs_closure = bool(self.hooks.optimizer_step) or not can_do_without
 
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
         progress = self.progress
-        if not closes:
-            with self.strategy.block_backward_sync():
-                outputs, _ = self._add_gradients(batch, batch_idx, planned, closes)
-            return outputs
-        if self._needs_closure:
-            outputs = self._step_with_closure(batch, batch_idx, planned)
-        else:
-            outputs, _ = self._add_gradients(batch, batch_idx, planned, closes)
-            self._finish_gradients(planned)
-            self._optimizer_step(self.optimizer, model=self.module, closure=None)
-        progress.global_step += 1
-        progress.empty_window()
+        outputs, part = self.compute(batch, batch_idx, progress.window, planned, closes)
+        progress.window, progress.in_backward = EMPTY if closes else progress.window.plus(part), False
+        progress.global_step += closes
         return outputs
 
-    def _add_gradients(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> tuple[Any, Tensor | None]:
-        """Forward and backward for one micro-batch. Returns its outputs, and its share of the window's loss."""
-        progress, hooks, is_shared = self.progress, self.hooks, self.agreement.is_shared
-        if batch is NO_BATCH:
-            self.strategy.skip_training_step()
-        loss, weight, outputs = self._read(None if batch is NO_BATCH else self.forward(batch, batch_idx))
+    def compute(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> tuple[Any, Window]:
+        """All that a batch does on the device. It counts nothing, so that a CUDA graph can stand in for it.
 
-        if not progress.window_batches:
-            if hooks.on_before_zero_grad:
-                hooks.on_before_zero_grad(self.optimizer)
-            if hooks.optimizer_zero_grad:
-                hooks.optimizer_zero_grad(progress.epoch, batch_idx, self.optimizer)
+        Returns the outputs for hooks, and the batch's part of the window.
+        """
+        if not closes:
+            with self.strategy.block_backward_sync():
+                return self._add_gradients(batch, batch_idx, window, planned, closes)[:2]
+        if self._needs_closure:
+            return self._update_with_closure(batch, batch_idx, window, planned)
+        outputs, part, _ = self._add_gradients(batch, batch_idx, window, planned, closes)
+        self._finish_gradients(window.plus(part) if window.batches else part, planned)
+        self._optimizer_step(self.optimizer, model=self.module, closure=None)
+        return outputs, part
+
+    def _add_gradients(
+        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool
+    ) -> tuple[Any, Window, Tensor | None]:
+        """Forward and backward. Returns what `compute` does, and the loss as it counts in the window."""
+        strategy, metrics, is_shared = self.strategy, self.metrics, self.agreement.is_shared
+        outputs: dict[str, Any] = {}
+        part, counted, is_first = _NO_LOSS, None, not window.batches
+
+        def forward(piece: Any, fraction: float = 1.0) -> Tensor | None:
+            nonlocal outputs, part, counted, is_first
+            if piece is NO_BATCH:
+                output = strategy.skip_training_step()  # type: ignore[func-returns-value]
             else:
-                self._zero_grad()
+                outer, metrics.hook = metrics.hook, "training_step"
+                output = self._training_step(piece, batch_idx) if self.takes_index else self._training_step(piece)
+                metrics.hook = outer
+            loss, outputs = read_loss(output, bool(self.hooks.backward))
+            if loss is not None:
+                accumulated = self.settings.accumulate_grad_batches
+                outputs["loss"] = loss.detach() if accumulated == 1 else loss.detach() / accumulated
 
-        if self._is_weighted is not False or weight is not None:
-            loss = self._weigh(loss, weight, planned)
-        if loss is not None and not self._is_weighted and planned > 1:
-            loss = loss / planned
-        progress.window_batches += 1
-        progress.window_absent += loss is None
+            if is_first:  # only after forward, so that the step can still read the gradients of the update before
+                is_first = False
+                self._zero_grad(batch_idx)
 
-        if is_shared and closes:
-            self.strategy.step_flags.add(Slot.ABSENT, progress.window_absent)
-            self.agreement.announce()
-        if loss is not None:
-            self.backward(loss, sends_bulletin=closes)
-        elif is_shared and (zero := self.strategy.join_backward(None, closes)) is not None:
-            self._backward(self.precision.pre_backward(zero, self.module), self.module, None)
-        return outputs, loss
-
-    def _drop_gradients(self) -> None:
-        """What `Optimizer.zero_grad` does, without the wrappers around it, which cost a tenth of a small step."""
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
-
-    def _read(self, output: Any) -> tuple[Tensor | None, Any, dict[str, Any]]:
-        """The loss, its weight, and the outputs for hooks, from what `training_step` returned."""
-        if output is None:
-            return None, None, {}
-        outputs = (
-            {"loss": output} if isinstance(output, Tensor) else dict(output) if isinstance(output, Mapping) else None
-        )
-        if outputs is None or "loss" not in outputs:
-            got = f"a {type(output).__name__}." if outputs is None else f"a dict with the keys {list(outputs)}."
-            raise MisconfigurationException(
-                f"training_step returned {got} Return the loss tensor, a dict with the key 'loss', or None to skip the "
-                "batch."
-            )
-        loss = outputs["loss"]
-        if loss is None:
-            return None, None, outputs
-        if not isinstance(loss, Tensor) or ((loss.numel() != 1 or not loss.requires_grad) and not self.hooks.backward):
-            raise _bad_loss(loss)
-        accumulated = self.trainer.accumulate_grad_batches
-        outputs["loss"] = loss.detach() if accumulated == 1 else loss.detach() / accumulated
-        return loss, outputs.get("loss_weight"), outputs
-
-    def _weigh(self, loss: Tensor | None, weight: Any, planned: int) -> Tensor | None:
-        """Apply `loss_weight`. Until a first loss shows that none is used, this costs a small collective."""
-        progress = self.progress
-        has_weight, lacks_weight = weight is not None, weight is None and loss is not None
-        weight = mean_weight = scalar("loss_weight", weight) if has_weight else 0.0
-        if isinstance(weight, float) and not 0 <= weight < float("inf"):
-            raise MisconfigurationException(
-                f"training_step returned loss_weight={weight}. It must be finite and at least 0."
-            )
-        if self.agreement.is_shared and self._is_weighted is not False:
-            mean_weight, has_weight, lacks_weight = self._share_weight(weight, has_weight, lacks_weight)
-        if self._is_weighted is None and has_weight != lacks_weight:
-            self._is_weighted = has_weight
-        if (has_weight and not self._is_weighted) or (lacks_weight and self._is_weighted):
-            raise MisconfigurationException(
-                "training_step returned a loss_weight for some batches and none for others. Return it for all or for "
-                "none."
-            )
-        if not self._is_weighted:
+            # A rank without a loss reads weights too, as that can be a collective.
+            given = None if loss is None else outputs.get("loss_weight")
+            may_have_weights = given is not None or self.weights.are_used is not False
+            if may_have_weights and (weights := self.weights.read(strategy, loss, given)):
+                known = window if window.divisor is not None else part
+                loss, weighed = known.weigh(loss, *weights, planned / fraction)
+                part = part.plus(weighed)
+            elif loss is not None and planned != fraction:
+                loss = loss / (planned / fraction)
+            if loss is not None:
+                part, counted = _WITH_LOSS if part is _NO_LOSS else part._replace(absent=0), loss
             return loss
-        progress.window_weight = progress.window_weight + mean_weight
-        if progress.window_divisor is None:
-            progress.window_divisor = _or_one(mean_weight) * planned
-        if loss is None or (isinstance(weight, float) and not weight):  # the mean over nothing may be NaN
-            return None
-        weighted: Tensor = loss * (weight / progress.window_divisor)
-        return weighted
 
-    def _share_weight(self, weight: Any, has_weight: bool, lacks_weight: bool) -> tuple[Any, bool, bool]:
-        """The mean weight of the ranks, whether any has one, and whether any lacks one."""
-        strategy, is_on_device = self.strategy, isinstance(weight, Tensor)
-        total: Any
-        total, *counts = strategy.sum_on_host(0.0 if is_on_device else weight, has_weight, lacks_weight, is_on_device)
-        if counts[2]:  # reading those weights would make the host wait
-            own = weight.clone() if is_on_device else torch.zeros((), dtype=torch.float64, device=strategy.root_device)
-            total = total + strategy.reduce(own, reduce_op="sum")
-        return total / strategy.world_size, bool(counts[0]), bool(counts[1])
+        def backward(loss: Tensor | None, is_last: bool = True) -> None:
+            self.progress.in_backward, sends_flags = True, is_shared and closes and is_last
+            if sends_flags:
+                self.agreement.set_flags(window.absent + part.absent)
+            if loss is not None:
+                self.backward(loss, sends_flags=sends_flags)
+            elif is_shared and (zero := strategy.join_backward(None, sends_flags)) is not None:
+                # The other ranks wait for this one's gradients, so it sends zeros.
+                self._backward(self.precision.pre_backward(zero, self.module), self.module, None)
 
-    def _finish_gradients(self, planned: int) -> None:
-        """Turn the summed gradients into their mean, unscale them, and clip them."""
-        progress, hooks, optimizer, trainer = self.progress, self.hooks, self.optimizer, self.trainer
-        absent: float = progress.window_absent
+        if batch is NO_BATCH:
+            backward(forward(batch))
+        else:
+            strategy.forward_backward(batch, forward, backward)
+        return outputs, part, counted
+
+    def _zero_grad(self, batch_idx: int) -> None:
+        hooks, optimizer = self.hooks, self.optimizer
+        if hooks.on_before_zero_grad:
+            hooks.on_before_zero_grad(optimizer)
+        if hooks.optimizer_zero_grad:
+            hooks.optimizer_zero_grad(self.progress.epoch, batch_idx, optimizer)
+        elif not self.has_stock_zero_grad:
+            optimizer.zero_grad()
+        else:  # the wrappers around torch's own cost a tenth of a small step
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+
+    def _finish_gradients(self, window: Window, planned: int) -> None:
+        """Turn a full window's gradients into their mean over batches and ranks, unscale them, and clip them."""
+        hooks, optimizer, settings = self.hooks, self.optimizer, self.settings
+        absent: float = window.absent
         if self.agreement.is_shared:
-            self.strategy.placed.finish_backward()
-            counts = self.strategy.step_flags.collect()
-            self.agreement.hear(counts)
-            absent = counts[Slot.ABSENT] / self.strategy.world_size
-        assumed, actual = planned, progress.window_batches - absent
-        if self._is_weighted:
-            assumed, actual = progress.window_divisor, progress.window_weight
-        if not isinstance(actual, Tensor) and not actual:
+            self.strategy.placed.finish_backward()  # first, as the step flags may come in with the gradients
+            absent = self.agreement.read_flags()
+        factor = window.correction(planned, absent)
+        if factor is None:
             optimizer.zero_grad()  # with no loss at all, not even momentum or weight decay may act
-        elif isinstance(actual, Tensor) or actual != assumed:
-            correction = assumed / _or_one(actual)
+        elif isinstance(factor, Tensor) or factor != 1:
             for parameter in self.precision.main_params(optimizer):
                 if (gradient := parameter.grad) is not None:  # an offloaded one is on the host
-                    gradient.mul_(correction.to(gradient.device) if isinstance(correction, Tensor) else correction)
+                    gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
 
+        # Hooks and clipping need the true gradients, so this comes before both.
         self.precision.unscale_gradients(optimizer)
         if hooks.on_before_optimizer_step:
             hooks.on_before_optimizer_step(optimizer)
         if hooks.configure_gradient_clipping:
             hooks.configure_gradient_clipping(
                 optimizer,
-                gradient_clip_val=trainer.gradient_clip_val,
-                gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+                gradient_clip_val=settings.gradient_clip_val,
+                gradient_clip_algorithm=settings.gradient_clip_algorithm,
             )
-        elif trainer.gradient_clip_val:
+        elif settings.gradient_clip_val:
             self.module.clip_gradients(optimizer)
 
-    def _step_with_closure(self, batch: Any, batch_idx: int, planned: int) -> Any:
-        """For LBFGS, optimizers from elsewhere, and an overridden `optimizer_step`."""
-        results: list[Any] = []
+    def _update_with_closure(self, batch: Any, batch_idx: int, window: Window, planned: int) -> tuple[Any, Window]:
+        """The same steps for LBFGS, optimizers from elsewhere, and an overridden `optimizer_step`."""
+        results: list[tuple[Any, Window]] = []
 
         def closure() -> Tensor | None:
-            if results and self.progress.window_batches > 1:
+            if results and window.batches:
                 raise MisconfigurationException(
                     f"{type(self.optimizer).__name__} evaluates the loss several times a step, but the earlier batches "
                     "of an accumulation window are gone by then. Use accumulate_grad_batches=1."
                 )
-            if results:
-                self.progress.empty_window()
             with torch.enable_grad():
-                outputs, loss = self._add_gradients(batch, batch_idx, planned, closes=True)
-            self._finish_gradients(planned)
-            results.append(outputs)
+                outputs, part, loss = self._add_gradients(batch, batch_idx, window, planned, closes=True)
+            self._finish_gradients(window.plus(part), planned)
+            results.append((outputs, part))
             return loss
 
         if self.hooks.optimizer_step:
-            self.hooks.optimizer_step(
-                self.progress.epoch, batch_idx, self.trainer.fit_loop.wrapped_optimizers[0], closure
-            )
+            self.hooks.optimizer_step(self.progress.epoch, batch_idx, self.optimizers[0], closure)
         else:
             self.update(self.optimizer, closure)
         if not results:
@@ -280,25 +226,32 @@ class AutomaticStep(Step):
         return results[-1]
 
 
+_NO_LOSS, _WITH_LOSS = Window(batches=1, absent=1), Window(batches=1)
+
+
 class ManualStep(Step):
     """`training_step` calls `manual_backward` and steps the optimizers itself."""
 
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        for optimizer in self.optimizers:
+            optimizer._on_after_step = self._count_step
+
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
-        if self.agreement.is_shared:
-            self.agreement.send()
+        if self.agreement.is_shared:  # the step may have any number of backward passes, so the flags go apart
+            self.agreement.send_flags()
         with self.precision.shared_scale():
-            output = self.forward(batch, batch_idx)
+            outer, self.metrics.hook = self.metrics.hook, "training_step"
+            output = self._training_step(batch, batch_idx) if self.takes_index else self._training_step(batch)
+            self.metrics.hook = outer
         if self.agreement.is_shared:
-            self.agreement.receive()
-        if isinstance(output, Mapping) and "loss_weight" in output:
-            raise MisconfigurationException(
-                "loss_weight has no effect under manual optimization. Weight the loss before manual_backward."
-            )
-        if output is not None and not isinstance(output, Tensor | Mapping):
-            raise MisconfigurationException(
-                f"training_step returned a {type(output).__name__}. Return a tensor, a dict or None."
-            )
-        return {"loss": output.detach()} if isinstance(output, Tensor) else dict(output or {})
+            self.agreement.read_flags()
+        return read_manual_output(output)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        super().backward(loss, *args, **kwargs)
+        if self.agreement.is_shared and self.strategy.placed.syncs:
+            self.strategy.placed.finish_backward()
 
     def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
         def with_hooks() -> Any:
@@ -311,36 +264,5 @@ class ManualStep(Step):
             with_hooks()
         return super().update(optimizer, closure and with_hooks, **kwargs)
 
-    def count_step(self) -> None:
-        """Count one optimizer's step."""
+    def _count_step(self) -> None:
         self.progress.global_step += 1
-
-
-def wrap_optimizers(optimizers: list[Optimizer], step: Step) -> list[LightningOptimizer]:
-    """The optimizers as `self.optimizers()` gives them."""
-    wrapped = [LightningOptimizer(optimizer, step) for optimizer in optimizers]
-    if isinstance(step, ManualStep):
-        for optimizer in wrapped:
-            optimizer._on_after_step = step.count_step
-    return wrapped
-
-
-def _or_one(weight: Any) -> Any:
-    """One in place of zero, without reading a tensor on a device."""
-    return weight + (weight == 0)
-
-
-def _bad_loss(loss: Any) -> MisconfigurationException:
-    if not isinstance(loss, Tensor):
-        return MisconfigurationException(
-            f"The loss from training_step is a {type(loss).__name__}. Return the tensor itself."
-        )
-    if loss.numel() != 1:
-        return MisconfigurationException(
-            f"The loss from training_step has the shape {tuple(loss.shape)}. Reduce it to a scalar, for example with "
-            ".mean()."
-        )
-    return MisconfigurationException(
-        "The loss from training_step has no gradient. Check that it is computed from parameters with "
-        "requires_grad=True, and not under no_grad or after .detach() or .item(). To skip a batch, return None."
-    )

@@ -1,25 +1,22 @@
 """Bringing a batch to the device, with the hooks around that."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..module_hooks import DataHooks
+from ..profilers.profiler import timed
 from ..run.hooks import Hook, is_overridden
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..run.run import Run
 
 
-def batch_transfer(trainer: Trainer) -> Callable[[Any, int], Any]:
+def batch_transfer(run: Run) -> Callable[[Any, int], Any]:
     """The function that takes a batch and its loader's index, and returns the batch ready for the step."""
-    strategy, convert = trainer.strategy, trainer.precision_plugin.convert_input
+    strategy, convert = run.strategy, run.strategy.precision_plugin.convert_input
 
     def overriding(name: str) -> Hook | None:
-        for owner in (trainer._datamodule_in_use, trainer.lightning_module):
+        for owner in (run.datamodule, run.module):
             if is_overridden(name, owner, DataHooks):
-                return Hook(name, trainer._metrics, {"owner": getattr(owner, name)})
+                return run.hook(name, owner)
         return None
 
     before, move, after = map(
@@ -34,4 +31,4 @@ def batch_transfer(trainer: Trainer) -> Callable[[Any, int], Any]:
         batch = move(batch, device, dataloader_idx) if move else to_device(batch, device, dataloader_idx)
         return after(batch, dataloader_idx) if after else batch
 
-    return trainer._timed("batch_to_device", transfer)
+    return timed(run.settings.profiler, "batch_to_device", transfer)

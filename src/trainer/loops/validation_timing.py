@@ -1,23 +1,19 @@
 """When training pauses for validation."""
 
-from __future__ import annotations
-
 import math
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 from ...errors import MisconfigurationException
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..run.run import Run
+from ..state.states import RunningStage
 
 
 class ValidationTiming:
     """Reads `val_check_interval` and `check_val_every_n_epoch`."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, run: Run) -> None:
+        self._run = run
         self.every_batches: int | float = math.inf
         self._is_enabled = False
         self._every_seconds: float | None = None
@@ -25,14 +21,14 @@ class ValidationTiming:
 
     def measure(self) -> None:
         """Turn the interval into batches or seconds, for the loaders as they are now."""
-        trainer = self._trainer
-        interval, length = trainer.val_check_interval, trainer.num_training_batches
-        self._is_enabled, self._every_seconds, self.every_batches = trainer.enable_validation, None, math.inf
+        run = self._run
+        interval, length = run.settings.val_check_interval, run.data["train"].first_count
+        self._is_enabled, self._every_seconds, self.every_batches = run.validates, None, math.inf
         if isinstance(interval, timedelta):
             self._every_seconds = interval.total_seconds()
         elif isinstance(interval, int):
             self.every_batches = interval
-            if self._is_enabled and 0 < length < interval and trainer.check_val_every_n_epoch is not None:
+            if self._is_enabled and 0 < length < interval and run.settings.check_val_every_n_epoch is not None:
                 raise MisconfigurationException(
                     f"val_check_interval={interval} is more than the {length} batches of an epoch, so validation would "
                     "never run. Lower it, or pass check_val_every_n_epoch=None to count batches across epochs."
@@ -52,30 +48,36 @@ class ValidationTiming:
     @property
     def is_on_this_epoch(self) -> bool:
         """Whether the running epoch validates at all."""
-        trainer = self._trainer
-        every, is_on = trainer.check_val_every_n_epoch, self._is_enabled and trainer.limit_val_batches > 0
-        return is_on and (every is None or (trainer.current_epoch + 1) % every == 0)
+        run = self._run
+        every, is_on = run.settings.check_val_every_n_epoch, self._is_enabled and run.settings.limit_val_batches > 0
+        return is_on and (every is None or (run.progress.epoch + 1) % every == 0)
 
     @property
     def follows_each_epoch(self) -> bool:
         """Whether validation comes once an epoch, after its last batch."""
-        interval = self._trainer.val_check_interval
+        interval = self._run.settings.val_check_interval
         return isinstance(interval, float) and interval == 1
 
     @property
     def keeps_epoch_rhythm(self) -> bool:
         """Whether each epoch ends with all the metrics that it will have: there is one validation in each, or none."""
-        trainer = self._trainer
-        return not trainer.enable_validation or (self.follows_each_epoch and trainer.check_val_every_n_epoch == 1)
+        run = self._run
+        return not run.validates or (self.follows_each_epoch and run.settings.check_val_every_n_epoch == 1)
+
+    @property
+    def awaits_first(self) -> bool:
+        """Whether validation is on but has not run yet, so that its metrics cannot be missed."""
+        is_running = self._run.settings.state.stage == RunningStage.VALIDATING
+        return self._run.validates and self._run.progress.validated_after < 0 and not is_running
 
     def is_due(self) -> bool:
         """Whether validation follows the batch that has just ended."""
         if not self._is_enabled or not self.is_on_this_epoch:
             return False
-        trainer, progress = self._trainer, self._trainer.fit_loop.progress
+        run, progress = self._run, self._run.progress
         if self._every_seconds is not None:
-            return trainer._agreement.is_time(time.monotonic() - self._latest >= self._every_seconds)
-        counts_across_epochs = trainer.check_val_every_n_epoch is None
+            return run.agreement.is_time(time.monotonic() - self._latest >= self._every_seconds)
+        counts_across_epochs = run.settings.check_val_every_n_epoch is None
         count = progress.total_batches if counts_across_epochs else progress.batches
         # A stream that is shorter than the interval would otherwise never be validated.
         is_too_short = not counts_across_epochs and count < self.every_batches

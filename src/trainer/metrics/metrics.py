@@ -1,11 +1,9 @@
 """Collecting what `self.log` records, and publishing it when someone looks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +12,11 @@ from torch import Tensor
 from ...errors import MisconfigurationException, MissingMetricError
 from ...utils.messages import nearest, rank_zero_warn
 from ...utils.metric_objects import is_metric
+from ..state.progress import Progress
+from ..state.settings import Settings
+from ..state.states import RunningStage
 from .series import ARGUMENT_NAMES, Series, batch_lengths, new_series, scalar
 from .sync import gather_without_waiting
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 _Key = tuple[str | None, str, int | None]
 
@@ -29,8 +27,8 @@ class Metrics:
     `log` only stores. Tensors for `callback_metrics` and floats for loggers are made when they are read.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(self, settings: Settings, progress: Progress) -> None:
+        self._settings, self._progress = settings, progress
         self.hook: str | None = None
         self.dataloader_idx: int | None = None
         self.batch: Any = None
@@ -43,6 +41,10 @@ class Metrics:
         self._epoch_values: dict[_Key, tuple[Series, Tensor]] = {}
         self._is_epoch_over = False
         self._set_aside: dict[_Key, Series] | None = None
+
+    @property
+    def _is_sanity_check(self) -> bool:
+        return self._settings.state.stage == RunningStage.SANITY_CHECKING
 
     # Recording
 
@@ -73,8 +75,8 @@ class Metrics:
                 series.is_unsynced = self.has_unsynced_steps = True
 
     def _find_series(self, name: str, value: Any, arguments: tuple[Any, ...]) -> Series | None:
-        if self.hook is None or self.trainer.barebones:
-            why = "of barebones=True" if self.trainer.barebones else "the Trainer is not running this step"
+        if self.hook is None or self._settings.barebones:
+            why = "of barebones=True" if self._settings.barebones else "the Trainer is not running this step"
             rank_zero_warn(f"self.log({name!r}) records nothing, because {why}.")
             return None
         series = new_series(name, value, self.hook, self.dataloader_idx, arguments)
@@ -101,7 +103,9 @@ class Metrics:
 
     def _log_metric(self, series: Series, metric: Any) -> None:
         if series.metric is not metric:
-            paths = (path for path, module in self.trainer.lightning_module.named_modules() if module is metric)
+            paths = (
+                path for path, module in self._settings.strategy.lightning_module.named_modules() if module is metric
+            )
             series.metric, series.metric_path = metric, series.metric_path or next(paths, None)
         if series.on_step and metric._forward_cache is not None:
             series.latest = scalar(series.name, metric._forward_cache)
@@ -143,7 +147,7 @@ class Metrics:
             elif series.is_new and self._is_epoch_over and series.on_epoch:
                 if self._metric_of(series) is None and series.total is not None:
                     self._epoch_values[key] = series, self._show(series, "epoch", series.epoch_value())
-                elif series.metric is not None and not self.trainer.strategy.is_distributed:
+                elif series.metric is not None and not self._settings.strategy.is_distributed:
                     self._epoch_values[key] = series, self._show(series, "epoch", self._compute(series))
                     series.is_new = False
 
@@ -174,12 +178,12 @@ class Metrics:
 
     def _metric_of(self, series: Series) -> Any:
         if series.metric is None and series.metric_path is not None:
-            series.metric = self.trainer.lightning_module.get_submodule(series.metric_path)
+            series.metric = self._settings.strategy.lightning_module.get_submodule(series.metric_path)
         return series.metric
 
     def _everyones(self, own: Mapping[_Key, dict[str, Any]]) -> dict[_Key, dict[int, Series]]:
         """For each name that any rank has, the series of the ranks that count for it, given this rank's states."""
-        strategy = self.trainer.strategy
+        strategy = self._settings.strategy
         states = gather_without_waiting(strategy, own)
         gathered: dict[_Key, dict[int, Series]] = {}
         for rank in strategy.data_ranks if strategy.is_distributed else [0]:
@@ -207,7 +211,7 @@ class Metrics:
             self._is_epoch_over, self.batch, self.dataloader_idx = True, None, None
             for series in self._series.values():
                 series.is_new = True
-        if not self.trainer.strategy.is_distributed:
+        if not self._settings.strategy.is_distributed:
             self.publish()
         else:
             own = {key: series.state_dict() for key, series in self._series.items() if series.on_epoch}
@@ -220,12 +224,14 @@ class Metrics:
     def _reduce_over_ranks(self, key: _Key, of_ranks: dict[int, Series]) -> None:
         first = next(iter(of_ranks.values()))
         own = self._series.setdefault(key, _merge(of_ranks, []))
-        if first.stays_local and first.metric_path is not None and self.trainer.global_rank not in of_ranks:
+        if first.stays_local and first.metric_path is not None and self._settings.strategy.global_rank not in of_ranks:
             return
         if self._metric_of(own) is not None:
             value = self._compute(own)  # torchmetrics gathers its own state, so every rank has to come here
         else:
-            parts = [of_ranks.get(self.trainer.global_rank, first)] if first.stays_local else of_ranks.values()
+            parts = (
+                [of_ranks.get(self._settings.strategy.global_rank, first)] if first.stays_local else of_ranks.values()
+            )
             merged = _merge(of_ranks, [(part.total, part.weight) for part in parts if part.total is not None])
             if merged.total is None:
                 return
@@ -252,13 +258,13 @@ class Metrics:
     def has_on_any_rank(self, name: str) -> bool:
         """Whether a metric has been logged. All ranks have to call this."""
         self.publish()
-        return self.trainer.strategy.reduce_boolean_decision(name in self.for_callbacks, all=False)
+        return self._settings.strategy.reduce_boolean_decision(name in self.for_callbacks, all=False)
 
     def monitored(self, name: str, user: str, strict: bool = True) -> Tensor | None:
         """A metric to decide on, the same on every rank. All ranks have to call this."""
         self.publish()
         own = self.for_callbacks.get(name)
-        everyones = self.trainer.strategy.all_gather_object(
+        everyones = self._settings.strategy.all_gather_object(
             None if own is None else torch.as_tensor(own).detach().cpu()
         )
         values = [value for value in everyones if value is not None]
@@ -275,14 +281,14 @@ class Metrics:
 
     def write(self, row: dict[str, Tensor], step: int, with_epoch: bool = True) -> None:
         """Send a row to the loggers. A value named `"step"` replaces the step."""
-        if not row or not self.trainer.loggers or self.trainer.sanity_checking:
+        if not row or not self._settings.loggers or self._is_sanity_check:
             return
         numbers: dict[str, float] = to_floats(row)
         if with_epoch and "step" in numbers:
             step = int(numbers.pop("step"))
         elif with_epoch:
-            numbers.setdefault("epoch", self.trainer.current_epoch)
-        for logger in self.trainer.loggers:
+            numbers.setdefault("epoch", self._progress.epoch)
+        for logger in self._settings.loggers:
             logger.log_metrics(dict(numbers), step=step)
             logger.save()
 
@@ -342,7 +348,7 @@ class Metrics:
         shown = (self.for_callbacks, self.for_loggers, self.for_progress_bar)
         return {
             "series": [(key, series.state_dict()) for key, series in training.items()],
-            "published": [{} if self.trainer.sanity_checking else _numbers_on_host(each) for each in shown],
+            "published": [{} if self._is_sanity_check else _numbers_on_host(each) for each in shown],
         }
 
     def load_state_dict(self, *states: dict[str, Any]) -> None:

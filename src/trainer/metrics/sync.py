@@ -1,10 +1,8 @@
 """Bringing logged values and torchmetrics objects together from ranks that hold different ones."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,9 +10,7 @@ from torch import Tensor
 
 from ...strategies import Strategy
 from ...utils.metric_objects import is_metric
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..state.settings import Settings
 
 
 def gather_without_waiting(strategy: Strategy, own: Mapping[Any, dict[str, Any]]) -> list[Mapping[Any, dict[str, Any]]]:
@@ -34,9 +30,9 @@ def gather_without_waiting(strategy: Strategy, own: Mapping[Any, dict[str, Any]]
 
 
 @contextmanager
-def uneven_metrics(trainer: Trainer) -> Iterator[None]:
+def uneven_metrics(settings: Settings) -> Iterator[None]:
     """Inside the block, the metrics of the module and the callbacks cope with evaluation shares that are not padded."""
-    metrics = _list_metrics(trainer) if trainer.strategy.is_distributed else []
+    metrics = _list_metrics(settings) if settings.strategy.is_distributed else []
     for metric in metrics:
         vars(metric)["_sync_dist"] = _PaddedSync(metric)
     try:
@@ -46,9 +42,9 @@ def uneven_metrics(trainer: Trainer) -> Iterator[None]:
             vars(metric).pop("_sync_dist", None)
 
 
-def _list_metrics(trainer: Trainer) -> list[Any]:
-    held = [value for callback in trainer.callbacks for value in vars(callback).values()]
-    roots = [trainer.lightning_module, *(value for value in held if isinstance(value, torch.nn.Module))]
+def _list_metrics(settings: Settings) -> list[Any]:
+    held = [value for callback in settings.callbacks for value in vars(callback).values()]
+    roots = [settings.strategy.lightning_module, *(value for value in held if isinstance(value, torch.nn.Module))]
     metrics: list[Any] = [module for root in roots for module in root.modules() if is_metric(module)]
     return [metric for metric in metrics if any(isinstance(state, list) for state in metric._defaults.values())]
 

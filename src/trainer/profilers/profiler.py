@@ -2,8 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ...utils.messages import rank_zero_info
 from ...utils.storage import Path, atomic_write
@@ -78,3 +79,19 @@ class PassThroughProfiler(Profiler):
 
     def stop(self, action_name: str) -> None:
         pass
+
+
+def timed(profiler: Any, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function itself, or with a real profiler one that reports to it."""
+    if isinstance(profiler, PassThroughProfiler):
+        return function
+
+    def report(*args: Any, **kwargs: Any) -> Any:
+        profiler.start(name)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            profiler.stop(name)
+
+    report.__wrapped__ = function  # type: ignore[attr-defined]
+    return report

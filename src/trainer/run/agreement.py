@@ -1,18 +1,16 @@
 """What the ranks have to decide together: stopping, preemption, timed events and per-step reductions."""
 
-from __future__ import annotations
-
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..metrics import Metrics
+from ..state.settings import Settings
+from .signals import Signals
 
 _UNANIMITY_SECONDS = 1.0
 
 
-class Slot(IntEnum):
-    """What each count in the strategy's bulletin means."""
+class Flag(IntEnum):
+    """What each of the step flags counts."""
 
     ABSENT = 0
     STOP = 1
@@ -24,11 +22,11 @@ class Slot(IntEnum):
 class Agreement:
     """Turns what one rank wants into what all ranks do.
 
-    Wishes travel in the bulletin during a step, so the steps themselves wait for no extra collective.
+    Wishes travel as step flags beside the gradients. Only when one is set do the ranks make a blocking collective.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._strategy = trainer, trainer.strategy
+    def __init__(self, settings: Settings, metrics: Metrics, signals: Signals) -> None:
+        self._settings, self._strategy, self._metrics, self._signals = settings, settings.strategy, metrics, signals
         self.is_shared = self._strategy.is_distributed
         self._has_agreed_to_stop = False
         self._has_asked_to_stop = False
@@ -39,52 +37,49 @@ class Agreement:
     @property
     def should_stop(self) -> bool:
         """Whether all ranks know that `trainer.should_stop` was set."""
-        return self._trainer.should_stop and (self._has_agreed_to_stop or not self.is_shared)
+        return self._settings.should_stop and (self._has_agreed_to_stop or not self.is_shared)
 
     @property
     def signal(self) -> int | None:
         """The stop signal that all ranks know of."""
-        return self._signal if self.is_shared else self._trainer._signals.received
+        return self._signal if self.is_shared else self._signals.received
 
-    def announce(self) -> None:
-        """Put this rank's wishes in the bulletin that is about to leave."""
-        trainer, add = self._trainer, self._strategy.step_flags.add
-        add(Slot.STOP, bool(trainer.should_stop))
-        add(Slot.SIGNAL, trainer._signals.received is not None)
-        add(Slot.CLOCK, self._is_clock_due)
-        add(Slot.STEP_METRICS, trainer._metrics.has_unsynced_steps)
+    def set_flags(self, absent: int = 0) -> None:
+        """Set this rank's step flags, just before they leave. `absent` counts its batches without a loss."""
+        add = self._strategy.step_flags.add
+        add(Flag.ABSENT, absent)
+        add(Flag.STOP, bool(self._settings.should_stop))
+        add(Flag.SIGNAL, self._signals.received is not None)
+        add(Flag.CLOCK, self._is_clock_due)
+        add(Flag.STEP_METRICS, self._metrics.has_unsynced_steps)
         self._is_clock_due = False
 
-    def hear(self, counts: list[int]) -> None:
-        """Take in the summed bulletin."""
-        self._was_clock_heard = bool(counts[Slot.CLOCK])
-        if counts[Slot.STEP_METRICS]:
-            self._syncs_metrics.clear()
-        if counts[Slot.STOP] or counts[Slot.SIGNAL]:
-            self.confer()
-
-    def send(self) -> None:
-        """Before a step that has no gradients for the bulletin to travel with."""
-        self.announce()
+    def send_flags(self) -> None:
+        """For a step that has no backward pass to take the flags along."""
+        self.set_flags()
         self._strategy.step_flags.start_all_reduce()
 
-    def receive(self) -> None:
-        """After such a step."""
-        self.hear(self._strategy.step_flags.collect())
+    def read_flags(self) -> float:
+        """Act on the summed flags. Returns the ranks' mean of `absent`."""
+        counts = self._strategy.step_flags.collect()
+        self._was_clock_heard = bool(counts[Flag.CLOCK])
+        if counts[Flag.STEP_METRICS]:
+            self._syncs_metrics.clear()
+        if counts[Flag.STOP] or counts[Flag.SIGNAL]:
+            self.agree_on_stopping()
+        return counts[Flag.ABSENT] and counts[Flag.ABSENT] / self._strategy.world_size
 
-    def confer(self) -> None:
-        """Agree on stopping now, at the price of a blocking collective."""
+    def agree_on_stopping(self) -> None:
+        """Do so now, at the price of a blocking collective."""
         if self.is_shared:
-            wishes = self._strategy.all_gather_object(
-                (bool(self._trainer.should_stop), self._trainer._signals.received)
-            )
-            self._trainer.should_stop = self._has_agreed_to_stop = any(stops for stops, _ in wishes)
+            wishes = self._strategy.all_gather_object((bool(self._settings.should_stop), self._signals.received))
+            self._settings.should_stop = self._has_agreed_to_stop = any(stops for stops, _ in wishes)
             self._signal = next((number for _, number in wishes if number is not None), None)
             self._has_asked_to_stop = False
 
     def after_batch(self, batch_number: int) -> None:
         """If every rank has just set `should_stop`, stop now as one process would. Else it takes a step more."""
-        if self._trainer.should_stop and not self._has_agreed_to_stop and not self._has_asked_to_stop:
+        if self._settings.should_stop and not self._has_agreed_to_stop and not self._has_asked_to_stop:
             self._has_asked_to_stop = True
             self._has_agreed_to_stop = self._strategy.all_arrive(f"stop/{batch_number}", _UNANIMITY_SECONDS)
 
@@ -100,4 +95,4 @@ class Agreement:
     def reduce_step_metrics(self, place: str) -> None:
         """Reduce what was logged with `sync_dist`, for as long as some rank logs such values before `place`."""
         if self._syncs_metrics.get(place, True):
-            self._syncs_metrics[place] = self._trainer._metrics.reduce_steps()
+            self._syncs_metrics[place] = self._metrics.reduce_steps()

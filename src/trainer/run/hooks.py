@@ -1,12 +1,10 @@
 """Finding, once a run, who listens to each hook."""
 
-from __future__ import annotations
-
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_utilities.core.overrides import is_overridden as _differs_from_parent
 
@@ -14,9 +12,8 @@ from ..callbacks.callback import Callback, Checkpoint
 from ..callbacks.early_stopping import EarlyStopping
 from ..metrics import Metrics
 from ..module import LightningModule
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..profilers.profiler import timed
+from ..state.settings import Settings
 
 Listener = Callable[..., Any]
 
@@ -88,9 +85,11 @@ class Hook(list[Listener]):
 class Hooks:
     """Every hook as an attribute: the callbacks that override it, then the module if it does."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self.callbacks = list(trainer.callbacks)
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self.trainer: Any = settings
+        """What callbacks get as their first argument."""
+        self._metrics, self._module, self._profiler = metrics, settings.strategy.lightning_module, settings.profiler
+        self.callbacks = list(settings.callbacks)
         seen: Counter[str] = Counter()
         self._owners = []
         for callback in self.callbacks:
@@ -114,8 +113,8 @@ class Hooks:
 
     def always(self, name: str) -> Hook:
         """A hook of the module whose inherited version does something too."""
-        listener = self._trainer._timed(f"[LightningModule]{name}", getattr(self._trainer.lightning_module, name))
-        return Hook(name, self._trainer._metrics, {"module": listener})
+        listener = timed(self._profiler, f"[LightningModule]{name}", getattr(self._module, name))
+        return Hook(name, self._metrics, {"module": listener})
 
     def everyone(self, name: str) -> Hook:
         """The same as the attribute `name`."""
@@ -131,13 +130,13 @@ class Hooks:
         return self._resolve(name, without=self.callbacks)
 
     def _resolve(self, name: str, without: Iterable[Callback] = (), only: Iterable[Callback] | None = None) -> Hook:
-        trainer, module = self._trainer, self._trainer.lightning_module
+        trainer, module = self.trainer, self._module
         chosen = {id(callback) for callback in (self.callbacks if only is None else only)} - set(map(id, without))
         listeners: dict[str, Listener] = {}
         for owner, callback in zip(self._owners, self.callbacks, strict=True):
             if id(callback) in chosen and hasattr(Callback, name) and is_overridden(name, callback, Callback):
                 listener = partial(getattr(callback, name), trainer, module)
-                listeners[owner] = trainer._timed(f"[Callback]{type(callback).__name__}.{name}", listener)
+                listeners[owner] = timed(self._profiler, f"[Callback]{type(callback).__name__}.{name}", listener)
         if only is None and hasattr(LightningModule, name) and is_overridden(name, module, LightningModule):
-            listeners["module"] = trainer._timed(f"[LightningModule]{name}", getattr(module, name))
-        return Hook(name, trainer._metrics, listeners)
+            listeners["module"] = timed(self._profiler, f"[LightningModule]{name}", getattr(module, name))
+        return Hook(name, self._metrics, listeners)

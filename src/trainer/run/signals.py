@@ -1,21 +1,16 @@
 """Preemption: a signal sets a flag, and at the end of the step all ranks save and stop."""
 
-from __future__ import annotations
-
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 from ...errors import Preempted
 from ...plugins.environments import SLURMEnvironment
-from ...utils.messages import is_interactive, rank_zero_info
-from ..callbacks.model_checkpoint import ModelCheckpoint
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ...strategies import Strategy
+from ...utils.messages import is_interactive
 
 
 class Signals:
@@ -25,13 +20,12 @@ class Signals:
         self.received: int | None = None
 
     @contextmanager
-    def listening(self, trainer: Trainer) -> Iterator[None]:
+    def listening(self, strategy: Strategy) -> Iterator[None]:
         """Handle stop signals inside the block. Handlers that the program had set are still called."""
         self.received = None
-        requeue_signal = _requeue_signal(trainer)
-        numbers = {signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", None), requeue_signal} - {None}
+        numbers = {signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", None), requeue_signal(strategy)} - {None}
         # A spawned rank hears Ctrl-C twice, from the terminal and from its parent. The parent counts the presses.
-        counts_presses = not trainer.strategy.launcher.returns_from_other_process
+        counts_presses = not strategy.launcher.returns_from_other_process
         previous: dict[Any, Any] = {}
 
         def handle(number: int, frame: FrameType | None) -> None:
@@ -53,32 +47,11 @@ class Signals:
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def _requeue_signal(trainer: Trainer) -> signal.Signals | None:
-    environment = trainer.strategy.cluster_environment
-    return (
-        environment.requeue_signal if isinstance(environment, SLURMEnvironment) and environment.auto_requeue else None
-    )
-
-
-def preempt(trainer: Trainer, number: int) -> NoReturn:
-    """Save, and end the run. Every rank calls this at the same step."""
-    strategy, name = trainer.strategy, signal.Signals(number).name
-    savers = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
-    if savers and not trainer.fast_dev_run:
-        path = next((saver for saver in savers if saver.save_last), savers[0]).save_interrupted(trainer)
-        strategy.on_rank_zero(strategy.checkpoint_io.teardown)
-        rank_zero_info(
-            f"{name} stopped training at step {trainer.global_step}. To go on, pass ckpt_path='last' or {path!r}."
-        )
-    else:
-        rank_zero_info(
-            f"{name} stopped training at step {trainer.global_step}. Checkpointing is off, so nothing was saved."
-        )
-    trainer.fit_loop.resume_point.freeze()
-    if number == _requeue_signal(trainer):
-        assert isinstance(strategy.cluster_environment, SLURMEnvironment)
-        strategy.on_rank_zero(strategy.cluster_environment.requeue)
-    raise stop_exception(number)
+def requeue_signal(strategy: Strategy) -> signal.Signals | None:
+    """The signal after which the job goes back in SLURM's queue."""
+    environment = strategy.cluster_environment
+    requeues = isinstance(environment, SLURMEnvironment) and environment.auto_requeue
+    return getattr(environment, "requeue_signal", None) if requeues else None
 
 
 def stop_exception(number: int) -> BaseException:

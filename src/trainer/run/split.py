@@ -15,24 +15,23 @@ from ...errors import MisconfigurationException
 from ...utils.messages import rank_zero_warn
 from ...utils.random_state import RandomState, isolate_rng
 from ..module_hooks import DataHooks
-from .hooks import Hook, is_overridden
+from .hooks import is_overridden
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
+    from .run import Run
 
 
-class DataSlot:
+class DataSplit:
     """The `"train"`, `"val"`, `"test"` or `"predict"` data of a Trainer."""
 
-    def __init__(self, trainer: Trainer, kind: str) -> None:
-        self.trainer, self.kind = trainer, kind
+    def __init__(self, run: Run, kind: str) -> None:
+        self._run, self.kind = run, kind
         self._hook_name = f"{kind}_dataloader"
-        self._given: Any = None
         self.attach(None)
 
     def attach(self, given: Any) -> None:
         """Take the data passed to the Trainer. Without any, the data module or the module provides it."""
-        self._given = given
+        self.given: Any = given
         self.loaders: Any = None
         self.feeds: list[Feed] | None = None
         self.batch_counts: list[int | float] = []
@@ -43,31 +42,31 @@ class DataSlot:
         return {**vars(self), "feeds": None, "loaders": None}
 
     def _provider(self) -> Any:
-        providers = (self.trainer._datamodule_in_use, self.trainer.lightning_module)
+        providers = (self._run.datamodule, self._run.module)
         return next((each for each in providers if is_overridden(self._hook_name, each, DataHooks)), None)
 
     def is_defined(self) -> bool:
         """Whether there is such data."""
-        return self._given is not None or self._provider() is not None
+        return self.given is not None or self._provider() is not None
 
     @property
     def limit(self) -> int | float:
         """The Trainer's `limit_*_batches` for this data."""
-        limit: int | float = getattr(self.trainer, f"limit_{self.kind}_batches")
+        limit: int | float = getattr(self._run.settings, f"limit_{self.kind}_batches")
         return limit
 
     def needs_loading(self) -> bool:
         """Whether the loaders have yet to be built, or are due to be built again."""
-        every = self.trainer.reload_dataloaders_every_n_epochs
-        return self.feeds is None or bool(every and self.trainer.current_epoch - self.loaded_in_epoch >= every)
+        every = self._run.settings.reload_dataloaders_every_n_epochs
+        return self.feeds is None or bool(every and self._run.progress.epoch - self.loaded_in_epoch >= every)
 
     def load(self) -> list[Feed]:
         """Ask for the loaders, split them over the ranks, and apply the limit."""
-        trainer, trains = self.trainer, self.kind == "train"
-        self.loaded_in_epoch, self._random_state_at_load = trainer.current_epoch, RandomState()
-        data = self._given
+        run, trains = self._run, self.kind == "train"
+        self.loaded_in_epoch, self._random_state_at_load = run.progress.epoch, RandomState()
+        data = self.given
         if data is None:
-            data = Hook(self._hook_name, trainer._metrics, {"provider": getattr(self._provider(), self._hook_name)})()
+            data = run.hook(self._hook_name, self._provider())()
         is_nothing = data is None or (isinstance(data, list | tuple) and not data)
         combined = CombinedLoader.of(
             {} if is_nothing and not trains else data, "max_size_cycle" if trains else "sequential"
@@ -78,7 +77,7 @@ class DataSlot:
                 "'sequential'. Use 'max_size_cycle', 'max_size' or 'min_size', or chain the data sets."
             )
         combined.flattened = [self._prepare(loader) for loader in combined.flattened]
-        self.loaders, self.feeds = combined.iterables, combined.feeds(trains, trainer.strategy)
+        self.loaders, self.feeds = combined.iterables, combined.feeds(trains, run.strategy)
         for feed in self.feeds:
             feed.set_limit(self.batch_limit(feed))
         self.count_batches()
@@ -86,7 +85,7 @@ class DataSlot:
 
     def load_as_before(self, state: dict[str, Any]) -> list[Feed]:
         """Build the loaders in the epoch and under the random state in which a saved run built them."""
-        progress = self.trainer.fit_loop.progress
+        progress = self._run.progress
         epoch, progress.epoch = progress.epoch, state["loaded_in_epoch"]
         try:
             with isolate_rng():
@@ -99,16 +98,21 @@ class DataSlot:
         """Note each feed's length in `batch_counts`, which outlive the feeds."""
         self.batch_counts = [math.inf if feed.length is None else feed.length for feed in self.feeds or []]
 
+    @property
+    def first_count(self) -> int | float:
+        """The batches of the first feed: infinity if it has no length, or is not loaded yet."""
+        return next(iter(self.batch_counts), math.inf)
+
     def _prepare(self, loader: Any) -> Any:
-        trainer, trains = self.trainer, self.kind == "train"
+        run, trains = self._run, self.kind == "train"
         if not isinstance(loader, DataLoader):
             self._check_iterable(loader)
-        overfits = bool(trainer.overfit_batches) and self.kind in ("train", "val")
+        overfits = bool(run.settings.overfit_batches) and self.kind in ("train", "val")
         loader = in_fixed_order(loader) if overfits else loader
-        split = trainer.strategy.distributed_sampler_kwargs
-        if split is None or not trainer.use_distributed_sampler:
+        split = run.strategy.distributed_sampler_kwargs
+        if split is None or not run.settings.use_distributed_sampler:
             return loader
-        return split_over_ranks(loader, trains, trains and not overfits, trainer._sampler_seed, **split)
+        return split_over_ranks(loader, trains, trains and not overfits, run.sampler_seed, **split)
 
     def _check_iterable(self, loader: Any) -> None:
         if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset) and not hasattr(loader, "__len__"):
@@ -135,7 +139,7 @@ class DataSlot:
             raise MisconfigurationException(
                 f"{flag}={limit} is a fraction, but the {self.kind} loader has no length. Give a number of batches."
             )
-        longest = max(self.trainer.strategy.all_gather_object(feed.full_length))
+        longest = max(self._run.strategy.all_gather_object(feed.full_length))
         if longest and not int(longest * limit):
             raise MisconfigurationException(
                 f"{flag}={limit} of {longest} batches is less than one batch. Use at least {flag}={1 / longest:.3g}, "

@@ -1,19 +1,14 @@
 """What is checked of a module and its data before anything is launched."""
 
-from __future__ import annotations
-
 import inspect
-from typing import TYPE_CHECKING
 
 from ...errors import MisconfigurationException
 from ...utils.messages import nearest, rank_zero_warn
 from ..module import LightningModule
 from ..run.hooks import is_overridden
+from ..run.run import Run
 from ..state.states import TrainerFn
 from .unused_overrides import warn_about_unused_overrides
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 _NEEDS = {
     TrainerFn.FITTING: ("train", ["training_step", "configure_optimizers"]),
@@ -28,9 +23,9 @@ _RETIRED_HOOKS = {
 }
 
 
-def check_run(trainer: Trainer, fn: TrainerFn) -> None:
+def check_run(run: Run, fn: TrainerFn) -> None:
     """Raise if the module, the data and the flags cannot make this call work."""
-    module = trainer.lightning_module
+    module = run.module
     name, (kind, methods) = type(module).__name__, _NEEDS[fn]
 
     def defines(method: str) -> bool:
@@ -43,7 +38,7 @@ def check_run(trainer: Trainer, fn: TrainerFn) -> None:
             raise MisconfigurationException(f"{fn} needs the method {method}, but {name} has none. Define it.{hint}")
     if fn == TrainerFn.PREDICTING and not defines("predict_step") and not defines("forward"):
         raise MisconfigurationException(f"predict needs predict_step or forward, but {name} has neither. Define one.")
-    if not trainer._data[kind].is_defined() and trainer._data[kind].limit != 0:
+    if not run.data[kind].is_defined() and run.data[kind].limit != 0:
         raise MisconfigurationException(
             f"{fn} got no data. Pass a loader or a data module to it, or define {kind}_dataloader in {name}."
         )
@@ -53,9 +48,9 @@ def check_run(trainer: Trainer, fn: TrainerFn) -> None:
                 f"{step} asks for dataloader_iter, but Fulmen fetches the batches itself, so that it can resume "
                 "exactly. Take (batch, batch_idx), and group batches in the loader."
             )
-    warn_about_unused_overrides(trainer)
+    warn_about_unused_overrides(run.settings)
     if fn == TrainerFn.FITTING:
-        _check_fit(trainer, defines("validation_step"))
+        _check_fit(run, defines("validation_step"))
     if callable(getattr(module, "configure_sharded_model", None)):
         raise MisconfigurationException(
             f"{name}.configure_sharded_model would never be called. Rename it configure_model."
@@ -69,21 +64,21 @@ def check_run(trainer: Trainer, fn: TrainerFn) -> None:
             )
 
 
-def _check_fit(trainer: Trainer, has_validation_step: bool) -> None:
-    has_validation_data = trainer._data["val"].is_defined()
+def _check_fit(run: Run, has_validation_step: bool) -> None:
+    has_validation_data = run.data["val"].is_defined()
     if has_validation_data and not has_validation_step:
         rank_zero_warn("There is validation data but no validation_step, so validation is skipped.")
-    elif has_validation_step and not has_validation_data and trainer.limit_val_batches:
+    elif has_validation_step and not has_validation_data and run.settings.limit_val_batches:
         rank_zero_warn("There is a validation_step but no validation data, so validation is skipped.")
-    if trainer.lightning_module.automatic_optimization:
+    if run.module.automatic_optimization:
         return
-    if trainer.gradient_clip_val:
+    if run.settings.gradient_clip_val:
         raise MisconfigurationException(
-            f"gradient_clip_val={trainer.gradient_clip_val} has no effect under manual optimization. Remove it, and "
-            "call self.clip_gradients(optimizer, ...) before optimizer.step()."
+            f"gradient_clip_val={run.settings.gradient_clip_val} has no effect under manual optimization. "
+            "Remove it, and call self.clip_gradients(optimizer, ...) before optimizer.step()."
         )
-    if trainer.accumulate_grad_batches != 1:
+    if run.settings.accumulate_grad_batches != 1:
         raise MisconfigurationException(
-            f"accumulate_grad_batches={trainer.accumulate_grad_batches} has no effect under manual optimization. "
+            f"accumulate_grad_batches={run.settings.accumulate_grad_batches} has no effect under manual optimization. "
             "Remove it, and step the optimizer only on some batches."
         )

@@ -1,12 +1,10 @@
 """`torch.compile`: for the `compile` flag, and for modules that the user passed through it."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,9 +14,7 @@ from ...strategies import Strategy
 from ...utils.messages import unknown_choice
 from ...utils.replacing import replacing
 from ..module import LightningModule
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..run.run import Run
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
@@ -47,9 +43,9 @@ def without_compile_wrapper(model: Any) -> Any:
 
 
 @contextmanager
-def compiled(trainer: Trainer, model: Any) -> Iterator[None]:
+def compiled(run: Run, model: Any) -> Iterator[None]:
     """Run compiled inside the block, as far as the flag or a wrapper around `model` asks for it."""
-    module, strategy, options = trainer.lightning_module, trainer.strategy, trainer.compile_options
+    module, strategy, options = run.module, run.strategy, run.settings.compile_options
     with ExitStack() as stack:
 
         def replace(owner: object, name: str, value: Any) -> None:
@@ -66,9 +62,7 @@ def compiled(trainer: Trainer, model: Any) -> Iterator[None]:
             for part in _callable_parts(module):
                 replace(part, "_compiled_call_impl", torch.compile(_traceable(part._call_impl), **options))
         else:
-            steps = {
-                name: _logging_afterwards(module, torch.compile(getattr(module, name), **options)) for name in _STEPS
-            }
+            steps = {name: _logging_afterwards(run, torch.compile(getattr(module, name), **options)) for name in _STEPS}
             replace(strategy.placed, "replaced_steps", steps)
         yield
 
@@ -87,22 +81,22 @@ def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*args, **kwargs)
 
 
-def _logging_afterwards(module: LightningModule, step: Callable[..., Any]) -> Callable[..., Any]:
+def _logging_afterwards(run: Run, step: Callable[..., Any]) -> Callable[..., Any]:
     """`self.log` only appends to a list during the step. That is all of it that the compiler has to follow."""
     held: list[tuple[Any, ...]] = []
-    loggers = [vars(each) for each in module.modules() if isinstance(each, LightningModule)]
+    loggers = [vars(each) for each in run.module.modules() if isinstance(each, LightningModule)]
 
-    def run(*args: Any) -> Any:
+    def step_and_log(*args: Any) -> Any:
         for attributes in loggers:
             attributes["_held_logs"] = held
         try:
             output = step(*args)
             for call in held:
-                module.trainer._metrics.log(*call)
+                run.metrics.log(*call)
             return output
         finally:
             held.clear()
             for attributes in loggers:
                 attributes["_held_logs"] = None
 
-    return run
+    return step_and_log

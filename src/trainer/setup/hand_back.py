@@ -1,11 +1,9 @@
 """After a spawned run: leaving the parent's objects as a run in one process would have."""
 
-from __future__ import annotations
-
 import numbers
 from collections import Counter, OrderedDict, deque
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,13 +12,10 @@ from ...strategies.sharded.meta_init import allocate
 from ...strategies.state_dicts import clean_state_dict, load_clean_state_dict
 from ...utils.random_state import RandomState
 from ..checkpoints import contents
+from ..checkpoints.point import ResumePoint
 from ..hparams import AttributeDict
-from ..optimizers import build_optimizers
-from ..state.progress import Progress
+from ..run.run import Run
 from ..state.states import TrainerFn, TrainerState
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 _TORCH_ATTRIBUTES = set(vars(nn.Module()))
 _CONTAINERS = (list, tuple, set, deque, dict, OrderedDict, Counter, AttributeDict)
@@ -35,7 +30,7 @@ class Outcome:
     state: TrainerState
     should_stop: bool
     ckpt_path: str | None
-    progress: Progress
+    progress: dict[str, Any]
     metrics: dict[str, Any]
     batch_counts: dict[str, list[int | float]]
     random_state: RandomState
@@ -46,96 +41,94 @@ class Outcome:
     training: dict[str, Any] = field(default_factory=dict)
 
 
-def collect(trainer: Trainer, result: Any, signal: int | None = None) -> Outcome:
+def collect(run: Run, resume_point: ResumePoint, result: Any, signal: int | None = None) -> Outcome:
     """Gather the outcome. Every rank has to call this."""
-    strategy, module, trains = trainer.strategy, trainer.lightning_module, trainer.state.fn == TrainerFn.FITTING
+    strategy, module, trains = run.strategy, run.module, run.settings.state.fn == TrainerFn.FITTING
     outcome = Outcome(
         result=result,
         signal=signal,
-        state=trainer.state,
-        should_stop=trainer.should_stop,
-        ckpt_path=trainer.ckpt_path,
-        progress=trainer.fit_loop.progress,
-        metrics={**trainer._metrics.state_dict(), "series": []},
-        batch_counts={kind: slot.batch_counts for kind, slot in trainer._data.items()},
+        state=run.settings.state,
+        should_stop=run.settings.should_stop,
+        ckpt_path=run.ckpt_path,
+        progress=run.progress.state_dict(),
+        metrics={**run.metrics.state_dict(), "series": []},
+        batch_counts={kind: split.batch_counts for kind, split in run.data.items()},
         random_state=RandomState(),
-        attributes=[(type(owner).__qualname__, _plain_attributes(owner)) for owner in (module, *trainer.callbacks)],
-        callbacks=contents.callback_states(trainer),
-        datamodule=trainer.datamodule.state_dict() if trainer.datamodule is not None else {},
+        attributes=[
+            (type(owner).__qualname__, _plain_attributes(owner)) for owner in (module, *run.settings.callbacks)
+        ],
+        callbacks=contents.callback_states(run),
+        datamodule=run.settings.datamodule.state_dict() if run.settings.datamodule is not None else {},
     )
     with strategy.whole_state():
-        if trains or trainer.ckpt_path is not None:
+        if trains or run.ckpt_path is not None:
             outcome.weights = strategy.get_module_state_dict(module)
         if trains:
             outcome.training = {
-                "optimizers": [strategy.get_optimizer_state(optimizer) for optimizer in trainer.optimizers],
-                "groups": _group_members(trainer),
-                "schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
-                "precision": trainer.precision_plugin.state_dict(),
-                "resume": trainer.fit_loop.resume_point.state_dict(),
+                "optimizers": [strategy.get_optimizer_state(optimizer) for optimizer in run.optimizers],
+                "groups": _group_members(run),
+                "schedulers": [config.scheduler.state_dict() for config in run.scheduler_configs],
+                "precision": run.strategy.precision_plugin.state_dict(),
+                "resume": resume_point.state_dict(),
             }
     return outcome
 
 
-def apply(trainer: Trainer, outcome: Outcome) -> None:
+def apply(run: Run, resume_point: ResumePoint, outcome: Outcome) -> None:
     """Bring the outcome into the parent's Trainer, module, callbacks and data module."""
-    trainer.state, trainer.should_stop, trainer._ckpt_path = outcome.state, outcome.should_stop, outcome.ckpt_path
-    for counter in fields(Progress):
-        setattr(trainer.fit_loop.progress, counter.name, getattr(outcome.progress, counter.name))
-    trainer._metrics.reset()
-    trainer._metrics.load_state_dict(outcome.metrics)
+    run.settings.state, run.settings.should_stop, run.ckpt_path = outcome.state, outcome.should_stop, outcome.ckpt_path
+    run.progress.load_state_dict(outcome.progress)
+    run.metrics.reset()
+    run.metrics.load_state_dict(outcome.metrics)
     for kind, counts in outcome.batch_counts.items():
-        trainer._data[kind].batch_counts = counts
+        run.data[kind].batch_counts = counts
     if outcome.weights:
-        _load_weights(trainer, outcome.weights)
-    for owner, (kind, attributes) in zip(
-        (trainer.lightning_module, *trainer.callbacks), outcome.attributes, strict=False
-    ):
+        _load_weights(run, outcome.weights)
+    for owner, (kind, attributes) in zip((run.module, *run.settings.callbacks), outcome.attributes, strict=False):
         if type(owner).__qualname__ == kind:
             _set_attributes(owner, attributes)
-    contents.load_callback_states(trainer, outcome.callbacks)
-    if trainer.datamodule is not None and outcome.datamodule:
-        trainer.datamodule.load_state_dict(outcome.datamodule)
+    contents.load_callback_states(run, outcome.callbacks)
+    if run.settings.datamodule is not None and outcome.datamodule:
+        run.settings.datamodule.load_state_dict(outcome.datamodule)
     if outcome.training:
-        trainer.precision_plugin.load_state_dict(outcome.training["precision"])
-        trainer.fit_loop.resume_point.frozen = outcome.training["resume"]
-        trainer._build_optimizers = lambda: _rebuild_optimizers(trainer, outcome.training)
+        run.strategy.precision_plugin.load_state_dict(outcome.training["precision"])
+        resume_point.frozen = outcome.training["resume"]
+        run.build_optimizers = lambda: _rebuild_optimizers(run, outcome.training)
     outcome.random_state.restore()
 
 
-def _load_weights(trainer: Trainer, weights: dict[str, Any]) -> None:
-    module = trainer.lightning_module
+def _load_weights(run: Run, weights: dict[str, Any]) -> None:
+    module = run.module
 
     def lacks_layers() -> bool:
         return bool(weights.keys() - clean_state_dict(module).keys())
 
-    if lacks_layers() and trainer.datamodule is not None and trainer._hooks.only_module("setup"):
-        trainer.datamodule.trainer = trainer
-        trainer.datamodule.setup(stage=str(trainer.state.fn))
+    if lacks_layers() and run.settings.datamodule is not None and run.hooks.only_module("setup"):
+        run.settings.datamodule.trainer = run.settings
+        run.settings.datamodule.setup(stage=str(run.settings.state.fn))
     if lacks_layers():
-        module.setup(stage=str(trainer.state.fn))
+        module.setup(stage=str(run.settings.state.fn))
     if lacks_layers():
         module.configure_model()
     allocate(module)
-    trainer.precision_plugin.convert_module(module)
+    run.strategy.precision_plugin.convert_module(module)
     load_clean_state_dict(module, weights, module.strict_loading)
 
 
-def _group_members(trainer: Trainer) -> list[list[list[int | None]]]:
+def _group_members(run: Run) -> list[list[list[int | None]]]:
     """For each parameter group of each optimizer, its parameters' places in the module."""
-    places = {parameter: place for place, parameter in enumerate(trainer.lightning_module.parameters())}
-    return [[list(map(places.get, group["params"])) for group in each.param_groups] for each in trainer.optimizers]
+    places = {parameter: place for place, parameter in enumerate(run.module.parameters())}
+    return [[list(map(places.get, group["params"])) for group in each.param_groups] for each in run.optimizers]
 
 
-def _rebuild_optimizers(trainer: Trainer, states: dict[str, Any]) -> None:
-    trainer._build_optimizers = None
-    build_optimizers(trainer)
-    parameters = list(trainer.lightning_module.parameters())
-    for optimizer, state, groups in zip(trainer.optimizers, states["optimizers"], states["groups"], strict=True):
+def _rebuild_optimizers(run: Run, states: dict[str, Any]) -> None:
+    run.configure_optimizers()
+    parameters = list(run.module.parameters())
+    for optimizer, state, groups in zip(run.optimizers, states["optimizers"], states["groups"], strict=True):
         if [len(group["params"]) for group in optimizer.param_groups] != list(map(len, groups)):  # as in fine-tuning
             optimizer.param_groups = [{"params": [parameters[place] for place in places]} for places in groups]
         optimizer.load_state_dict(state)
-    for config, state in zip(trainer.lr_scheduler_configs, states["schedulers"], strict=False):
+    for config, state in zip(run.scheduler_configs, states["schedulers"], strict=False):
         config.scheduler.load_state_dict(state)
 
 

@@ -1,14 +1,12 @@
 """Finding the checkpoint that `ckpt_path` stands for."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import CheckpointError, DamagedCheckpointError, MisconfigurationException
 from ...utils import storage
@@ -16,69 +14,66 @@ from ...utils.messages import rank_zero_info, rank_zero_warn
 from ...utils.storage import Path
 from ..callbacks.checkpoint_names import default_folder
 from ..callbacks.model_checkpoint import ModelCheckpoint
-from ..checkpoints.format import OWN_KEY, STAMP_PREFIX
+from ..checkpoints.contents import read
+from ..run.run import Run
+from ..state.format import OWN_KEY, STAMP_PREFIX
 from ..state.states import TrainerFn
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 Found = tuple[str, dict[str, Any]]
 
 
-def find_checkpoint(trainer: Trainer, ckpt_path: Path) -> Found | None:
+def find_checkpoint(run: Run, ckpt_path: Path) -> Found | None:
     """The path and the contents. Only `"last"` in `fit` may find none."""
     if ckpt_path == "best":
-        path = _best_path(trainer)
-        return path, trainer._read_checkpoint(path)
+        path = _best_path(run)
+        return path, read(run, path)
     if ckpt_path != "last":
-        return os.fspath(ckpt_path), trainer._read_checkpoint(ckpt_path)
-    found = _newest(trainer, must_resume=trainer.state.fn == TrainerFn.FITTING)
-    if found is None and trainer.state.fn != TrainerFn.FITTING:
-        rank_zero_warn(f"ckpt_path='last' found no checkpoint in {_folders(trainer)}, so the module is used as it is.")
+        return os.fspath(ckpt_path), read(run, ckpt_path)
+    found = _newest(run, must_resume=run.settings.state.fn == TrainerFn.FITTING)
+    if found is None and run.settings.state.fn != TrainerFn.FITTING:
+        rank_zero_warn(f"ckpt_path='last' found no checkpoint in {_folders(run)}, so the module is used as it is.")
     elif found is None:
-        rank_zero_info(f"ckpt_path='last' found no checkpoint in {_folders(trainer)}, so training starts fresh.")
+        rank_zero_info(f"ckpt_path='last' found no checkpoint in {_folders(run)}, so training starts fresh.")
     return found
 
 
-def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
+def _savers(run: Run) -> list[ModelCheckpoint]:
+    return [callback for callback in run.settings.callbacks if isinstance(callback, ModelCheckpoint)]
 
 
-def _best_path(trainer: Trainer) -> str:
-    savers = _savers(trainer)
-    if not savers or trainer.fast_dev_run:
+def _best_path(run: Run) -> str:
+    savers = _savers(run)
+    if not savers or run.settings.fast_dev_run:
         raise MisconfigurationException(
             "ckpt_path='best' needs a ModelCheckpoint that saves, but checkpointing is off. Pass a checkpoint's path, "
             "or pass the module to use it as it is."
         )
     saver = next((saver for saver in savers if saver.monitor), savers[0])
     path = saver.best_model_path
-    if not path and (found := _newest(trainer, must_resume=True)):  # an earlier process trained
+    if not path and (found := _newest(run, must_resume=True)):  # an earlier process trained
         path = found[1].get("callbacks", {}).get(saver.state_key, {}).get("best_model_path", "")
     if not path:
         raise MisconfigurationException(
-            f"ckpt_path='best', but no best checkpoint has been saved in {_folders(trainer)}. Run fit first with a "
+            f"ckpt_path='best', but no best checkpoint has been saved in {_folders(run)}. Run fit first with a "
             "ModelCheckpoint whose save_top_k is not 0, or pass a checkpoint's path."
         )
     return path
 
 
-def _folders(trainer: Trainer) -> list[str]:
-    return list(
-        dict.fromkeys(saver.dirpath for saver in _savers(trainer) or [_default_saver(trainer)] if saver.dirpath)
-    )
+def _folders(run: Run) -> list[str]:
+    return list(dict.fromkeys(saver.dirpath for saver in _savers(run) or [_default_saver(run)] if saver.dirpath))
 
 
-def _default_saver(trainer: Trainer) -> ModelCheckpoint:
+def _default_saver(run: Run) -> ModelCheckpoint:
     saver = ModelCheckpoint()
-    saver._default_dirpath = default_folder(trainer)
+    saver._default_dirpath = default_folder(run.settings)
     return saver
 
 
-def _candidates(trainer: Trainer) -> list[tuple[str, bool]]:
+def _candidates(run: Run) -> list[tuple[str, bool]]:
     """Each checkpoint, newest first, and whether it is in a folder that the user named."""
     found: dict[str, bool] = {}
-    for saver in _savers(trainer) or [_default_saver(trainer)]:
+    for saver in _savers(run) or [_default_saver(run)]:
         assert saver.dirpath is not None
         for folder in [saver.dirpath] if saver.has_own_dirpath else _in_all_versions(saver.dirpath):
             for path in _checkpoints_in(folder, saver.FILE_EXTENSION, depth=(saver.filename or "").count("/")):
@@ -118,18 +113,18 @@ def _saved_at(path: str) -> float:
     return float("inf")  # tried first, so that the user hears what is wrong with it
 
 
-def _newest(trainer: Trainer, must_resume: bool) -> Found | None:
-    strategy = trainer.strategy
-    for path, is_in_named_folder in strategy.on_rank_zero(lambda: _candidates(trainer)):
+def _newest(run: Run, must_resume: bool) -> Found | None:
+    strategy = run.strategy
+    for path, is_in_named_folder in strategy.on_rank_zero(lambda: _candidates(run)):
         checkpoint, fault = {}, None
         try:
-            checkpoint = trainer._read_checkpoint(path)
+            checkpoint = read(run, path)
         except (DamagedCheckpointError, FileNotFoundError) as error:
             fault = str(error)
         if fault := next(filter(None, strategy.all_gather_object(fault)), None):
             rank_zero_warn(f"{fault} The checkpoint before it is tried.")
         elif "optimizer_states" in checkpoint or not must_resume:
-            _check_same_experiment(trainer, checkpoint, path, is_in_named_folder)
+            _check_same_experiment(run, checkpoint, path, is_in_named_folder)
             return path, checkpoint
         else:
             rank_zero_warn(
@@ -138,11 +133,11 @@ def _newest(trainer: Trainer, must_resume: bool) -> Found | None:
     return None
 
 
-def _check_same_experiment(trainer: Trainer, checkpoint: dict[str, Any], path: str, is_in_named_folder: bool) -> None:
-    name = type(trainer.lightning_module).__qualname__
+def _check_same_experiment(run: Run, checkpoint: dict[str, Any], path: str, is_in_named_folder: bool) -> None:
+    name = type(run.module).__qualname__
     saved_name = checkpoint.get(OWN_KEY, {}).get("module", name)
     differences = [f"its module is a {saved_name}, not a {name}"] if saved_name != name else []
-    for owner in [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]:
+    for owner in [each for each in (run.module, run.settings.datamodule) if each is not None]:
         saved, now = checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY, {}), owner.hparams
         for key in dict.fromkeys([*saved, *now]):
             before, after = _described(saved.get(key)), _described(now.get(key))
@@ -151,7 +146,7 @@ def _check_same_experiment(trainer: Trainer, checkpoint: dict[str, Any], path: s
     if not differences:
         return
     message = f"The newest checkpoint, {path}, is of another experiment: {'; '.join(differences)}."
-    if is_in_named_folder or path.startswith(tuple(folder + "/" for folder in _folders(trainer))):
+    if is_in_named_folder or path.startswith(tuple(folder + "/" for folder in _folders(run))):
         rank_zero_warn(f"{message} It is used, as it is in this run's own folder.")
     else:
         raise CheckpointError(f"{message} Pass its path to use it anyway, or give this run's logger another name.")

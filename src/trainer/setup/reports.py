@@ -1,22 +1,18 @@
 """What a run tells loggers at its start, and the user at its end."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import MisconfigurationException
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..run.run import Run
 
 
-def log_hyperparameters(trainer: Trainer) -> None:
+def log_hyperparameters(run: Run) -> None:
     """Give the loggers the hyperparameters of the module and the data module, and the model's graph."""
-    if not trainer.loggers:
+    if not run.settings.loggers:
         return
-    owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+    owners = [owner for owner in (run.module, run.settings.datamodule) if owner is not None]
     parts = [getattr(owner, "_hparams_initial", {}) for owner in owners if getattr(owner, "_log_hyperparams", False)]
-    if not trainer.enable_autolog_hparams:
+    if not run.settings.enable_autolog_hparams:
         parts = []
     if len(parts) == 2:
         if clashing := [name for name in parts[0] if name in parts[1] and not _is_same(parts[0][name], parts[1][name])]:
@@ -25,10 +21,10 @@ def log_hyperparameters(trainer: Trainer) -> None:
                 "can show only one. Rename them, or call save_hyperparameters(logger=False) in one of the two."
             )
         parts = [{**parts[0], **parts[1]}]
-    for logger in trainer.loggers:
+    for logger in run.settings.loggers:
         if parts:
             logger.log_hyperparams(parts[0])
-        logger.log_graph(trainer.lightning_module)
+        logger.log_graph(run.module)
         logger.save()
 
 

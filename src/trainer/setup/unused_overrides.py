@@ -1,14 +1,9 @@
 """Telling a subclass that it overrides a method of Lightning's which Fulmen does not have."""
 
-from __future__ import annotations
-
 from inspect import isfunction
-from typing import TYPE_CHECKING
 
 from ...utils.messages import rank_zero_warn
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from ..state.settings import Settings
 
 # For each class of ours: what to do instead, and the methods that it concerns.
 NEVER_CALLED = {
@@ -86,9 +81,10 @@ def _is_ours(kind: type) -> bool:
     )
 
 
-def warn_about_unused_overrides(trainer: Trainer) -> None:
+def warn_about_unused_overrides(trainer: Settings) -> None:
     """Warn for each such method of the Trainer, the module, the strategy, the plugins, callbacks and loggers."""
-    parts = (trainer, trainer.lightning_module, trainer.strategy, trainer.precision_plugin, trainer.accelerator)
+    strategy = trainer.strategy
+    parts = (trainer, strategy.lightning_module, strategy, strategy.precision_plugin, strategy.accelerator)
     for kind in dict.fromkeys(map(type, (*parts, *trainer.callbacks, *trainer.loggers))):
         ours = [base for base in kind.__mro__ if _is_ours(base)]
         for advice, names in (entry for base in ours for entry in NEVER_CALLED.get(base.__name__, {}).items()):

@@ -1,7 +1,24 @@
 """All of a training run's progress. Resuming loads this and enters the same loop."""
 
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, fields
 from typing import Any
+
+from .window import EMPTY, Window
+
+
+class Task:
+    """What can be due between two batches. Checkpoints hold these values, so they never change."""
+
+    BEGIN_EPOCH = "begin_epoch"
+    SAVE_AFTER_BATCH = "save_after_batch"
+    CLOSE_BATCH = "close_batch"
+    VALIDATE = "validate"
+    PLATEAU_AFTER_STEP = "plateau_after_step"
+    END_EPOCH = "end_epoch"
+    MONITOR_EPOCH = "monitor_epoch"
+    PLATEAU_AFTER_EPOCH = "plateau_after_epoch"
+    CLOSE_EPOCH = "close_epoch"
 
 
 @dataclass(slots=True)
@@ -25,27 +42,36 @@ class Progress:
     """The value of `total_batches` at the latest validation."""
 
     due: list[str] = field(default_factory=list)
-    """The tasks of `FitLoop` that come before the next batch, the running one first."""
+    """Each `Task` that comes before the next batch, the running one first."""
     notified: list[str] = field(default_factory=list)
     """Those whose hook the running task has called so far."""
 
-    window_batches: int = 0
-    """Micro-batches whose gradients wait for the next optimizer step."""
-    window_absent: int = 0
-    """How many of them gave this rank no loss."""
-    window_weight: Any = 0.0
-    """Their summed `loss_weight`, averaged over ranks."""
-    window_divisor: Any = None
-    """What their weighted losses were divided by: a guess at the window's final weight."""
+    window: Window = EMPTY
+    in_backward: bool = False
+    """Whether the gradients hold some of a batch that `window` does not count yet."""
 
     evaluation_steps: dict[str, int] = field(default_factory=dict)
     """For each stage and loader, the batches so far. These are the steps of values that evaluation logs per step."""
 
+    @property
+    def window_batches(self) -> int:
+        """The batches whose gradients wait for the next optimizer step."""
+        return self.window.batches
+
     def forget_unfinished_work(self) -> None:
         """Before another `fit`: an epoch that an exception broke off begins anew."""
-        self.due, self.notified, self.in_epoch = [], [], False
-        self.empty_window()
+        self.due, self.notified, self.in_epoch, self.window, self.in_backward = [], [], False, EMPTY, False
 
-    def empty_window(self) -> None:
-        """Begin a new accumulation window."""
-        self.window_batches, self.window_absent, self.window_weight, self.window_divisor = 0, 0, 0.0, None
+    def state_dict(self) -> dict[str, Any]:
+        """A copy in plain values."""
+        counters = {name: copy(getattr(self, name)) for name in _COUNTERS}
+        return counters | {f"window_{name}": value for name, value in self.window._asdict().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        for name in _COUNTERS:
+            setattr(self, name, copy(state[name]))
+        self.window = Window(*(state[f"window_{name}"] for name in Window._fields))
+
+
+_COUNTERS = [each.name for each in fields(Progress) if each.name not in ("window", "in_backward")]

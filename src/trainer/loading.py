@@ -10,13 +10,13 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from ...errors import MisconfigurationException
-from ...plugins.io import serialization
-from ...strategies.state_dicts import load_clean_state_dict
-from ...utils.instantiation import check_harmless, class_paths, instantiate_module
-from ...utils.messages import nearest, rank_zero_warn
-from ...utils.storage import Path, get_filesystem
-from .format import OWN_KEY, checked, mismatch
+from ..errors import MisconfigurationException
+from ..plugins.io import serialization
+from ..strategies.state_dicts import load_clean_state_dict
+from ..utils.instantiation import check_harmless, class_paths, instantiate_module
+from ..utils.messages import nearest, rank_zero_warn
+from ..utils.storage import Path, get_filesystem
+from .state.format import OWN_KEY, checked, mismatch
 
 Source = Path | IO[bytes]
 T = TypeVar("T")

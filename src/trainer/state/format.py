@@ -1,4 +1,4 @@
-"""The checkpoint format's version, and the checks that every load makes."""
+"""The checkpoint format's version, and the checks and migrations that every load makes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +8,14 @@ from ...errors import CheckpointError, DamagedCheckpointError
 OWN_KEY = "fulmen"
 """The entry that Fulmen adds to Lightning's top-level keys."""
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 STAMP_PREFIX = "fulmen-saved-at:"
 """Comes before the time of saving, so that the time can be found in a file without unpickling it."""
 
 
 def checked(checkpoint: Any, name: object) -> dict[str, Any]:
-    """Return what was read from `name` if it is a checkpoint that this release understands."""
+    """Return what was read from `name` if it is a checkpoint that this release understands, in the present format."""
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), Mapping):
         raise DamagedCheckpointError(
             f"{name} is not a checkpoint of a Trainer: it has no 'state_dict' entry. If it holds bare weights, load "
@@ -27,7 +27,24 @@ def checked(checkpoint: Any, name: object) -> dict[str, Any]:
             f"{name} has the checkpoint format version {version}, but this release of Fulmen reads up to version "
             f"{FORMAT_VERSION}. Upgrade to the newer release that wrote it."
         )
+    if version == 1:
+        own = checkpoint[OWN_KEY]
+        own.update({"resume": migrated_point(own["resume"])} if own.get("resume") else {}, format=2)
     return checkpoint
+
+
+def migrated_point(point: dict[str, Any]) -> dict[str, Any]:
+    """A resume point of format 1, which had other names for what is due, in format 2."""
+    renamed = {
+        "_step_plateau": "plateau_after_step",
+        "_notify_epoch_end": "end_epoch",
+        "_step_epoch_plateau": "plateau_after_epoch",
+    }
+    due = [renamed.get(task, task.removeprefix("_")) for task in point["progress"]["due"]]
+    return point | {
+        "progress": point["progress"] | {"due": due},
+        "cut": point.get("cut") and migrated_point(point["cut"]),
+    }
 
 
 def mismatch(name: object, what: str, error: Exception) -> CheckpointError:
