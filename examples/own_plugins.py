@@ -10,20 +10,18 @@ from fulmen.strategies import ParallelStrategy, StrategyRegistry
 
 @StrategyRegistry.register("one_bucket", description="All gradients in one collective", start_method="fork")
 class OneBucket(ParallelStrategy):
-    """Data parallelism without a wrapper: the gradients are averaged just before the optimizer steps."""
+    """Data parallelism without a wrapper: the gradients are averaged after the backward pass."""
 
     def setup_module(self, module: torch.nn.Module) -> torch.nn.Module:
         module.load_state_dict(self.broadcast(module.state_dict()))
         return module
 
-    def setup_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.register_step_pre_hook(lambda *_: self.average_gradients())
-
-    def average_gradients(self) -> None:
-        gradients = [parameter.grad for parameter in self.lightning_module.parameters()]
+    def sync_gradients(self, module: torch.nn.Module) -> None:
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in trained]
         bucket = self.reduce(torch.cat([gradient.flatten() for gradient in gradients]), reduce_op="mean")
-        for gradient, mean in zip(gradients, bucket.split([each.numel() for each in gradients]), strict=True):
-            gradient.copy_(mean.view_as(gradient))
+        for parameter, mean in zip(trained, bucket.split([each.numel() for each in trained]), strict=True):
+            parameter.grad = mean.view_as(parameter)
 
 
 class EightBitInputs(Precision):

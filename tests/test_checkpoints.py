@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import pickle
-import shutil
 import sys
 import time
 import uuid
@@ -15,6 +14,7 @@ import fsspec
 import lightning
 import pytest
 import torch
+from formats import write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kit import OneWeight, Regression, Validated, assert_same_weights, batches, on_ranks, seeded, trainer
@@ -403,15 +403,15 @@ def test_checkpoints_pass_between_lightning_and_fulmen(writer, reader, saving, f
     torch.testing.assert_close(loaded.state_dict(), torch.load(first)["state_dict"], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", [None, *write.KINDS])
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
-    """`checkpoints/write.py` wrote each file after 6 of these 12 steps."""
-    from checkpoints.write import run
+def test_a_checkpoint_of_each_format_version_resumes(version, kind, recwarn):
+    """The release that brought in the version wrote each file with `write.py`, in the middle of this run."""
+    flags, path = write.KINDS[kind][0] if kind else dict, write.path_of(version, kind)
+    unbroken, resumed = write.run(**flags()), write.run(path, **flags())
 
-    shutil.copy(Path(__file__).parent / "checkpoints" / f"format-{version}.ckpt", "old.ckpt")
-    unbroken, resumed = run(), run("old.ckpt")
-
-    assert resumed.global_step == 12
-    # Another processor or torch release may round the first six steps differently.
+    assert resumed.global_step == unbroken.global_step > 2
+    assert not [each for each in recwarn if "cannot be exactly" in str(each.message)]
+    # Another processor or torch release may round the first steps differently.
     assert_same_weights(resumed.lightning_module, unbroken.lightning_module, 1e-5)
     torch.testing.assert_close(resumed.callback_metrics, unbroken.callback_metrics)

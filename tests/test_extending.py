@@ -1,7 +1,10 @@
 """A strategy and a precision of one's own need no change to the Trainer."""
 
+import re
 import sys
+from pathlib import Path
 
+import kit
 import pytest
 import torch
 from kit import OneWeight, PerRank, batches, trainer
@@ -10,7 +13,7 @@ from fulmen.errors import MisconfigurationException
 from fulmen.plugins import Precision, register_precision
 from fulmen.plugins.precision import PRECISIONS
 from fulmen.plugins.registry import Registry
-from fulmen.strategies import ParallelStrategy, SingleDeviceStrategy, StrategyRegistry
+from fulmen.strategies import DDPStrategy, ParallelStrategy, SingleDeviceStrategy, StrategyRegistry
 
 
 class GradientsByHand(ParallelStrategy):
@@ -59,6 +62,89 @@ def test_a_strategy_of_ones_own_by_name():
         StrategyRegistry.remove("largest")
     assert model.applied == 8.0
     assert "largest" not in StrategyRegistry
+
+
+@pytest.fixture
+def manuals_strategy():
+    code = re.search(
+        r"(?s)```python\n(.*?)\nclass Model", (Path(kit.__file__).parents[1] / "docs/extending.md").read_text()
+    )
+    exec(code[1], {})
+    yield "by_hand"
+    StrategyRegistry.remove("by_hand")
+
+
+class Weighted(kit.WholeBatches):
+    """The first half of the second global batch gives no loss."""
+
+    def training_step(self, rows, batch_idx):
+        if batch_idx == 1 and self.global_rank == 0:
+            rows = rows[2:]
+        return {"loss": self.loss(rows), "loss_weight": len(rows)} if len(rows) else None
+
+
+class ByItself(kit.WholeBatches):
+    automatic_optimization = False
+
+    def training_step(self, rows, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(rows))
+        self.clip_gradients(self.optimizers(), 0.1)
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        (kit.WholeBatches, {"gradient_clip_val": 0.1}),
+        (Weighted, {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}),
+        (ByItself, {}),
+    ],
+)
+def test_the_manuals_strategy_equals_one_process(manuals_strategy, kind, flags):
+    trainer(strategy=manuals_strategy, devices=2, **flags).fit(on_ranks := kit.seeded(kind))
+    trainer(**flags).fit(alone := kit.seeded(kind))
+    kit.assert_same_weights(on_ranks, alone, 1e-6)
+
+
+class InPieces(DDPStrategy):
+    def forward_backward(self, batch, forward, backward):
+        *others, last = batch.split(3)
+        for piece in others:
+            with self.block_backward_sync():
+                backward(forward(piece, len(piece) / len(batch)), is_last=False)
+        backward(forward(last, len(last) / len(batch)))
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_a_strategy_can_replace_forward_and_backward(is_weighted):
+    class Module(OneWeight):
+        def training_step(self, batch, batch_idx):
+            return {"loss": self(batch).mean(), **({"loss_weight": len(batch)} if is_weighted else {})}
+
+    data = PerRank([[1, 2, 3, 10], [4, 4, 4, 8]], [[0, 0, 0, 4], [2, 2, 2, 2]])
+    trainer(strategy=InPieces(start_method="fork"), devices=2, accumulate_grad_batches=2).fit(model := Module(), data)
+    assert model.applied == pytest.approx(48 / 16)
+
+
+def test_a_strategys_state_is_resumed():
+    class Counting(SingleDeviceStrategy):
+        count = 0
+
+        def batch_to_device(self, batch, device=None, dataloader_idx=0):
+            self.count += 1
+            return batch * self.count
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state_dict):
+            self.count = state_dict["count"]
+
+    (first := trainer(strategy=Counting())).fit(OneWeight(), batches(1, 1))
+    first.save_checkpoint("half.ckpt")
+    trainer(strategy=Counting(), max_epochs=2).fit(model := OneWeight(), batches(1, 1), ckpt_path="half.ckpt")
+    assert model.applied == 1 + 2 + 3 + 4
 
 
 def test_a_precision_of_ones_own_by_name_and_as_an_object():

@@ -76,7 +76,9 @@ NEVER_CALLED = {
 def _is_ours(kind: type) -> bool:
     """Told by its methods, because `fulmen.compat` gives some classes Lightning's module names."""
     return any(
-        isfunction(each) and each.__module__.startswith("fulmen.") and each.__qualname__.startswith(f"{kind.__name__}.")
+        isfunction(each)
+        and str(each.__module__).startswith("fulmen.")
+        and each.__qualname__.startswith(f"{kind.__name__}.")
         for each in vars(kind).values()
     )
 
