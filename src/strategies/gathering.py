@@ -1,7 +1,7 @@
 """`all_gather` for nested tensors whose lengths may differ between ranks."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import MisconfigurationException
+from ..utils.nesting import items_of, rebuilt, tensors_by_place
 
 _Place = tuple[Any, ...]
 _Layout = tuple[tuple[int, ...], torch.dtype]
@@ -23,7 +24,7 @@ def all_gather_nested(
     `(1, rows, ...)`, so that flattening the first two dimensions gives each row once in both cases. A rank whose
     list is shorter, or whose `counts` is false, adds nothing.
     """
-    tensors = dict(_tensors_in(data, ()))
+    tensors = dict(tensors_by_place(data))
     own = {place: (tuple(tensor.shape), tensor.dtype) for place, tensor in tensors.items()}
     everyone: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(
@@ -38,23 +39,11 @@ def all_gather_nested(
     return _map(data if len(own) == len(fullest) else skeleton, lambda place, tensor: gathered.get(place, tensor), ())
 
 
-def _tensors_in(data: Any, place: _Place) -> Iterator[tuple[_Place, Tensor]]:
-    if isinstance(data, Tensor):
-        yield place, data
-    elif isinstance(data, Mapping | list | tuple):
-        for key, item in data.items() if isinstance(data, Mapping) else enumerate(data):
-            yield from _tensors_in(item, (*place, key))
-
-
 def _map(data: Any, function: Any, place: _Place) -> Any:
     if isinstance(data, Tensor):
         return function(place, data)
-    if isinstance(data, Mapping):
-        return {key: _map(item, function, (*place, key)) for key, item in data.items()}
-    if isinstance(data, list | tuple):
-        items = [_map(item, function, (*place, index)) for index, item in enumerate(data)]
-        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
-    return data
+    items = {key: _map(item, function, (*place, key)) for key, item in (items_of(data) or {}).items()}
+    return items if isinstance(data, Mapping) else rebuilt(data, items) if items else data
 
 
 def _gather(

@@ -1,12 +1,10 @@
 """Splitting a batch over replicas, and merging what they return and log into one step's worth."""
 
-import dataclasses
 import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import copy
 from typing import Any
 
 import numpy as np
@@ -16,24 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import MisconfigurationException
 from ..utils.metric_objects import is_metric
-
-
-def _items(value: Any) -> dict[Any, Any] | None:
-    """What a container holds, by key."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return dict(value)
-    return dict(enumerate(value)) if isinstance(value, list | tuple) else None
-
-
-def _rebuilt(like: Any, items: dict[Any, Any]) -> Any:
-    if isinstance(like, list | tuple):
-        return type(like)(*items.values()) if hasattr(like, "_fields") else type(like)(items.values())
-    new = copy(like)
-    for key, item in items.items():
-        (type(like).__setitem__ if hasattr(like, "keys") else object.__setattr__)(new, key, item)
-    return new
+from ..utils.nesting import items_of, rebuilt
 
 
 def _mapped(value: Any, function: Callable[[Any], Any], size: int | None) -> Any:
@@ -42,10 +23,10 @@ def _mapped(value: Any, function: Callable[[Any], Any], size: int | None) -> Any
         raise MisconfigurationException("'dp' cannot split a PackedSequence. Pack the sequences inside the step.")
     if isinstance(value, Tensor | np.ndarray):
         return function(value) if value.ndim else value
-    items = _items(value)
+    items = items_of(value)
     if isinstance(value, list | tuple) and len(value) == size and all(np.isscalar(item) for item in value):
         return function(value)
-    return _rebuilt(value, {key: _mapped(item, function, size) for key, item in items.items()}) if items else value
+    return rebuilt(value, {key: _mapped(item, function, size) for key, item in items.items()}) if items else value
 
 
 def split_batch(batch: Any, replicas: int) -> tuple[list[Any], list[int]]:
@@ -100,11 +81,11 @@ def merge_outputs(outputs: list[Any], sizes: list[int]) -> Any:
         return _mean(outputs, sizes)
     if isinstance(first, list) and any(_lists_samples(*pair, present) for pair in present):
         return [item for output in outputs for item in output]
-    if _items(first) is None:
+    if items_of(first) is None:
         return first
-    everyones = [_items(output) or {} for output in outputs]
+    everyones = [items_of(output) or {} for output in outputs]
     keys = dict.fromkeys(key for items in everyones for key in items)
-    return _rebuilt(first, {key: merge_outputs([items.get(key) for items in everyones], sizes) for key in keys})
+    return rebuilt(first, {key: merge_outputs([items.get(key) for items in everyones], sizes) for key in keys})
 
 
 def _lists_samples(output: list[Any], size: int, everyones: list[tuple[Any, int]]) -> bool:

@@ -1,11 +1,12 @@
-"""Applying a function to the leaves of nested containers."""
+"""Taking nested containers apart, and applying a function to their leaves."""
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 
 
 class _MatchesFrozen(type):
@@ -30,3 +31,32 @@ def map_nested(data: Any, kind: type, function: Callable[[Any], Any]) -> Any:
         return changed
 
     return apply_to_collection(data, (kind, _Frozen), convert)
+
+
+def items_of(value: Any) -> dict[Any, Any] | None:
+    """What a mapping, list, tuple or dataclass holds, by key. Anything else gives `None`."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return dict(enumerate(value)) if isinstance(value, list | tuple) else None
+
+
+def rebuilt(like: Any, items: dict[Any, Any]) -> Any:
+    """The inverse of `items_of`: a container of the same class with these items."""
+    if isinstance(like, list | tuple):
+        return type(like)(*items.values()) if hasattr(like, "_fields") else type(like)(items.values())
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return items
+    new = copy.copy(like)
+    for key, item in items.items():
+        (type(like).__setitem__ if isinstance(like, Mapping) else object.__setattr__)(new, key, item)  # type: ignore[attr-defined]
+    return new
+
+
+def tensors_by_place(data: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    """Each tensor in nested containers, after the keys that lead to it."""
+    if isinstance(data, Tensor):
+        yield place, data
+    for key, item in (items_of(data) or {}).items():
+        yield from tensors_by_place(item, (*place, key))

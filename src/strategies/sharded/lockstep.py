@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...errors import MisconfigurationException
+from ...utils.nesting import tensors_by_place
 from ...utils.shards import as_part_of, is_sharded, local_part
 
 _MODULUS = 2**61 - 1
@@ -155,7 +156,7 @@ class Lockstep:
 
     def _after_forward(self, unit: nn.Module, args: Any, output: Any) -> None:
         if self._is_training_step:
-            self._outputs += [leaf for leaf in _tensors_in(output) if leaf.requires_grad]
+            self._outputs += [leaf for _, leaf in tensors_by_place(tree_leaves(output)) if leaf.requires_grad]
 
     def _watch(self, parameter: Tensor, index: int) -> None:
         def on_gradient(gradient: Tensor | None) -> Tensor | None:
@@ -255,11 +256,3 @@ def _after_backward(callback: Callable[[], None]) -> None:
 
 def _mesh_names(parameter: Any) -> tuple[str, ...]:
     return parameter.device_mesh.mesh_dim_names or ()
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    for leaf in tree_leaves(value):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif hasattr(leaf, "__dataclass_fields__"):
-            yield from _tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
