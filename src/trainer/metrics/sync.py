@@ -59,19 +59,19 @@ class _PaddedSync:
         metric = self._metric
         group = process_group or metric.process_group
         lists = {name: getattr(metric, name) for name in metric._defaults if isinstance(getattr(metric, name), list)}
-        own = {name: (len(items), _filler_like(items)) for name, items in lists.items()}
+        own = {name: (len(items), _padding_like(items)) for name, items in lists.items()}
         everyones = [own] * dist.get_world_size(group)
         dist.all_gather_object(everyones, own, group)
 
         padded = {}
         for name, items in lists.items():
-            counts, fillers = zip(*(of_rank[name] for of_rank in everyones), strict=True)
-            filler = next((each.to(metric.device) for each in fillers if each is not None), None)
-            if filler is not None and metric._reductions[name] is None:
+            counts, paddings = zip(*(of_rank[name] for of_rank in everyones), strict=True)
+            padding = next((each.to(metric.device) for each in paddings if each is not None), None)
+            if padding is not None and metric._reductions[name] is None:
                 padded[name] = counts
-                setattr(metric, name, [*items, *[filler] * (max(counts) - len(items))])
-            elif filler is not None and not items:  # each rank's items are joined into one before they are sent
-                setattr(metric, name, [torch.atleast_1d(filler)[:0]])
+                setattr(metric, name, [*items, *[padding] * (max(counts) - len(items))])
+            elif padding is not None and not items:  # each rank's items are joined into one before they are sent
+                setattr(metric, name, [torch.atleast_1d(padding)[:0]])
 
         type(metric)._sync_dist(metric, *args, process_group=process_group, **kwargs)
 
@@ -80,7 +80,7 @@ class _PaddedSync:
             setattr(metric, name, [item for item, real in zip(getattr(metric, name), is_real, strict=True) if real])
 
 
-def _filler_like(items: list[Any]) -> Tensor | None:
+def _padding_like(items: list[Any]) -> Tensor | None:
     if not items or not isinstance(first := items[0], Tensor):
         return None
     return torch.zeros((0, *first.shape[1:]) if first.ndim else (), dtype=first.dtype, device="cpu")

@@ -4,7 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cli_models
 import pytest
+import toolbox_kit
 import torch
 import yaml
 from cli_models import Data, Injected, Net
@@ -186,8 +188,8 @@ def test_a_wrong_argument_does_not_blame_the_file(capsys):
 
 
 def test_spawned_ranks_with_classes_from_the_current_folder():
-    for name in ("cli_models.py", "toolbox_kit.py"):
-        shutil.copy(Path(__file__).with_name(name), name)
+    for module in (cli_models, toolbox_kit):
+        shutil.copy(module.__file__, ".")
     Path("run.yaml").write_text(LIGHTNINGS)
     Path("bin").mkdir()
     Path("bin/main.py").write_text(

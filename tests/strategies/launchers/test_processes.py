@@ -163,7 +163,7 @@ def test_no_rank_outlives_a_killed_parent(strategy, tmp_path):
 
 
 def test_sigkill_at_random_moments_loses_nothing():
-    script = Path(job.__file__).parents[1] / "benchmarks" / "kills.py"
+    script = Path(job.__file__).parents[3] / "benchmarks" / "kills.py"
     code, output = finish(start("--kills", 6, command=[sys.executable, str(script)]))
     assert code == 0, output
     assert "the same weights" in output

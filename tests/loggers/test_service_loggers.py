@@ -123,9 +123,8 @@ from fulmen.loggers import CometLogger
 logger = CometLogger(project_name="tests", offline=True, save_dir="comet", prefix="run", log_env_details=False)
 json.dump([fit(logger), pickle.loads(pickle.dumps(logger)).version], open("expected.json", "w"))
 """
-    subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)}, check=True
-    )
+    paths = os.pathsep.join([str(Path(__file__).parent), os.environ["PYTHONPATH"]])
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": paths}, check=True)
     expected, key = json.loads(Path("expected.json").read_text())
     (path,) = Path("comet").glob("*.zip")
     with zipfile.ZipFile(path) as archive:
