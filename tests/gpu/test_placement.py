@@ -81,7 +81,7 @@ def places_in(package):
             loaded = Module.load_from_checkpoint(saver.best_model_path, map_location=location)
             found[f"loaded to {location}"] = loaded.device, devices_of(loaded)
         with torch.device("meta"):
-            found["on meta"] = Module().device, Module().half().device, Module().to_empty(device="cpu").device
+            found["on meta"] = Module().device, Module().half().device
     return everything
 
 
@@ -91,14 +91,15 @@ def test_everything_is_where_lightning_puts_it():
     pytest.importorskip("lightning")
     expected = in_new_process(places_in, "lightning.pytorch")
     assert expected["plain"]["built"][0].type == "cuda"
-    assert in_new_process(places_in, "fulmen") == expected
+    for variant, found in in_new_process(places_in, "fulmen").items():
+        assert found == expected[variant], variant
 
 
 def test_a_module_from_the_meta_device_follows_the_weights_that_it_is_given():
     with torch.device("meta"):
-        module = kit.Regression()
+        module, emptied = kit.Regression(), kit.Regression()
     module.load_state_dict(kit.Regression().state_dict(), assign=True)
-    assert module.device == torch.device("cpu")
+    assert module.device == emptied.to_empty(device="cpu").device == torch.device("cpu")
 
 
 class OnOwnGPU(kit.OneWeight):

@@ -102,7 +102,8 @@ def test_tools_for_debugging_wait_in_every_step(flags):
 def test_an_average_equals_torchs_on_the_cpu_and_takes_no_wait(options, use_buffers):
     states = []  # noted without a wait
     note = LambdaCallback(on_train_batch_end=lambda _, module, *__: states.append(copy.deepcopy(module.state_dict())))
-    assert waits_of_steps(module := Module(), [note, WeightAveraging(use_buffers=use_buffers, **options)]) == {0}
+    module = Module()
+    assert waits_of_steps(module, [note, WeightAveraging(use_buffers=use_buffers, **options)]) == {0}
     expected = AveragedModel(trained := Module(), use_buffers=use_buffers, **options)
     for state in states:
         trained.load_state_dict(state)
