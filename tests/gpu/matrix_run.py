@@ -237,7 +237,7 @@ def run_case(case, on_gpus=True):
             check(case, trainer, model, "resuming")
             differing = [name for name, value in _whole_weights(model).items() if not value.equal(got["weights"][name])]
             expect(case, "after resuming, other bits are in", differing, [])
-        if case.strategy in FORKING:
+        if on_gpus and case.strategy in FORKING:
             expect(case, "the parent of forked ranks has started CUDA", torch.cuda.is_initialized(), False)
         return got
 

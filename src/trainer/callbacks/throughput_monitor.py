@@ -57,11 +57,11 @@ class ThroughputMonitor(Callback):
         require_logger(self, trainer)
         self._rates, self._running = {}, None
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def _fetch_counts(self, *_: Any, **__: Any) -> None:
+        """Bring the counts that are on the device to the host."""
         self._totals = self.state_dict()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._totals = self.state_dict()
+    on_train_end = on_test_end = on_predict_end = on_exception = _fetch_counts
 
     def _read_clock(self, trainer: Trainer) -> None:
         device = trainer.strategy.root_device
@@ -70,7 +70,7 @@ class ThroughputMonitor(Callback):
         before, self._since = self._since, perf_counter()
         if self._running is not None:
             self._totals[self._running]["time"] += self._since - before
-        self._totals = self.state_dict()
+        self._fetch_counts()
 
     def _switch_to(self, stage: str | None, trainer: Trainer) -> None:
         self._read_clock(trainer)
