@@ -65,6 +65,7 @@ def borrowed(trainer: Trainer, callbacks: list[Callback], steps: int) -> Iterato
     finally:
         for split in run.data.values():
             split.close()
+        run.metrics.reset()  # its values are on the device, and the caller may still hold the run
         vars(trainer).clear()
         vars(trainer).update(before)
         trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = optimizers, schedulers
