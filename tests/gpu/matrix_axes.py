@@ -165,7 +165,7 @@ def _novelty(traits):
 @functools.cache
 def _all_cases():
     """Each case is the one that adds most to those before it."""
-    chosen, seen = [], set()
+    chosen, seen = [Case("data_parallel_mesh")], set()  # one file with weights that were sharded and ones that were not
     for strategy in STRATEGIES:
         product = itertools.product([strategy], TOLERANCES, CHECKPOINTS, STEPS, CALLBACK_SETS)
         offered = {case: _traits(case) for values in product if (case := Case(*values)).is_offered}

@@ -158,7 +158,7 @@ class MeshStrategy(ParallelStrategy):
 
     def for_saving(self, tensor: Tensor) -> Tensor:
         """A tensor as it goes into this rank's checkpoint. Every rank has to call this."""
-        if not is_sharded(tensor) or (self.saves_shards and not self._wants_whole_state):
+        if self.saves_shards and not self._wants_whole_state:
             return tensor
         if not is_sharded(tensor):
             return tensor.cpu()  # with the rest, or `load_from_checkpoint` would put the whole model on one GPU
