@@ -18,6 +18,14 @@ def _of_placed(name: str, doc: str) -> Any:
     )
 
 
+def _step(method: str) -> Callable[..., Any]:
+    def step(self: "ConnectedModel", *args: Any) -> Any:
+        """Run the module's method of this name."""
+        return self.run_step(method, *args)
+
+    return step
+
+
 class ConnectedModel:
     """Each member is a short way to one of `placed`, the placed model of the module given to `connect`."""
 
@@ -45,34 +53,31 @@ class ConnectedModel:
         """Call a step method of the module, through its wrapper and in the precision's context."""
         return self.placed.run(method, method == "training_step", *args)
 
-    def training_step(self, *args: Any) -> Any:
-        return self.run_step("training_step", *args)
-
-    def validation_step(self, *args: Any) -> Any:
-        return self.run_step("validation_step", *args)
-
-    def test_step(self, *args: Any) -> Any:
-        return self.run_step("test_step", *args)
-
-    def predict_step(self, *args: Any) -> Any:
-        return self.run_step("predict_step", *args)
+    training_step, validation_step = _step("training_step"), _step("validation_step")
+    test_step, predict_step = _step("test_step"), _step("predict_step")
 
     def enter_wrapper(self, step: Callable[..., Any], *args: Any) -> Any:
+        """See `PlacedModel.enter`."""
         return self.placed.enter(step, *args)
 
     def skip_training_step(self) -> None:
+        """See `PlacedModel.skip_forward`."""
         self.placed.skip_forward()
 
     def evaluating(self) -> AbstractContextManager[Any]:
+        """See `PlacedModel.evaluating`."""
         return self.placed.evaluating()
 
     def blocks_to_compile(self) -> list[nn.Module]:
+        """See `PlacedModel.blocks_to_compile`."""
         return self.placed.blocks_to_compile()
 
     def block_backward_sync(self) -> AbstractContextManager[Any]:
+        """See `PlacedModel.no_sync`."""
         return self.placed.no_sync()
 
     def join_backward(self, loss: Tensor | None, sends_bulletin: bool = False) -> Tensor | None:
+        """See `PlacedModel.join_backward`."""
         return self.placed.join_backward(loss, sends_bulletin)
 
     def collect_bulletin(self) -> list[int]:
@@ -80,16 +85,21 @@ class ConnectedModel:
         return self.step_flags.collect()
 
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str) -> None:
+        """See `PlacedModel.clip_gradients`."""
         self.placed.clip_gradients(optimizer, clip_val, algorithm)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        """See `PlacedModel.state_dict`."""
         return self.placed_model(module).state_dict()
 
     def load_module_state_dict(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """See `PlacedModel.load_state_dict`."""
         self.placed_model(module).load_state_dict(state_dict, strict)
 
     def get_gradients(self, module: nn.Module) -> dict[int, Tensor]:
+        """See `PlacedModel.get_gradients`."""
         return self.placed_model(module).get_gradients()
 
     def load_gradients(self, module: nn.Module, gradients: Mapping[int, Tensor]) -> None:
+        """See `PlacedModel.load_gradients`."""
         self.placed_model(module).load_gradients(gradients)
