@@ -1,16 +1,18 @@
 """Turning `accelerator`, `devices`, `strategy`, `precision` and `plugins` into one configured strategy."""
 
+import os
 from typing import Any
 
 import torch
 
 from ..errors import MisconfigurationException
-from ..plugins.accelerators import Accelerator, AcceleratorRegistry
-from ..plugins.environments import ClusterEnvironment, LightningEnvironment, SLURMEnvironment, detect_environment
+from ..plugins.accelerators import Accelerator, AcceleratorRegistry, CUDAAccelerator
+from ..plugins.environments import ClusterEnvironment, detect_environment
 from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision, full_precision_name
 from ..utils.messages import is_interactive, unknown_choice
 from .registry import StrategyRegistry
+from .single_device import SingleDeviceStrategy
 from .strategy import Strategy
 
 
@@ -35,17 +37,16 @@ def build_strategy(
     chosen = _named_strategy(strategy)
     own_devices = chosen.parallel_devices if chosen else []
     accelerator = _accelerator(accelerator, chosen, own_devices)
-    environment = _only(ClusterEnvironment, plugins, chosen and chosen.cluster_environment)
-    detected = environment or detect_environment()
-    found, num_nodes = _devices(accelerator, devices, num_nodes, own_devices, detected)
-    if environment is None and isinstance(detected, SLURMEnvironment) and detected.world_size() == 1 < len(found):
-        detected = LightningEnvironment()  # one task that owns several devices starts its ranks itself
+    environment = _only(ClusterEnvironment, plugins, chosen and chosen.cluster_environment) or detect_environment()
+    if devices == "auto" and isinstance(chosen, SingleDeviceStrategy) and not own_devices and not environment.layout():
+        devices = 1
+    found, num_nodes = _devices(accelerator, devices, num_nodes, own_devices, environment)
 
     if chosen is None:
         is_single = len(found) == 1 and num_nodes == 1
         chosen = StrategyRegistry.get("single_device" if is_single else "ddp_fork" if is_interactive() else "ddp")
     chosen.accelerator, chosen.sync_batchnorm = accelerator, sync_batchnorm
-    chosen.configure(found, num_nodes, detected)
+    chosen.configure(found, num_nodes, environment)
     own_io = chosen.checkpoint_io if chosen.has_own_checkpoint_io else None
     chosen.checkpoint_io = _only(CheckpointIO, plugins, own_io) or chosen.checkpoint_io
     chosen.check_checkpoint_io()
@@ -97,19 +98,28 @@ def _devices(
     accelerator: Accelerator, given: Any, num_nodes: int, own: list[torch.device], environment: ClusterEnvironment
 ) -> tuple[list[torch.device], int]:
     """This node's devices, and the number of nodes."""
-    layout = environment.layout()
     if given == "auto" and own:
         return own, num_nodes
-    if given == "auto" and layout is not None:
-        given, num_nodes = layout[0], layout[1] if num_nodes == 1 else num_nodes
-    elif given == "auto":
+    given, num_nodes = environment.fitted(given, num_nodes)
+    if given == "auto":
         given = 1 if is_interactive() else accelerator.auto_device_count()
+    ranks_here = (environment.layout() or (1,))[0]
+    is_one_each = ranks_here > 1 and given in (ranks_here, str(ranks_here), -1)
+    if is_one_each and isinstance(accelerator, CUDAAccelerator) and _sees_only_own_gpu():
+        return own or [torch.device("cuda", 0)] * ranks_here, num_nodes
     found = accelerator.get_parallel_devices(accelerator.parse_devices(given))
     if own and (len(own), own[0].type) != (len(found), found[0].type):
         raise MisconfigurationException(
             f"The strategy has the devices {own}, but the Trainer's flags ask for {found}. Choose them in one place."
         )
     return own or found, num_nodes
+
+
+def _sees_only_own_gpu() -> bool:
+    """As under `srun --gpus-per-task=1`, or a wrapper script. Not so where the node's tasks have one GPU in all."""
+    is_per_task = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    is_narrowed = "CUDA_VISIBLE_DEVICES" in os.environ and os.environ.get("SLURM_GPUS_ON_NODE") != "1"
+    return torch.cuda.device_count() == 1 and (is_per_task or is_narrowed)
 
 
 def _precision(given: Any, plugins: list[Any], strategy: Strategy) -> Precision:

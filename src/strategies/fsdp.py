@@ -165,7 +165,7 @@ class FSDPStrategy(MeshStrategy):
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
         super().configure(devices, num_nodes, environment)
-        fsdp_options.mesh_shape(self.sharding_strategy, self._given_mesh, len(devices) * num_nodes, num_nodes)
+        fsdp_options.mesh_shape(self.sharding_strategy, self._given_mesh, self.world_size, num_nodes)
         if (given := self.kwargs.get("device_id")) is not None:
             device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
             if device.type != devices[0].type:

@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -23,6 +24,7 @@ from ..plugins.precision import Precision
 from ..utils.messages import is_interactive, set_process_rank, unknown_choice
 from .gathering import all_gather_nested
 from .launchers.launcher import Launcher
+from .launchers.meeting import meet
 from .launchers.script import ScriptLauncher
 from .launchers.shipping import ForOwnGPU
 from .launchers.spawn import SpawnLauncher
@@ -48,6 +50,7 @@ class ParallelStrategy(Strategy):
     """
 
     _host_groups: ClassVar[dict[Any, Any]] = {}
+    _own_world: ClassVar[Callable[[], Any] | None] = None  # a group that the script started is the script's to end
     _runs_started = 0
 
     def __init__(
@@ -143,12 +146,8 @@ class ParallelStrategy(Strategy):
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // max(self.num_processes, 1))))
         if not dist.is_initialized():
-            os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
-            if environment.main_address in ("127.0.0.1", "localhost") and sys.platform == "linux":
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's own name need not resolve
-            dist.init_process_group(
-                self.process_group_backend, rank=self.global_rank, world_size=self.world_size, timeout=self.timeout
-            )
+            meet(environment, self.process_group_backend, self.num_nodes, self.timeout)
+            ParallelStrategy._own_world = weakref.ref(dist.group.WORLD)
         elif dist.get_world_size() != self.world_size:
             raise MisconfigurationException(
                 f"This script runs as {dist.get_world_size()} processes already, but this Trainer asks for "
@@ -174,9 +173,9 @@ class ParallelStrategy(Strategy):
 
     def teardown(self) -> None:
         self.step_flags = StepFlags()  # so that the host group can end
-        atexit.unregister(_end_host_group)
+        atexit.unregister(_end_groups)
         if isinstance(sys.exc_info()[1], Preempted | None):  # after a failure, ending it could wait for other ranks
-            atexit.register(_end_host_group)
+            atexit.register(_end_groups)
         super().teardown()
 
     def barrier(self, name: str | None = None) -> None:
@@ -267,12 +266,14 @@ class ParallelStrategy(Strategy):
         return result  # type: ignore[no-any-return]
 
 
-def _end_host_group() -> None:
-    """Join its threads while Python still runs. One that frees a tensor after that aborts the process."""
+def _end_groups() -> None:
+    """Join their threads while Python still runs. One that frees a tensor after that aborts the process."""
     while ParallelStrategy._host_groups:
         world, group = ParallelStrategy._host_groups.popitem()
         if world is dist.group.WORLD:
             dist.destroy_process_group(group)
+    if dist.is_initialized() and ParallelStrategy._own_world and ParallelStrategy._own_world() is dist.group.WORLD:
+        dist.destroy_process_group()
 
 
 def _sendable(error: Exception) -> Exception:

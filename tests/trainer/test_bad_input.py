@@ -29,7 +29,6 @@ from fulmen.plugins import HalfPrecision, TorchCheckpointIO
         ({"devices": "0,0"}, "distinct indices"),
         ({"strategy": "single_device", "devices": 2}, "runs on one device"),
         ({"strategy": "ddp", "devices": 2, "sync_batchnorm": True}, "needs CUDA"),
-        ({"num_nodes": 2}, "MASTER_ADDR"),
         ({"max_epochs": -2}, "max_epochs=-2"),
         ({"max_steps": 1.5}, "max_steps=1.5"),
         ({"max_steps": float("nan")}, "max_steps=nan"),

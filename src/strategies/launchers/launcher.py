@@ -6,12 +6,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
 import torch.distributed as dist
 
 from ...errors import MisconfigurationException
-from ...plugins.environments import ClusterEnvironment
+from ...plugins.environments import ClusterEnvironment, LightningEnvironment
 
 T = TypeVar("T")
 
@@ -41,12 +42,22 @@ def mixed_launchers() -> MisconfigurationException:
     )
 
 
-def host_meeting_point(environment: ClusterEnvironment, world_size: int) -> tuple[dict[str, str], Any]:
+def host_meeting_point(environment: ClusterEnvironment, processes: int) -> tuple[dict[str, str], Any]:
     """The variables with which this node's ranks find each other, and a store to keep alive while they run."""
-    address, port, store = environment.main_address, environment.main_port, None
+    address, port, store, world_size = environment.main_address, environment.main_port, None, environment.world_size()
+    missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+    if world_size > processes and missing and (port == 0 or type(environment) is LightningEnvironment):
+        raise MisconfigurationException(
+            f"num_nodes={world_size // processes}, but the nodes cannot find each other without "
+            f"{' and '.join(missing)}. Set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node, or start the script "
+            "with torchrun or srun."
+        )
+    address = address if port else "127.0.0.1"
     variables = {"MASTER_ADDR": address, "WORLD_SIZE": str(world_size), "NODE_RANK": str(environment.node_rank())}
     if port == 0:  # holding the port from the start leaves no moment in which another job can take it
-        store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            address, 0, is_master=True, wait_for_workers=False, use_libuv=sys.platform != "win32"
+        )
         port = store.port
         variables["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # so that rank zero does not host a second one
     return {**variables, "MASTER_PORT": str(port)}, store
@@ -61,6 +72,20 @@ def exit_with_parent(is_parent_alive: Callable[[], bool]) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="fulmen-parent-watch", daemon=True).start()
+
+
+def is_alive(parent: int) -> bool:
+    """Whether the process that started this one still runs."""
+    if sys.platform == "win32":  # where `getppid` never changes, and in a virtual environment is a go-between's
+        import _winapi
+
+        with suppress(OSError):
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent)
+            state = _winapi.WaitForSingleObject(handle, 0)
+            _winapi.CloseHandle(handle)
+            return state == _winapi.WAIT_TIMEOUT
+        return False
+    return os.getppid() == parent
 
 
 def describe_failure(rank: int, exit_code: int | None, traceback: str) -> str:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,12 +12,15 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ...errors import RankError
+from ...errors import Preempted, RankError
 from ...plugins.environments import ClusterEnvironment
+from .command import command_and_folder
 from .launcher import (
     GRACE_SECONDS,
     Launcher,
@@ -24,14 +28,15 @@ from .launcher import (
     exit_with_parent,
     flush_output,
     host_meeting_point,
+    is_alive,
     is_lost_connection,
     mixed_launchers,
 )
 
 T = TypeVar("T")
 
-_PARENT, _REPORT = "FULMEN_PARENT_PID", "FULMEN_REPORT_FD"
-_START_FOLDER = os.getcwd()  # the script's arguments are relative to it, wherever the script has gone since
+_PARENT, _REPORTS = "FULMEN_PARENT_PID", "FULMEN_REPORTS"
+_FAREWELL = "farewell"  # among the reports once the parent's script has ended, with the last call that it finished
 _ORDERLY_EXITS = {0, *(128 + number for number in signal.valid_signals())}
 
 
@@ -44,12 +49,14 @@ class ScriptLauncher(Launcher):
     """
 
     _family: "_Family | None" = None
-    _is_watching_parent = False
+    _calls = _last_finished = 0
+    _is_in_call = False
 
     def __init__(self, processes: int, environment: ClusterEnvironment) -> None:
         self.processes, self.environment = processes, environment
 
     def launch(self, function: Callable[..., T], *args: Any) -> T:
+        ScriptLauncher._calls += 1
         if _PARENT in os.environ:
             return self._run_as_child(function, *args)
         if not self.environment.creates_processes_externally and not dist.is_initialized():
@@ -58,55 +65,73 @@ class ScriptLauncher(Launcher):
             ScriptLauncher._family = _Family(self.processes, self.environment)
         family = ScriptLauncher._family
         try:
-            return function(*args)
+            result = function(*args)
+        except Preempted:
+            ScriptLauncher._last_finished = ScriptLauncher._calls
+            raise
         except Exception as error:
             failure = family.wait_for_failure() if family and is_lost_connection(error) else None
             if failure is None:
                 raise
             raise RankError(failure) from None
+        ScriptLauncher._last_finished = ScriptLauncher._calls
+        return result
 
     def _run_as_child(self, function: Callable[..., T], *args: Any) -> T:
-        if not ScriptLauncher._is_watching_parent:
-            ScriptLauncher._is_watching_parent = True
-            exit_with_parent(lambda: os.getppid() == int(os.environ[_PARENT]))
+        if ScriptLauncher._calls == 1:
+            exit_with_parent(partial(_parent_takes_part, int(os.environ[_PARENT]), Path(os.environ[_REPORTS])))
+        ScriptLauncher._is_in_call = True
         try:
             return function(*args)
         except Exception as error:
             if is_lost_connection(error):  # the rank that failed first has the story; this one would bury it
-                time.sleep(GRACE_SECONDS)
+                time.sleep(GRACE_SECONDS + 1)
             else:
                 with suppress(OSError):
-                    os.write(int(os.environ[_REPORT]), traceback.format_exc().encode())
+                    Path(os.environ[_REPORTS], os.environ["RANK"]).write_bytes(traceback.format_exc().encode())
             raise
+        finally:
+            ScriptLauncher._is_in_call = False
+
+
+def _parent_takes_part(parent: int, reports: Path) -> bool:
+    """A parent whose script has ended lives on to wait for its children, so one that waits for it has to give up."""
+
+    def waits_in_vain() -> bool:
+        with suppress(OSError, ValueError):
+            return ScriptLauncher._is_in_call and int((reports / _FAREWELL).read_bytes()) < ScriptLauncher._calls
+        return False
+
+    if waits_in_vain():
+        time.sleep(GRACE_SECONDS)  # it may be on its way out with the same error
+        if waits_in_vain():
+            print(f"Rank {os.environ['RANK']} stops, as its node's first rank has left the run.", file=sys.stderr)
+            flush_output()
+            os._exit(0)  # the parent's exit code tells how the script ended
+    if not is_alive(parent):
+        shutil.rmtree(reports, ignore_errors=True)
+        return False
+    return True
 
 
 class _Family:
     """The processes that this one started. A thread watches them, so that none waits for a dead one."""
 
     def __init__(self, processes: int, environment: ClusterEnvironment) -> None:
-        variables, self._store = host_meeting_point(environment, environment.world_size())
+        variables, self._store = host_meeting_point(environment, processes)
         self._first_rank = environment.node_rank() * processes
         self._pid = os.getpid()
         self._failure: str | None = None
         self._has_failed, self._is_handled = threading.Event(), threading.Event()
-        self._reports = [tempfile.TemporaryFile() for _ in range(1, processes)]  # noqa: SIM115
+        self._reports = Path(tempfile.mkdtemp(prefix="fulmen-ranks-"))
         self._children = []
         os.environ.update(variables, LOCAL_RANK="0", RANK=str(self._first_rank))
-        for local_rank, report in enumerate(self._reports, start=1):
-            own = {
-                "LOCAL_RANK": local_rank,
-                "RANK": self._first_rank + local_rank,
-                _PARENT: self._pid,
-                _REPORT: report.fileno(),
-            }
-            self._children.append(
-                subprocess.Popen(
-                    [sys.executable, *sys.orig_argv[1:]],
-                    env={**os.environ, **{name: str(value) for name, value in own.items()}},
-                    cwd=_START_FOLDER,
-                    pass_fds=[report.fileno()],
-                )
-            )
+        command, folder = command_and_folder()
+        for local_rank in range(1, processes):
+            own = {"LOCAL_RANK": local_rank, "RANK": self._first_rank + local_rank}
+            family = {_PARENT: self._pid, _REPORTS: self._reports}
+            inherited = {**os.environ, **{name: str(value) for name, value in (own | family).items()}}
+            self._children.append(subprocess.Popen(command, env=inherited, cwd=folder))
         threading.Thread(target=self._watch, name="fulmen-rank-watch", daemon=True).start()
         atexit.register(self._finish)
 
@@ -127,10 +152,11 @@ class _Family:
             self._abort()
 
     def _find_failure(self) -> str | None:
-        for offset, (child, report) in enumerate(zip(self._children, self._reports, strict=True), start=1):
+        for rank, child in enumerate(self._children, start=self._first_rank + 1):
             if self._failure is None and child.poll() is not None and child.returncode not in _ORDERLY_EXITS:
-                report.seek(0)
-                self._failure = describe_failure(self._first_rank + offset, child.returncode, report.read().decode())
+                report = self._reports / str(rank)
+                story = report.read_bytes().decode() if report.exists() else ""
+                self._failure = describe_failure(rank, child.returncode, story)
         return self._failure
 
     def _finish(self) -> None:
@@ -140,19 +166,24 @@ class _Family:
             self._is_handled.set()
             self._kill()
             return
+        with suppress(OSError):
+            (self._reports / _FAREWELL).write_bytes(b"%d" % ScriptLauncher._last_finished)
         if dist.is_initialized():
             dist.destroy_process_group()  # releases children that wait for this rank
         for child in self._children:
             child.wait()
         if self._find_failure() and not self._is_handled.is_set():
             self._abort()
+        self._kill()
 
     def _kill(self) -> None:
         for child in self._children:
             child.kill()
             child.wait()
+        shutil.rmtree(self._reports, ignore_errors=True)
 
     def _abort(self) -> None:
+        self._kill()
         print(self._failure, file=sys.stderr)
         flush_output()
         os._exit(1)

@@ -67,7 +67,7 @@ class SpawnLauncher(Launcher):
             )
         if packed is None:
             importlib.import_module("torch._dynamo")  # optimizers need it; else each rank of each call imports it anew
-        variables, _store = host_meeting_point(self.environment, self.environment.world_size())
+        variables, _store = host_meeting_point(self.environment, self.processes)
         first_rank = self.environment.node_rank() * self.processes
         ranks: list[_Rank] = []
         try:

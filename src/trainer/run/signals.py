@@ -50,7 +50,7 @@ class Signals:
 def requeue_signal(strategy: Strategy) -> signal.Signals | None:
     """The signal after which the job goes back in SLURM's queue."""
     environment = strategy.cluster_environment
-    requeues = isinstance(environment, SLURMEnvironment) and environment.auto_requeue
+    requeues = isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.job_id()
     return getattr(environment, "requeue_signal", None) if requeues else None
 
 
