@@ -76,6 +76,11 @@ def _count_values(text: str) -> int:
     return values
 
 
+def keys_without_value(text: str) -> set[str]:
+    """The last parts of the keys that nothing follows on their line. YAML reads these as null, or as sections."""
+    return set(re.findall(r"""(\w+)["']? *:[ \t]*(?:#.*)?(?:\r?$|[,}])""", text, re.MULTILINE))
+
+
 def with_own_class_paths(text: str) -> str:
     """A config or an argument in which Lightning's classes have their paths in Fulmen."""
 

@@ -3,7 +3,9 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import torch
@@ -11,13 +13,14 @@ import yaml
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .. import accelerators, callbacks, loggers, profilers  # noqa: F401  (a class is found by its name once imported)
 from ..errors import MisconfigurationException
 from ..trainer.callbacks.callback import Callback
 from ..trainer.datamodule import LightningDataModule
 from ..trainer.module import LightningModule
 from ..trainer.trainer import Trainer
 from ..utils.messages import import_extra
-from .config_files import check_file, with_own_class_paths
+from .config_files import check_file, keys_without_value, with_own_class_paths
 from .explanations import arguments_of, explain
 
 jsonargparse: Any = import_extra("jsonargparse", "cli")
@@ -26,6 +29,34 @@ _MODE = "fulmen_yaml"
 _load_yaml = jsonargparse.get_loader("yaml")
 jsonargparse.set_loader(_MODE, lambda text: _load_yaml(with_own_class_paths(text)), (yaml.YAMLError,))
 jsonargparse.set_dumper(_MODE, lambda data: yaml.safe_dump(data, sort_keys=False, allow_unicode=True))
+
+_empty_keys: ContextVar[set[str] | None] = ContextVar("empty_keys", default=None)
+
+
+@contextmanager
+def _reading_configs() -> Iterator[None]:
+    """jsonargparse reads files in the locale's encoding and has no setting for it, but YAML is UTF-8."""
+    if _empty_keys.get() is not None:
+        yield
+        return
+    kind = jsonargparse.Path
+    original, empty = kind.read_text, set[str]()
+
+    def read_text(path: Any) -> str:
+        if os.path.isfile(path.absolute):
+            with open(path.absolute, encoding="utf-8-sig") as file:
+                text = file.read()
+        else:
+            text = original(path)
+        empty.update(keys_without_value(text))
+        return text
+
+    kind.read_text, token = read_text, _empty_keys.set(empty)
+    try:
+        yield
+    finally:
+        kind.read_text = original
+        _empty_keys.reset(token)
 
 
 class ReduceLROnPlateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -114,13 +145,38 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
             known = {action.dest for action in self._actions if not hasattr(action, "compute_fn")}  # links have one
             self.set_defaults({f"{key}.{name}": value for name, value in values.items() if f"{key}.{name}" in known})
 
+    def parse_args(self, *args: Any, **kwargs: Any) -> Any:
+        """Read the command line, and the files that it names."""
+        with _reading_configs():
+            return super().parse_args(*args, **kwargs)
+
+    def parse_object(self, *args: Any, **kwargs: Any) -> Any:
+        """Read a config that is a dict or namespace, and the files that it names."""
+        with _reading_configs():
+            return super().parse_object(*args, **kwargs)
+
+    def validate(self, *args: Any, **kwargs: Any) -> None:
+        """Also refuse a key that was left without a value, if its type has no `None`. jsonargparse skips those."""
+        super().validate(*args, **kwargs)
+        config = args[0] if args else {}
+        for action in self._actions:
+            is_empty = (
+                action.dest.rpartition(".")[2] in (_empty_keys.get() or ()) and config.get(action.dest, 0) is None
+            )
+            if is_empty and action.default is not None and hasattr(action, "_typehint"):
+                try:
+                    self._check_value_key(action, None, action.dest, config)
+                except TypeError:
+                    raise TypeError(f'Parser key "{action.dest}": it has no value. Give one, or remove it.') from None
+
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         """Read a config file."""
         name = self._reading = os.path.abspath(path)
         try:
             is_empty = os.path.isfile(name) and not check_file(name)
             self._files_read += [name] * os.path.isfile(name)
-            config = jsonargparse.Namespace() if is_empty else super().parse_path(path, *args, **kwargs)
+            with _reading_configs():
+                config = jsonargparse.Namespace() if is_empty else super().parse_path(path, *args, **kwargs)
         except MisconfigurationException as error:
             self.error(str(error))
         self._reading = None
