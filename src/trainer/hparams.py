@@ -113,12 +113,21 @@ class HyperparametersMixin:
 
 
 def _name_of(container: Any, arguments: dict[str, Any]) -> str | None:
-    """The argument that is `container`, or that it is a copy of."""
+    """The argument that is `container`, or that it was made from, perhaps with defaults added."""
     same = [name for name, value in arguments.items() if value is container]
-    for name, value in arguments.items() if isinstance(container, dict) else ():
-        if isinstance(value, Mapping) and value.keys() == container.keys():
-            same.append(name)
+    items = vars(container) if isinstance(container, Namespace) else container
+    mappings = {name: value for name, value in arguments.items() if isinstance(value, Mapping)}
+    if isinstance(items, Mapping):
+        same += [name for name, value in mappings.items() if value.keys() == items.keys()]
+        same += [name for name, value in mappings.items() if value and name not in items and _is_part(value, items)]
     return next(iter(same), None)
+
+
+def _is_part(part: Mapping[Any, Any], whole: Mapping[Any, Any]) -> bool:
+    def is_kept(key: Any, value: Any) -> bool:
+        return key in whole and (whole[key] is value or isinstance(value, Mapping) or repr(whole[key]) == repr(value))
+
+    return all(is_kept(key, value) for key, value in part.items())
 
 
 def _copy_if_possible(value: Any) -> Any:

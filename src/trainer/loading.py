@@ -138,7 +138,22 @@ def _build(
         if not trusted:
             check_harmless(arguments)
         return instantiate_module(cls, arguments)
-    return cls(**arguments)
+    expected = {name: value for name, value in saved.items() if name not in arguments}
+    built = cls(**arguments)
+    if unfilled := [name for name in named if name not in arguments]:
+        _warn_about_lost(built, expected, unfilled)
+    return built
+
+
+def _warn_about_lost(built: Any, saved: dict[str, Any], unfilled: list[str]) -> None:
+    """`__init__` can make hyperparameters from an argument in a way that cannot be undone."""
+    plain = {name: value for name, value in saved.items() if isinstance(value, int | float | str | None)}
+    now = {name: built.hparams[name] for name in plain if name in built.hparams}
+    if lost := [f"{name}={now[name]!r} for {plain[name]!r}" for name in now if repr(now[name]) != repr(plain[name])]:
+        rank_zero_warn(
+            f"{type(built).__name__} was built with other hyperparameters than were saved ({', '.join(lost)}), as the "
+            f"checkpoint does not hold the arguments {unfilled}. Pass them to load_from_checkpoint."
+        )
 
 
 class _MissingArguments(MisconfigurationException, TypeError):

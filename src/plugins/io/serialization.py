@@ -32,7 +32,7 @@ _HARMLESS_TYPES = (
 
 def load(path: Path, map_location: Any = None, weights_only: bool | None = None) -> Any:
     """Read what `torch.save` wrote, or a sharded checkpoint. Pickled code runs only with `weights_only=False`."""
-    name = os.fspath(path)
+    name, weights_only = os.fspath(path), _as_torch_reads(weights_only)
     if name.startswith(("http://", "https://")):
         return torch.hub.load_state_dict_from_url(
             name, map_location=map_location, weights_only=weights_only is not False
@@ -47,6 +47,12 @@ def load(path: Path, map_location: Any = None, weights_only: bool | None = None)
         return load_stream(file, name, map_location, weights_only)
 
 
+def _as_torch_reads(weights_only: bool | None) -> bool | None:
+    """torch's variable stands in for an argument that was not given."""
+    is_trusted = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+    return False if weights_only is None and is_trusted else weights_only
+
+
 def _load_folder(folder: str, map_location: Any, weights_only: bool | None) -> Any:
     meta = f"{folder}/{SHARDED_META}"
     if not get_filesystem(meta).isfile(meta):
@@ -58,7 +64,7 @@ def load_stream(file: IO[bytes], name: str, map_location: Any = None, weights_on
     """As `load`, from an open file that messages call `name`."""
     is_zip = _verify(file, name)
     file.seek(0)
-    if weights_only is False:
+    if _as_torch_reads(weights_only) is False:
         return torch.load(file, map_location=map_location, weights_only=False)
     try:
         needed = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
