@@ -14,6 +14,7 @@ from .logger import rank_zero_experiment
 from .values import number, prefixed
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_PROMPT_REWRITES = 4  # for the columns of training steps, validation, epochs and testing
 
 
 def _as_text(text: str) -> str:
@@ -24,7 +25,12 @@ def _as_text(text: str) -> str:
 def _encode(rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(rows)
-    return text.getvalue().encode()
+    return text.getvalue().encode(errors="surrogateescape")
+
+
+def _places_of_own(rows: list[dict[str, Any]]) -> list[int]:
+    """A line without a step was written by someone else, and does not count towards a checkpoint's position."""
+    return [place for place, row in enumerate(rows) if row.get("step") not in (None, "")]
 
 
 class ExperimentWriter:
@@ -38,7 +44,7 @@ class ExperimentWriter:
         self.metrics_file_path = os.path.join(copy.path, self.NAME_METRICS_FILE)
         self.metrics: list[dict[str, Any]] = []
         self.metrics_keys: list[str] = []
-        self._rows = self._bytes = 0
+        self._rows = self._bytes = self._rewrites = 0
 
     def log_metrics(self, metrics_dict: Mapping[str, Any], step: int | None = None) -> None:
         """Keep a row for the next `save`."""
@@ -55,6 +61,12 @@ class ExperimentWriter:
         self._catch_up()
         return self._rows + len(self.metrics)
 
+    @property
+    def is_costly_to_save(self) -> bool:
+        """Whether a new column means another rewrite of the file, after the few that any run needs."""
+        is_widening = self._rewrites >= _PROMPT_REWRITES and bool(self.metrics)
+        return is_widening and (len(self.metrics) > 1 or not self.metrics[0].keys() <= set(self.metrics_keys))
+
     def save(self) -> None:
         """Write the rows that were kept."""
         if not self.metrics:
@@ -63,6 +75,7 @@ class ExperimentWriter:
         names = set(self.metrics_keys).union(*self.metrics)
         if len(names) > len(self.metrics_keys):
             self._replace(sorted(names), self._read()[1] + self.metrics)
+            self._rewrites += 1
         else:
             with open(self.metrics_file_path, "ab", buffering=0) as file:
                 self._bytes += file.write(_encode(map(row.get, self.metrics_keys) for row in self.metrics))
@@ -73,8 +86,8 @@ class ExperimentWriter:
         """Drop all rows after the first `count`."""
         self.save()
         names, rows = self._read()
-        if len(rows) > count:
-            self._replace(names, rows[:count])
+        if len(places := _places_of_own(rows)) > count:
+            self._replace(names, rows[: places[count]])
 
     def _size(self) -> int:
         try:
@@ -92,7 +105,7 @@ class ExperimentWriter:
             return [], []
         with open(self.metrics_file_path, "rb") as file:
             whole_lines = file.read().rpartition(b"\n")[0]  # a full disk or a power cut can leave half a row
-        reader = csv.DictReader(io.StringIO(whole_lines.decode(), newline=""))
+        reader = csv.DictReader(io.StringIO(whole_lines.decode(errors="surrogateescape"), newline=""))
         rows = list(reader)
         return list(reader.fieldnames or ()), rows
 
@@ -100,7 +113,7 @@ class ExperimentWriter:
         content = _encode([names, *(map(row.get, names) for row in rows)]) if names else b""
         with storage.atomic_write(self.metrics_file_path) as file:
             file.write(content)
-        self.metrics_keys, self._rows, self._bytes = names, len(rows), len(content)
+        self.metrics_keys, self._rows, self._bytes = names, len(_places_of_own(rows)), len(content)
 
 
 class CSVLogger(FolderLogger):
@@ -111,7 +124,7 @@ class CSVLogger(FolderLogger):
         name: The experiment's folder in there, or None for none.
         version: The run's number or folder name. By default the next free number.
         prefix: Goes before each metric's name.
-        flush_logs_every_n_steps: How many rows may wait for `save`, which the Trainer calls after each of its own.
+        flush_logs_every_n_steps: How many rows may wait. The Trainer's wait only if new columns keep coming.
     """
 
     _FORMAT = "csv"
@@ -155,6 +168,11 @@ class CSVLogger(FolderLogger):
         self.experiment.save()
         if self._working_copy().is_upload_due:
             self._working_copy().upload()
+
+    @rank_zero_only
+    def after_row(self) -> None:
+        if not getattr(self.experiment, "is_costly_to_save", False):
+            self.save()
 
     @rank_zero_only
     def finalize(self, status: str) -> None:

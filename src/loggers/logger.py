@@ -56,7 +56,11 @@ class Logger(ABC):
         """Record the model's graph, if this logger can."""
 
     def save(self) -> None:
-        """Called after each row."""
+        """Write out what has been logged."""
+
+    def after_row(self) -> None:
+        """Called after each of the Trainer's rows."""
+        self.save()
 
     def finalize(self, status: str) -> None:
         """Called at the end of each run, with `"success"` or `"failed"`. The logger may be used again afterwards."""

@@ -290,7 +290,7 @@ class Metrics:
             numbers.setdefault("epoch", self._progress.epoch)
         for logger in self._settings.loggers:
             logger.log_metrics(dict(numbers), step=step)
-            logger.save()
+            logger.after_row()
 
     # Epochs and stages
 
