@@ -183,7 +183,7 @@ class LightningCLI:
     def _take_defaults_from_checkpoint(self, args: ArgsType) -> None:
         draft = _parse(self.parser, args, _skip_validation=True)  # required arguments may be in the checkpoint
         name = draft.get("subcommand")
-        if name is None or draft.get(f"{name}.ckpt_path") in (None, "last", "best"):
+        if name is None or draft.get(f"{name}.ckpt_path") in (None, "last", "best", "hpc"):
             return
         parser, config = self._parser(name), draft[name]
         path = os.fspath(config.ckpt_path)

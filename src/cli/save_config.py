@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from ..errors import MisconfigurationException
+from ..plugins.environments import SLURMEnvironment
 from ..trainer.callbacks.callback import Callback
 from ..utils import storage
 
@@ -54,7 +55,7 @@ class SaveConfigCallback(Callback):
 
     def _write(self, folder: str) -> None:
         path, text = os.path.join(folder, self.config_filename), self.parser.dump(self.config, skip_none=False).encode()
-        may_replace = self.overwrite or self.config.get("ckpt_path")
+        may_replace = self.overwrite or self.config.get("ckpt_path") or SLURMEnvironment.restart_count()
         if not may_replace and storage.exists(path) and storage.get_filesystem(path).cat_file(path) != text:
             raise MisconfigurationException(
                 f"{path} holds another config. Use another folder, or pass save_config_kwargs={{'overwrite': True}} "

@@ -86,6 +86,15 @@ class FolderLogger(Logger):
             self._version = max((int(match[1]) for match in matches if match), default=-1) + 1
         return self._version
 
+    def claim_version(self) -> None:
+        """Settle an open version by making its folder, so that runs which start together get one each."""
+        while self._version is None and storage.is_local(self.root_dir):
+            os.makedirs(storage.absolute(self.root_dir), exist_ok=True)
+            try:
+                os.mkdir(storage.absolute(self.log_dir))
+            except FileExistsError:
+                self._version = None
+
     @property
     def save_dir(self) -> str:
         return self._save_dir
@@ -101,6 +110,7 @@ class FolderLogger(Logger):
 
     def _working_copy(self) -> WorkingCopy:
         if self._copy is None or self._copy.pid != os.getpid():  # a forked rank must not share its parent's writer
+            self.claim_version()
             self._copy, self._experiment = WorkingCopy(self.log_dir), None
         return self._copy
 

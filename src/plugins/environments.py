@@ -212,6 +212,11 @@ class SLURMEnvironment(LightningEnvironment):
         return int(job) if job.isdigit() else None
 
     @staticmethod
+    def restart_count() -> int:
+        """How often this job has been requeued."""
+        return int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+
+    @staticmethod
     def resolve_root_node_address(nodes: str) -> str:
         """The first host of a node list such as `gpu[03-05,09],cpu1`."""
         return re.split(r"[,\s]", re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes))[0]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..errors import MisconfigurationException
+from ..loggers.folder import FolderLogger
 from ..utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
 from ..utils.random_state import isolate_rng
 from ..utils.storage import Path
@@ -32,6 +33,7 @@ from .setup import hand_back, reports
 from .setup.checks import check_run
 from .setup.compiling import compiled, without_compile_wrapper
 from .setup.defaults import with_module_callbacks
+from .setup.identify import identified
 from .setup.locate import find_checkpoint
 from .state.states import RunningStage, TrainerFn, TrainerStatus
 
@@ -57,14 +59,22 @@ class Call:
 
 def launch(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: LightningDataModule | None) -> Any:
     """Check the call, run it in all processes, and return its result."""
-    run, launcher = trainer._current_run, trainer.strategy.launcher
+    run = trainer._current_run
     _refuse_inside_training(run, call.fn)
     _attach(trainer, run, call, data, datamodule)
     check_run(run, call.fn)
+    with identified(run, call.ckpt_path) if call.fn == TrainerFn.FITTING else nullcontext():
+        return _in_all_processes(trainer, run, call)
+
+
+def _in_all_processes(trainer: Trainer, run: Run, call: Call) -> Any:
+    launcher = trainer.strategy.launcher
     if not launcher.returns_from_other_process:
         return launcher.launch(_in_each_process, trainer, run, call)
 
     for logger in trainer.loggers:
+        if isinstance(logger, FolderLogger) and trainer.node_rank == 0:
+            logger.claim_version()
         _ = logger.version  # settled here, so that this process knows the folder that the ranks write to
     try:
         outcome = launcher.launch(_in_spawned_process, trainer, run, call)
@@ -219,7 +229,7 @@ def _set_up(trainer: Trainer, run: Run, call: Call) -> None:
 
 def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
     strategy, trains = run.strategy, call.fn == TrainerFn.FITTING
-    found = None if call.ckpt_path is None else find_checkpoint(run, call.ckpt_path)
+    found = find_checkpoint(run, call.ckpt_path)
     path, checkpoint = found or ("", {})
     if trains:
         run.progress.forget_unfinished_work()
@@ -234,7 +244,8 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
         contents.restore_module(run, checkpoint, path)
         contents.restore_callbacks(run, checkpoint, path, trains)
     if found and trains:  # before the optimizers are built, which may ask for the data as it was saved
-        loop.saved, loop.resume_point.is_newest = SavedRun(run, loop.resume_point, checkpoint), call.ckpt_path == "last"
+        loop.saved = SavedRun(run, loop.resume_point, checkpoint)
+        loop.resume_point.is_newest = call.ckpt_path != "best" and os.fspath(call.ckpt_path or "") != path
     if not strategy.restores_after_prepare:
         strategy.prepare(run.module, trains)
     if trains:

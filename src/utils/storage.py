@@ -3,6 +3,9 @@
 import os
 import posixpath
 import re
+import socket
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
@@ -12,7 +15,8 @@ Path = str | os.PathLike[str]
 SHARDED_META = "meta.pt"
 """In the folder of a sharded checkpoint, the file with all but the shards."""
 
-_PARTIAL = re.compile(r"\..+\.(\d+)\.partial")
+_OWNER = r"(?:(?P<host>[0-9a-f]{8})-)?(?P<pid>\d+)"
+_SECONDS_UNTIL_ABANDONED = 24 * 3600
 
 
 def get_filesystem(path: Path, **storage_options: Any) -> Any:
@@ -55,21 +59,97 @@ def remove(path: Path) -> None:
     if is_local(path) and os.path.islink(absolute(path)):
         os.unlink(absolute(path))
     elif exists(path):
-        get_filesystem(path).rm(os.fspath(path), recursive=True)
+        delete(get_filesystem(path), os.fspath(path))
+
+
+def _is_read_as_pattern(filesystem: Any, *paths: str) -> bool:
+    """fsspec's `rm` and `mv` take `lr=[1]` for a pattern, and would work on `lr=1`."""
+    return "file" not in filesystem.protocol and any(character in path for path in paths for character in "[*?")
+
+
+def delete(filesystem: Any, path: str) -> None:
+    """Delete exactly this file or folder."""
+    if not _is_read_as_pattern(filesystem, path):
+        filesystem.rm(path, recursive=True)
+    elif filesystem.isfile(path):
+        filesystem.rm_file(path)
+    else:
+        for entry in filesystem.ls(path, detail=False):
+            delete(filesystem, entry)
+        with suppress(OSError, ValueError):  # in an object store it has gone with its last file
+            filesystem.rmdir(path)
+
+
+def move(filesystem: Any, source: str, target: str) -> None:
+    """Rename exactly this file."""
+    if _is_read_as_pattern(filesystem, source, target):
+        filesystem.cp_file(source, target)
+        filesystem.rm_file(source)
+    else:
+        filesystem.mv(source, target)
 
 
 def partial_path(path: str) -> str:
     """Where this process builds what becomes `path` once it is whole."""
+    return _hidden(path, f"{_host()}-{os.getpid()}.partial")
+
+
+def _hidden(path: str, ending: str) -> str:
     folder, name = os.path.split(path)
-    return os.path.join(folder, f".{name}.{os.getpid()}.partial")
+    return os.path.join(folder, f".{name}.{ending}")
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def claim(path: str) -> bool:
+    """Whether the name is free. If so, no other process can claim it until `release`."""
+    if exists(path):
+        return False
+    filesystem = get_filesystem(path)
+    with suppress(OSError):  # object stores have no folders
+        filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+    try:
+        with filesystem.open(_hidden(path, "claim"), "xb") as file:
+            file.write(f"{_host()}-{os.getpid()}".encode())
+    except FileExistsError:
+        return False
+    except (OSError, ValueError, NotImplementedError):  # no exclusive files here; if no files at all, the write says so
+        return True
+    if is_taken := exists(path):  # written and released in between
+        release(path)
+    return not is_taken
+
+
+def release(path: str) -> None:
+    """End a claim."""
+    with suppress(OSError):
+        get_filesystem(path).rm_file(_hidden(path, "claim"))
 
 
 def remove_abandoned_writes(folder: Path) -> None:
-    """Delete the partial files that killed processes left in a folder."""
+    """Delete the partial files and claims that killed processes left in a folder."""
+    filesystem = get_filesystem(folder)
     for name in names_in(folder):
-        match = _PARTIAL.fullmatch(name)
-        if match and not _is_running(int(match[1])):
-            remove(os.path.join(folder, name))
+        path = os.path.join(folder, name)
+        with suppress(OSError, NotImplementedError):  # another run in this folder may be quicker
+            if partial := re.fullmatch(rf"\..+\.{_OWNER}\.partial", name):
+                is_abandoned = _has_ended(partial, filesystem, path)
+            elif re.fullmatch(r"\..+\.claim", name):
+                owner = re.fullmatch(_OWNER, filesystem.cat_file(path).decode(errors="replace"))
+                is_abandoned = owner is None or _has_ended(owner, filesystem, path)
+            else:
+                continue
+            if is_abandoned:
+                remove(path)
+
+
+def _has_ended(owner: re.Match[str], filesystem: Any, path: str) -> bool:
+    if owner["host"] in (None, _host()):
+        return not _is_running(int(owner["pid"]))
+    # Another machine's processes cannot be seen from here.
+    return bool(time.time() - filesystem.modified(path).timestamp() > _SECONDS_UNTIL_ABANDONED)
 
 
 def _is_running(pid: int) -> bool:
@@ -107,17 +187,17 @@ def atomic_write(path: Path, **storage_options: Any) -> Iterator[IO[bytes]]:
             with filesystem.open(partial, "wb") as file:
                 yield file
             _remove_if_sharded(filesystem, path)
-            filesystem.mv(partial, path)
+            move(filesystem, partial, path)
     except BaseException:
         with suppress(Exception):
-            filesystem.rm(partial)
+            filesystem.rm_file(partial)
         raise
 
 
 def _remove_if_sharded(filesystem: Any, path: str) -> None:
     """A rename cannot put a file in the place of a sharded checkpoint's folder."""
     if not os.path.islink(path) and filesystem.isfile(posixpath.join(path, SHARDED_META)):
-        filesystem.rm(path, recursive=True)
+        delete(filesystem, path)
 
 
 def sync_folder(folder: str) -> None:

@@ -4,6 +4,7 @@
 by those alone, as torch's `.metadata` is a pickle. A folder counts once `meta.pt` names its shards.
 """
 
+import functools
 import io
 import os
 import posixpath
@@ -93,7 +94,7 @@ def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_opti
         state_dict_saver.save(tensors, storage_writer=writer, planner=planner, process_group=group)
     except CheckpointException as error:  # not an `Exception`
         with suppress(Exception):
-            filesystem.rm(partial, recursive=True)
+            storage.delete(filesystem, partial)
         rank, (cause, _) = min(error.failures.items())
         message = f"The checkpoint {path} could not be written by rank {rank}: {cause}"
         number = getattr(cause, "errno", None)
@@ -120,7 +121,10 @@ def _writer(folder: str, token: str, options: dict[str, Any]) -> Any:
                 plan.storage_data.prefix += f"{token}_"  # so that new shards can lie beside those that they replace
             return plans
 
-    return Writer(folder, sync_files=storage.is_local(folder), **options)
+    writer: Any = Writer(folder, sync_files=storage.is_local(folder), **options)
+    writer.fs.rename = functools.partial(storage.move, writer.fs.fs)  # torch's own take a path for a pattern
+    writer.fs.rm_file = writer.fs.fs.rm_file
+    return writer
 
 
 def _describe(metadata: Any) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
@@ -153,7 +157,7 @@ def _move_into_place(filesystem: Any, partial: str, path: str) -> None:
         storage.sync_folder(os.path.dirname(path))
         return
     # A folder cannot replace another in one step, and object stores cannot rename one at all.
-    move = os.replace if is_local else filesystem.mv
+    move = os.replace if is_local else functools.partial(storage.move, filesystem)
     new, old = _names(filesystem, partial), _names(filesystem, path)
     for name in sorted(new, key=lambda name: name == SHARDED_META):
         move(posixpath.join(partial, name), posixpath.join(path, name))
@@ -163,7 +167,7 @@ def _move_into_place(filesystem: Any, partial: str, path: str) -> None:
         if name.endswith(_SHARD_SUFFIX):
             filesystem.rm_file(posixpath.join(path, name))
     with suppress(FileNotFoundError):
-        filesystem.rm(partial, recursive=True)
+        storage.delete(filesystem, partial)
 
 
 def _names(filesystem: Any, folder: str) -> set[str]:

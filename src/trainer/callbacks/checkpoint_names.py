@@ -1,6 +1,7 @@
 """Where checkpoints go by default, and what their files are called."""
 
 import os
+import posixpath
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,24 @@ def default_folder(trainer: Settings) -> str:
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
     root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
     return storage.absolute(os.path.join(root, str(logger.name or ""), version, "checkpoints"))
+
+
+def folder_and_depth(dirpath: str, template: str) -> tuple[str, int]:
+    """Where a template's files are: below which folder, and by how many levels at most."""
+    fixed = template.partition("{")[0].rpartition("/")[0]
+    return without_detours(os.path.join(dirpath, fixed)) if fixed else dirpath, template[len(fixed) + 1 :].count("/")
+
+
+def without_detours(path: str) -> str:
+    """A path or URL without `..`, which leads through a folder that need not exist."""
+    protocol, separator, rest = path.rpartition("://")
+    return protocol + separator + posixpath.normpath(rest) if ".." in rest.split("/") else path
+
+
+def requeue_checkpoints(trainer: Settings) -> list[str]:
+    """What SLURM jobs without a `ModelCheckpoint` saved before they were requeued. The names are Lightning's."""
+    names = storage.names_in(root := trainer.default_root_dir)
+    return [os.path.join(root, name) for name in names if re.fullmatch(r"hpc_ckpt_\d+\.ckpt", name)]
 
 
 def fill_in(template: str, metrics: Mapping[str, Any], equals: str | None) -> str:

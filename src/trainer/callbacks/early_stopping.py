@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ...errors import MisconfigurationException
-from ...utils.messages import log, unknown_choice
+from ...utils.messages import log, rank_zero_info, rank_zero_warn, unknown_choice
+from ..state.identity import is_any_raised
 from ..state.states import TrainerFn
 from .callback import Callback
 from .situation import is_too_early_for, monitored
@@ -47,6 +48,9 @@ class EarlyStopping(Callback):
             it does, unless validation has another rhythm.
         log_rank_zero_only: Whether only rank zero reports.
     """
+
+    _stopped_under: list[int | None] | None = None  # `max_epochs` and `max_steps` of the run that was stopped
+    _has_checked = False
 
     def __init__(
         self,
@@ -88,7 +92,8 @@ class EarlyStopping(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         names = ("wait_count", "stopped_epoch", "best_score", "patience", "stopping_reason_message")
-        return {name: getattr(self, name) for name in names} | {"stopping_reason": self.stopping_reason.value}
+        state = {name: getattr(self, name) for name in names} | {"stopping_reason": self.stopping_reason.value}
+        return state | ({"stopped_under": self._stopped_under} if self._stopped_under else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # The patience stays as given, so that raising it lets a stopped run go on.
@@ -96,12 +101,25 @@ class EarlyStopping(Callback):
         self.best_score = state_dict["best_score"]
         self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
         self.stopping_reason_message = state_dict.get("stopping_reason_message")
+        self._stopped_under = state_dict.get("stopped_under")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED and self.wait_count < self.patience:
+        if self._has_checked and not trainer.global_step and math.isfinite(self.best_score):
+            rank_zero_warn(
+                f"This EarlyStopping has served another run, and compares with that run's best {self.monitor}, "
+                f"{self.best_score:.4g}. Build a new EarlyStopping for each Trainer."
+            )
+        limits, reason = self._stopped_under, self.stopping_reason
+        has_more_patience = reason is EarlyStoppingReason.PATIENCE_EXHAUSTED and self.wait_count < self.patience
+        if has_more_patience or (limits and is_any_raised(limits, [trainer.max_epochs, trainer.max_steps])):
             self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
-        if trainer.ckpt_path is not None and self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED:
+            self._stopped_under = None
+        elif trainer.ckpt_path is not None and reason is not EarlyStoppingReason.NOT_STOPPED:
             trainer.should_stop = True
+            # An older checkpoint does not tell whether the user has just raised a limit.
+            advice = "raise max_epochs or patience" if limits else "raise patience or remove EarlyStopping"
+            tell = rank_zero_info if limits else rank_zero_warn
+            tell(f"This run stopped early in epoch {self.stopped_epoch}, and stays stopped. To go on, {advice}.")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._checks_each_epoch(trainer) and not self._should_skip_check(trainer):
@@ -124,10 +142,12 @@ class EarlyStopping(Callback):
         current = monitored(trainer, self.monitor, self, self.strict)
         if current is None:
             return
+        self._has_checked = True
         stops, message = self._evaluate_stopping_criteria(current)
         if stops:
             trainer.should_stop = True
             self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
+            self._stopped_under = [trainer.max_epochs, trainer.max_steps]
         if message and self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):
             log.info(f"[rank {trainer.global_rank}] {message}" if trainer.world_size > 1 else message)
 

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +20,7 @@ from ...utils.messages import rank_zero_info, rank_zero_warn, unknown_choice
 from ...utils.storage import Path
 from ..state.states import TrainerFn
 from .callback import Checkpoint
-from .checkpoint_names import default_folder, fill_in, link
+from .checkpoint_names import default_folder, fill_in, folder_and_depth, link, without_detours
 from .situation import is_too_early_for, monitored
 
 if TYPE_CHECKING:
@@ -159,7 +159,10 @@ class ModelCheckpoint(Checkpoint):
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("monitor", "dirpath", "last_model_path", *_SCORES)} | {
-            "best_k_models": dict(self.best_k_models),
+            # A list without an end is kept as numbers, as each tensor is a record of its own in the file.
+            "best_k_models": {path: float(score) for path, score in self.best_k_models.items()}
+            if self.save_top_k == -1
+            else dict(self.best_k_models),
             "last_saved_step": self._last_global_step_saved,
             "waits_for_validation": self._waits_for_validation,
             "outdated": list(self._outdated),
@@ -168,7 +171,8 @@ class ModelCheckpoint(Checkpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name in {"last_model_path", *_SCORES} & state_dict.keys():
             setattr(self, name, state_dict[name])
-        self.best_k_models = dict(self.best_k_models)
+        dtype = getattr(self.best_model_score, "dtype", None)
+        self.best_k_models = {path: torch.as_tensor(score, dtype=dtype) for path, score in self.best_k_models.items()}
         self._last_global_step_saved = state_dict.get("last_saved_step", 0)
         self._waits_for_validation = state_dict.get("waits_for_validation", False)
         self._outdated = list(state_dict.get("outdated", ()))
@@ -183,16 +187,24 @@ class ModelCheckpoint(Checkpoint):
     # When to save
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self.dirpath is None:
-            self._default_dirpath = trainer.strategy.on_rank_zero(partial(default_folder, trainer))
+        self._dirpath, self._default_dirpath = trainer.strategy.on_rank_zero(partial(self._settle_folder, trainer))
         if self.save_last == "link" and not storage.is_local(self._folder):
             raise MisconfigurationException(f"save_last='link' needs a local folder, not {self.dirpath}. Use True.")
+
+    def _settle_folder(self, trainer: Trainer) -> tuple[str | None, str | None]:
+        """Rank zero's counts. Another's may have a later time in its name, or be absent."""
+        return self._dirpath, default_folder(trainer) if self.dirpath is None else self._default_dirpath
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_time_checked, self._steps_written = time.monotonic(), {}
         if not trainer.global_step:  # the callback may have served another Trainer
+            if self._last_global_step_saved and self.best_model_path and self.save_top_k != -1:
+                rank_zero_warn(
+                    f"This ModelCheckpoint has served another run, so it may prune that run's {self.best_model_path} "
+                    "or keep it as the best. Build a new ModelCheckpoint for each Trainer."
+                )
             self._last_global_step_saved = 0
-        trainer.strategy.on_rank_zero(partial(storage.remove_abandoned_writes, self._folder))
+        trainer.strategy.on_rank_zero(lambda: list(map(storage.remove_abandoned_writes, self._folders)))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -229,6 +241,7 @@ class ModelCheckpoint(Checkpoint):
             self._prune(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._release_claims()
         was_preempted = trainer._current_run.agreement.signal is not None
         if not self.save_on_exception or was_preempted or self._should_skip_saving_checkpoint(trainer):
             return
@@ -238,6 +251,7 @@ class ModelCheckpoint(Checkpoint):
         candidates = self._monitor_candidates(trainer)
         self._save_checkpoint(trainer, path := self._free_path(trainer, candidates))
         self._save_last_checkpoint(trainer, candidates)
+        self._release_claims(trainer)
         rank_zero_info(f"Saved {path} after {type(exception).__name__}.")
 
     def save_interrupted(self, trainer: Trainer) -> str:
@@ -245,10 +259,16 @@ class ModelCheckpoint(Checkpoint):
         if self.save_last and not self.save_weights_only:
             path = self.last_model_path = self._last_path(trainer, self._monitor_candidates(trainer))
         else:
-            path = os.path.join(self._folder, f"interrupted{self.FILE_EXTENSION}")
+            endings = itertools.chain([""], (f"-v{version}" for version in itertools.count(self.STARTING_VERSION)))
+            paths = (os.path.join(self._folder, f"interrupted{ending}{self.FILE_EXTENSION}") for ending in endings)
+            own = {*self._outdated, trainer.ckpt_path}
+            path = trainer.strategy.on_rank_zero(
+                lambda: next(each for each in paths if each in own or self._claim(each))
+            )
             if not self.save_weights_only and path not in self._outdated:
                 self._outdated.append(path)  # from the next save on
         trainer.save_checkpoint(path, weights_only=False)
+        self._release_claims(trainer)
         return path
 
     def _is_saving_epoch(self, trainer: Trainer) -> bool:
@@ -321,9 +341,13 @@ class ModelCheckpoint(Checkpoint):
             del kept[dropped]
         path = self._free_path(trainer, monitor_candidates, replaces=dropped)
         worst_possible = torch.tensor(math.inf if self.mode == "min" else -math.inf)
-        kept[path] = self.current_score = worst_possible if current.isnan() else current
-        self.kth_best_model_path = max(kept, key=lambda each: self._badness(kept[each]))
-        self.best_model_path = min(kept, key=lambda each: self._badness(kept[each]))
+        extremes = {self.best_model_path, self.kth_best_model_path}
+        is_only_longer = self.save_top_k == -1 and path not in kept and extremes <= kept.keys()
+        rivals = [self.best_model_path, self.kth_best_model_path, path] if is_only_longer else kept
+        self.current_score = worst_possible if current.isnan() else current
+        kept[path] = self.current_score.cpu() if self.save_top_k == -1 else self.current_score  # each save reads all
+        self.kth_best_model_path = max(rivals, key=lambda each: self._badness(kept[each]))
+        self.best_model_path = min(rivals, key=lambda each: self._badness(kept[each]))
         self.kth_value, self.best_model_score = kept[self.kth_best_model_path], kept[self.best_model_path]
         if self.verbose:
             rank_zero_info(f"Step {trainer.global_step}: {self.monitor} is {current:.5g}, so {path} is saved.")
@@ -342,6 +366,7 @@ class ModelCheckpoint(Checkpoint):
         trainer.strategy.on_rank_zero(partial(after_writes, partial(link, path, twins[-1])))
 
     def _prune(self, trainer: Trainer) -> None:
+        self._release_claims(trainer)
         kept = {self.best_model_path, self.last_model_path, *self.best_k_models}
         if trainer.ckpt_path is not None and not (trainer.fit_loop.resume_point.is_newest and self._steps_written):
             kept.add(storage.absolute(trainer.ckpt_path))
@@ -349,7 +374,7 @@ class ModelCheckpoint(Checkpoint):
         for path in outdated:
             if not self._steps_written and path in kept:
                 self._outdated.append(path)
-            elif path not in kept and path.startswith(os.path.join(self._folder, "")):
+            elif path not in kept and self._is_in_own_folder(path):
                 self._remove_checkpoint(trainer, path)
 
     # Files
@@ -358,6 +383,18 @@ class ModelCheckpoint(Checkpoint):
     def _folder(self) -> str:
         return self.dirpath or ""
 
+    @property
+    def _folders(self) -> set[str]:
+        """A name can lead into another folder."""
+        return {
+            folder_and_depth(self._folder, name)[0] for name in ("", self.filename or "", self.CHECKPOINT_NAME_LAST)
+        }
+
+    def _is_in_own_folder(self, path: str) -> bool:
+        folder, depth = folder_and_depth(self._folder, self.filename or "")
+        is_where_named = path.startswith(inside := os.path.join(folder, "")) and path[len(inside) :].count("/") <= depth
+        return is_where_named or path.startswith(os.path.join(self._folder, ""))
+
     def format_checkpoint_name(
         self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
     ) -> str:
@@ -365,7 +402,7 @@ class ModelCheckpoint(Checkpoint):
         template = filename or self.filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}"
         name = fill_in(template, metrics, self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None)
         parts = filter(None, (prefix, name, None if ver is None else f"v{ver}"))
-        return os.path.join(self._folder, self.CHECKPOINT_JOIN_CHAR.join(parts) + self.FILE_EXTENSION)
+        return without_detours(os.path.join(self._folder, self.CHECKPOINT_JOIN_CHAR.join(parts) + self.FILE_EXTENSION))
 
     def file_exists(self, filepath: Path, trainer: Trainer) -> bool:
         """Whether rank zero sees the file. Every rank has to call this."""
@@ -375,12 +412,34 @@ class ModelCheckpoint(Checkpoint):
         self, trainer: Trainer, metrics: Mapping[str, Any], filename: str | None = None, replaces: str | None = None
     ) -> str:
         def is_free(path: str) -> bool:
-            is_taken = path in self.best_k_models or path in self._steps_written or storage.exists(path)
-            return path == replaces or not self._enable_version_counter or not is_taken
+            if path == replaces or not self._enable_version_counter:
+                return True
+            return path not in self.best_k_models and path not in self._steps_written and self._claim(path)
 
         versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
         paths = (self.format_checkpoint_name(metrics, filename, version) for version in versions)
         return trainer.strategy.on_rank_zero(lambda: next(filter(is_free, paths)))
+
+    @cached_property
+    def _claims(self) -> dict[str, bool]:
+        return {}
+
+    def _claim(self, path: str) -> bool:
+        """Keep a free name from other runs in this folder until the file is there."""
+        if is_ours := storage.claim(path):
+            self._claims[path] = True
+        return is_ours
+
+    def _release_claims(self, once_written_by: Trainer | None = None) -> None:
+        def release(paths: tuple[str, ...] = tuple(self._claims)) -> None:
+            for path in paths:
+                if self._claims.pop(path, False):  # only now, as after a failed write this is not reached
+                    storage.release(path)
+
+        if self._claims and once_written_by is not None:
+            once_written_by.strategy.checkpoint_io.after_writes(release)
+        else:
+            release()
 
     def _last_path(self, trainer: Trainer, metrics: Mapping[str, Any]) -> str:
         path = self._free_path(trainer, metrics, self.CHECKPOINT_NAME_LAST, replaces=self.last_model_path)

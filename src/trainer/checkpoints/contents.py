@@ -31,7 +31,7 @@ def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
     module, datamodule, strategy = run.module, run.settings.datamodule, run.strategy
     own = {"format": FORMAT_VERSION, "release": __version__, "module": type(module).__qualname__}
     checkpoint: dict[str, Any] = {
-        OWN_KEY: {**own, "stamp": f"{STAMP_PREFIX}{time.time_ns()}"},
+        OWN_KEY: {**own, "stamp": f"{STAMP_PREFIX}{time.time_ns()}", "run": run.identity.as_text()},
         "epoch": run.progress.epoch,
         "global_step": run.progress.global_step,
         "pytorch-lightning_version": LIGHTNING_API_VERSION,

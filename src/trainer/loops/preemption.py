@@ -1,5 +1,6 @@
 """Ending training after a stop signal."""
 
+import os
 import signal
 from typing import NoReturn
 
@@ -18,14 +19,19 @@ def preempt(run: Run, resume_point: ResumePoint, number: int) -> NoReturn:
         f"{signal.Signals(number).name} stopped training at step {run.progress.global_step}",
     )
     savers = [callback for callback in run.settings.callbacks if isinstance(callback, ModelCheckpoint)]
-    if savers and not run.settings.fast_dev_run:
-        path = next((saver for saver in savers if saver.save_last), savers[0]).save_interrupted(run.hooks.trainer)
+    requeues = number == requeue_signal(strategy)
+    if (savers or requeues) and not run.settings.fast_dev_run:
+        if savers:
+            path = next((saver for saver in savers if saver.save_last), savers[0]).save_interrupted(run.hooks.trainer)
+        else:  # the job would start over for ever
+            path = os.path.join(run.settings.default_root_dir, f"hpc_ckpt_{run.identity.job}.ckpt")
+            run.hooks.trainer.save_checkpoint(path)
         strategy.on_rank_zero(strategy.checkpoint_io.teardown)
         rank_zero_info(f"{stopped}. To go on, pass ckpt_path='last' or {path!r}.")
     else:
         rank_zero_info(f"{stopped}. Checkpointing is off, so nothing was saved.")
     resume_point.freeze()
-    if number == requeue_signal(strategy):
+    if requeues:
         assert isinstance(strategy.cluster_environment, SLURMEnvironment)
         strategy.on_rank_zero(strategy.cluster_environment.requeue)
     raise stop_exception(number)

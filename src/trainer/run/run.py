@@ -13,6 +13,7 @@ from ...strategies import Strategy
 from ..metrics import Metrics
 from ..module import LightningModule
 from ..optimizers import LRSchedulerConfig, read_optimizers
+from ..state.identity import Identity
 from ..state.progress import Progress
 from ..state.settings import Settings
 from .agreement import Agreement
@@ -27,6 +28,7 @@ class Run:
     Attributes:
         datamodule: The data module that this call was given.
         ckpt_path: The checkpoint that it has loaded.
+        identity: Which run the latest `fit` is.
         weights_only: Its argument of that name.
         sampler_seed: The seed under which all ranks deal out the data.
         build_optimizers: Set after a spawned run: the parent builds its optimizers only if someone asks for them.
@@ -34,6 +36,7 @@ class Run:
 
     datamodule: Any = None
     ckpt_path: str | None = None
+    identity = Identity()
     weights_only: bool | None = None
     sampler_seed = 0
     build_optimizers: Callable[[], None] | None = None

@@ -6,35 +6,61 @@ import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import CheckpointError, DamagedCheckpointError, MisconfigurationException
 from ...utils import storage
 from ...utils.messages import rank_zero_info, rank_zero_warn
 from ...utils.storage import Path
-from ..callbacks.checkpoint_names import default_folder
+from ..callbacks.checkpoint_names import default_folder, folder_and_depth, requeue_checkpoints
 from ..callbacks.model_checkpoint import ModelCheckpoint
 from ..checkpoints.contents import read
 from ..run.run import Run
 from ..state.format import OWN_KEY, STAMP_PREFIX
+from ..state.identity import Identity
 from ..state.states import TrainerFn
+from .identify import described, of_this_job
 
 Found = tuple[str, dict[str, Any]]
 
 
-def find_checkpoint(run: Run, ckpt_path: Path) -> Found | None:
-    """The path and the contents. Only `"last"` in `fit` may find none."""
+class _Candidate(NamedTuple):
+    path: str
+    is_in_own_folder: bool
+    saved_at: float
+    identity: Identity
+
+
+def find_checkpoint(run: Run, ckpt_path: Path | None) -> Found | None:
+    """The path and the contents of what a call has to load, if anything."""
+    strategy, trains = run.strategy, run.settings.state.fn == TrainerFn.FITTING
+    if trains and run.identity.requeues and not run.settings.fast_dev_run:  # it has come further than `ckpt_path`
+        earlier = strategy.on_rank_zero(lambda: _before_requeue(run.identity, _candidates(run)))
+        if found := _first_whole(run, earlier, must_resume=True):
+            return found
+        rank_zero_info("This job was requeued, but has saved nothing for this call of fit.")
+    if ckpt_path is None:
+        return None
     if ckpt_path == "best":
         path = _best_path(run)
         return path, read(run, path)
-    if ckpt_path != "last":
+    if ckpt_path not in ("last", "hpc"):
         return os.fspath(ckpt_path), read(run, ckpt_path)
-    found = _newest(run, must_resume=run.settings.state.fn == TrainerFn.FITTING)
-    if found is None and run.settings.state.fn != TrainerFn.FITTING:
+    found = _newest(run, must_resume=trains, with_requeue_files=ckpt_path == "hpc")
+    if found is None and ckpt_path == "hpc":
+        raise _NothingSaved(
+            f"ckpt_path='hpc' found no checkpoint in {[*_folders(run), run.settings.default_root_dir]}. To start "
+            "fresh when there is none, pass ckpt_path='last'."
+        )
+    if found is None and not trains:
         rank_zero_warn(f"ckpt_path='last' found no checkpoint in {_folders(run)}, so the module is used as it is.")
     elif found is None:
         rank_zero_info(f"ckpt_path='last' found no checkpoint in {_folders(run)}, so training starts fresh.")
     return found
+
+
+class _NothingSaved(MisconfigurationException, ValueError):
+    """Also a `ValueError`, as for any argument that cannot be served."""
 
 
 def _savers(run: Run) -> list[ModelCheckpoint]:
@@ -70,15 +96,45 @@ def _default_saver(run: Run) -> ModelCheckpoint:
     return saver
 
 
-def _candidates(run: Run) -> list[tuple[str, bool]]:
-    """Each checkpoint, newest first, and whether it is in a folder that the user named."""
-    found: dict[str, bool] = {}
+def _candidates(run: Run, with_requeue_files: bool = True) -> list[_Candidate]:
+    """Each checkpoint in the run's folders and those of its earlier versions, newest first."""
+    found = dict.fromkeys(requeue_checkpoints(run.settings) if with_requeue_files else (), True)
     for saver in _savers(run) or [_default_saver(run)]:
         assert saver.dirpath is not None
-        for folder in [saver.dirpath] if saver.has_own_dirpath else _in_all_versions(saver.dirpath):
-            for path in _checkpoints_in(folder, saver.FILE_EXTENSION, depth=(saver.filename or "").count("/")):
-                found[path] = saver.has_own_dirpath
-    return sorted(found.items(), key=lambda item: _saved_at(item[0]), reverse=True)
+        for dirpath in [saver.dirpath] if saver.has_own_dirpath else _in_all_versions(saver.dirpath):
+            for template in dict.fromkeys(("", saver.filename or "", saver.CHECKPOINT_NAME_LAST)):
+                for path in _checkpoints_in(*folder_and_depth(dirpath, template), saver.FILE_EXTENSION):
+                    found[path] = found.get(path, False) or dirpath == saver.dirpath
+    candidates = (_Candidate(path, is_own, *_time_and_identity(path)) for path, is_own in found.items())
+    return sorted(candidates, key=lambda each: each.saved_at, reverse=True)
+
+
+def _before_requeue(own: Identity, candidates: list[_Candidate]) -> list[_Candidate]:
+    """Those that this very call of `fit` saved in an earlier start of the job."""
+    of_job = [each for each in candidates if (each.identity.job, each.identity.fit) == (own.job, own.fit)]
+    commands = [each.identity.command for each in of_job]
+    # A command line may hold the date. If none has taken up the one that was running, this is it.
+    is_renamed = commands and own.command not in commands and of_job[0].identity.requeues < own.requeues
+    return [each for each in of_job if each.identity.command == (commands[0] if is_renamed else own.command)]
+
+
+def _of_this_run(run: Run, candidates: list[_Candidate]) -> list[_Candidate]:
+    """Those that are not known to be another run's."""
+    own, task, trains = run.identity, of_this_job().task, run.settings.state.fn == TrainerFn.FITTING
+    if written := [each for each in candidates if own.token and each.identity.token == own.token]:
+        return written
+    kept = [each for each in candidates if task is None or each.identity.task in (None, task)]
+    kept = [each for each in kept if not trains or each.is_in_own_folder or each.identity.fold == own.fold]
+    if candidates and candidates[0] not in kept:
+        is_fold = task is None or candidates[0].identity.task in (None, task)
+        other = "another of this script's runs" if is_fold else "another task of a job array"
+        rank_zero_info(f"{candidates[0].path} is passed over, as it is of {other}. To use it, pass its path.")
+    if trains and kept and kept[0].identity.fold < own.fold:
+        rank_zero_warn(
+            f"ckpt_path='last' finds {kept[0].path}, of a run that this script has just finished with another module. "
+            "To train the new one, give it another dirpath or logger version."
+        )
+    return kept
 
 
 def _in_all_versions(folder: str) -> list[str]:
@@ -89,33 +145,39 @@ def _in_all_versions(folder: str) -> list[str]:
     return [os.path.join(root, name, os.path.basename(folder)) for name in versions]
 
 
-def _checkpoints_in(folder: str, extension: str, depth: int) -> Iterator[str]:
+def _checkpoints_in(folder: str, depth: int, extension: str) -> Iterator[str]:
     for name in storage.names_in(folder):
         path = os.path.join(folder, name)
         if name.endswith(extension) and not name.startswith("."):
             yield path
         elif depth and storage.get_filesystem(path).isdir(path):
-            yield from _checkpoints_in(path, extension, depth - 1)
+            yield from _checkpoints_in(path, depth - 1, extension)
 
 
-def _saved_at(path: str) -> float:
-    """The time that the checkpoint states, which survives copying. Failing that, the file's."""
+def _time_and_identity(path: str) -> tuple[float, Identity]:
+    """The time is the one that the checkpoint states, which survives copying. Failing that, it is the file's."""
     filesystem = storage.get_filesystem(path)
     if filesystem.isdir(path):
         path = posixpath.join(path, storage.SHARDED_META)
     with suppress(Exception), filesystem.open(path, "rb") as file, zipfile.ZipFile(file) as archive:
         name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
         with archive.open(name) as pickled:
-            if stamp := re.search(STAMP_PREFIX.encode() + rb"(\d{19})", pickled.read(4096)):
-                return int(stamp[1]) / 1e9
+            if stamp := re.search(STAMP_PREFIX.encode() + rb"(\d{19})", start := pickled.read(4096)):
+                return int(stamp[1]) / 1e9, Identity.found_in(start)
     with suppress(OSError, NotImplementedError):
-        return float(filesystem.modified(path).timestamp())
-    return float("inf")  # tried first, so that the user hears what is wrong with it
+        return float(filesystem.modified(path).timestamp()), Identity()
+    return float("inf"), Identity()  # tried first, so that the user hears what is wrong with it
 
 
-def _newest(run: Run, must_resume: bool) -> Found | None:
+def _newest(run: Run, must_resume: bool, with_requeue_files: bool = False) -> Found | None:
+    with_requeue_files = with_requeue_files or not _savers(run)
+    candidates = run.strategy.on_rank_zero(lambda: _of_this_run(run, _candidates(run, with_requeue_files)))
+    return _first_whole(run, candidates, must_resume)
+
+
+def _first_whole(run: Run, candidates: list[_Candidate], must_resume: bool) -> Found | None:
     strategy = run.strategy
-    for path, is_in_named_folder in strategy.on_rank_zero(lambda: _candidates(run)):
+    for path, is_in_own_folder, _, identity in candidates:
         checkpoint, fault = {}, None
         try:
             checkpoint = read(run, path)
@@ -124,7 +186,7 @@ def _newest(run: Run, must_resume: bool) -> Found | None:
         if fault := next(filter(None, strategy.all_gather_object(fault)), None):
             rank_zero_warn(f"{fault} The checkpoint before it is tried.")
         elif "optimizer_states" in checkpoint or not must_resume:
-            _check_same_experiment(run, checkpoint, path, is_in_named_folder)
+            _check_same_experiment(run, checkpoint, path, is_in_own_folder or _is_same_job(run.identity, identity))
             return path, checkpoint
         else:
             rank_zero_warn(
@@ -133,26 +195,25 @@ def _newest(run: Run, must_resume: bool) -> Found | None:
     return None
 
 
-def _check_same_experiment(run: Run, checkpoint: dict[str, Any], path: str, is_in_named_folder: bool) -> None:
+def _is_same_job(own: Identity, other: Identity) -> bool:
+    """Then other hyperparameters are such as a random name, and no reason to refuse."""
+    return own.requeues > other.requeues and (own.job, own.command, own.fit) == (other.job, other.command, other.fit)
+
+
+def _check_same_experiment(run: Run, checkpoint: dict[str, Any], path: str, is_own: bool) -> None:
     name = type(run.module).__qualname__
     saved_name = checkpoint.get(OWN_KEY, {}).get("module", name)
     differences = [f"its module is a {saved_name}, not a {name}"] if saved_name != name else []
     for owner in [each for each in (run.module, run.settings.datamodule) if each is not None]:
         saved, now = checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY, {}), owner.hparams
         for key in dict.fromkeys([*saved, *now]):
-            before, after = _described(saved.get(key)), _described(now.get(key))
+            before, after = described(saved.get(key)), described(now.get(key))
             if before != after and (key in saved or " at 0x" not in repr(now[key])):
                 differences.append(f"its {key} is {before}, not {after}")
     if not differences:
         return
     message = f"The newest checkpoint, {path}, is of another experiment: {'; '.join(differences)}."
-    if is_in_named_folder or path.startswith(tuple(folder + "/" for folder in _folders(run))):
-        rank_zero_warn(f"{message} It is used, as it is in this run's own folder.")
+    if is_own:
+        rank_zero_warn(f"{message} It is used, as it is in this run's own folder or job.")
     else:
         raise CheckpointError(f"{message} Pass its path to use it anyway, or give this run's logger another name.")
-
-
-def _described(value: Any) -> str:
-    return re.sub(
-        r" at 0x[0-9a-f]+", "", repr(sorted(value, key=repr) if isinstance(value, set | frozenset) else value)
-    )

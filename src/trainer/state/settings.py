@@ -24,6 +24,7 @@ class Settings:
     default_root_dir: str
 
     max_epochs: Any
+    max_steps: Any
     fast_dev_run: int
     barebones: bool
     limit_train_batches: int | float

@@ -1,0 +1,96 @@
+"""Giving each call of `fit` its identity, from the job and from the runs that this process has made before."""
+
+import hashlib
+import os
+import re
+import secrets
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...plugins.environments import SLURMEnvironment
+from ...utils import storage
+from ...utils.messages import rank_zero_warn
+from ...utils.storage import Path
+from ..callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
+from ..callbacks.model_checkpoint import ModelCheckpoint
+from ..run.run import Run
+from ..state.identity import Identity, is_any_raised
+
+
+@dataclass
+class _Fit:
+    module: weakref.ref[Any]
+    experiment: str
+    limits: tuple[int | None, int]
+    fold: int = 0
+    has_finished: bool = False
+
+    def leaves_nothing_for(self, later: "_Fit") -> bool:
+        """Whether another module would find this run over, if it went on from here."""
+        is_other = self.module() is not later.module()
+        return self.has_finished and is_other and not is_any_raised(self.limits, later.limits)
+
+
+_fits_in_job: Counter[tuple[int | None, int]] = Counter()
+_latest_in_place: dict[tuple[str | None, ...], _Fit] = {}
+_latest_of_trainer: weakref.WeakKeyDictionary[Run, _Fit] = weakref.WeakKeyDictionary()
+
+
+def of_this_job() -> Identity:
+    """The part of an identity that the process was started with."""
+    command = hashlib.sha256(os.fsencode("\0".join(sys.argv))).hexdigest()[:16]
+    task, requeues = os.environ.get("SLURM_ARRAY_TASK_ID"), SLURMEnvironment.restart_count()
+    return Identity(task=task, job=SLURMEnvironment.job_id(), requeues=requeues, command=command)
+
+
+@contextmanager
+def identified(run: Run, ckpt_path: Path | None) -> Iterator[None]:
+    """Around one `fit`, in the process that called it: set `run.identity`, and note how the run ends."""
+    settings, job = run.settings, of_this_job()
+    owners = [each for each in (run.module, settings.datamodule) if each is not None]
+    experiment = described([(type(each).__qualname__, dict(each.hparams)) for each in owners])
+    this = _Fit(weakref.ref(run.module), experiment, (settings.max_epochs, settings.max_steps))
+    own, place = _latest_of_trainer.get(run), _place(run)
+    if before := _latest_in_place.get(place):
+        is_like = own is None and ckpt_path == "last" and before.experiment == experiment
+        this.fold = before.fold + (is_like and before.leaves_nothing_for(this))
+    if own and ckpt_path in (None, "last") and run.progress.global_step and own.leaves_nothing_for(this):
+        rank_zero_warn(
+            f"fit got a new {type(run.module).__name__}, but this Trainer has finished a run at step "
+            f"{run.progress.global_step} and goes on from there, so the module gets little or no training. Build a "
+            "new Trainer, with new callbacks, for each module."
+        )
+    _latest_in_place[place] = _latest_of_trainer[run] = this
+    run.identity = replace(job, token=secrets.token_hex(8), fold=this.fold, fit=_fits_in_job[job.job, job.requeues])
+    _fits_in_job[job.job, job.requeues] += 1
+    yield
+    this.has_finished = _is_over(run)
+
+
+def _place(run: Run) -> tuple[str | None, ...]:
+    """Stands for the folders in which `"last"` looks."""
+    settings = run.settings
+    named = [each.dirpath for each in settings.callbacks if isinstance(each, ModelCheckpoint) and each.has_own_dirpath]
+    root = next((logger.root_dir for logger in settings.loggers[:1]), None) or settings.default_root_dir
+    return storage.absolute(root), *named
+
+
+def _is_over(run: Run) -> bool:
+    """A run that was only asked to stop is not: it goes on when it is resumed."""
+    settings, progress = run.settings, run.progress
+    reasons = {each.stopping_reason for each in settings.callbacks if isinstance(each, EarlyStopping)}
+    is_past_last_epoch = settings.max_epochs is not None and 0 <= settings.max_epochs <= progress.epoch
+    has_ended = 0 <= settings.max_steps <= progress.global_step or (is_past_last_epoch and not progress.was_cut_short)
+    return not settings.fast_dev_run and (has_ended or bool(reasons - {EarlyStoppingReason.NOT_STOPPED}))
+
+
+def described(value: Any) -> str:
+    """A hyperparameter as text that is the same in every process."""
+    return re.sub(
+        r" at 0x[0-9a-f]+", "", repr(sorted(value, key=repr) if isinstance(value, set | frozenset) else value)
+    )
