@@ -89,9 +89,12 @@ class FolderLogger(Logger):
     def claim_version(self) -> None:
         """Settle an open version by making its folder, so that runs which start together get one each."""
         while self._version is None and storage.is_local(self.root_dir):
-            os.makedirs(storage.absolute(self.root_dir), exist_ok=True)
+            version = self.version
+            if self._version is None:  # a subclass chooses it
+                return
+            os.makedirs(root := storage.absolute(self.root_dir), exist_ok=True)
             try:
-                os.mkdir(storage.absolute(self.log_dir))
+                os.mkdir(os.path.join(root, f"version_{version}"))
             except FileExistsError:
                 self._version = None
 
