@@ -12,7 +12,7 @@ RUN := $(BIN)/python
 NEEDS := $(READY)
 endif
 
-.PHONY: demo test test-cpu test-pretend test-gpu lint bench docs downstream
+.PHONY: demo test test-cpu test-pretend test-gpu test-long lint bench docs downstream
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -32,6 +32,13 @@ test-cpu: $(READY)
 
 test-pretend: $(READY)
 	env -u CUDA_VISIBLE_DEVICES PRETEND_GPUS=2 $(PYTEST) -m gpu -rfEs $(ARGS)
+
+# The property tests with ten times the draws, and the whole of each matrix. `FULMEN_SEED=n` chooses other draws.
+LONG := FULMEN_DRAWS=10 FULMEN_FULL_MATRIX=1 $(PYTEST) --timeout 3600 -k "property or matrix or same_answer"
+
+test-long: $(READY)
+	CUDA_VISIBLE_DEVICES= $(LONG) -m "not gpu" $(ARGS)
+	env -u CUDA_VISIBLE_DEVICES PRETEND_GPUS=2 $(LONG) -m gpu $(ARGS)
 
 test-gpu: $(NEEDS)
 	$(RUN) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"

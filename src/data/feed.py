@@ -8,9 +8,9 @@ import torch
 
 from ..errors import MisconfigurationException
 from ..utils.messages import rank_zero_warn
-from ..utils.nesting import map_nested
+from ..utils.nesting import bytes_of, map_nested
 from ..utils.random_state import RandomState
-from .sampling import is_stream, samplers_of
+from .sampling import is_stream
 from .source import END, Source
 
 
@@ -37,6 +37,7 @@ class Feed:
         self.delivered = 0
         self.is_exhausted = False
         self._offset = 0
+        self._reserved: list[RandomState] = []
         self._ahead: Any = END
         self._before_ahead: list[dict[str, Any]] | None = None
         self._measure()
@@ -68,13 +69,28 @@ class Feed:
         self._measure()
 
     def set_epoch(self, epoch: int) -> None:
-        """Tell the samplers which epoch comes."""
-        for sampler in (sampler for source in self.sources for sampler in samplers_of(source.loader)):
-            if callable(getattr(sampler, "set_epoch", None)):
-                sampler.set_epoch(epoch)
+        """Tell the samplers and streams which epoch comes."""
+        for source in self.sources:
+            source.set_epoch(epoch)
+
+    def reserve(self) -> None:
+        """Draw the random numbers now with which the next pass begins. It is opened later, after hooks have run."""
+        before = RandomState(self.generators)
+        for source in self.sources:
+            source.draw_seeds()
+        self._reserved = [before, RandomState(self.generators)]
 
     def open(self) -> None:
         """Begin a pass."""
+        if not self._reserved:
+            self._open()
+            return
+        (before, after), self._reserved, now = self._reserved, [], RandomState(self.generators)
+        before.restore(self.generators)
+        self._open()
+        now.restore(self.generators, unless_as_in=after)  # those that hooks have drawn from go on from there
+
+    def _open(self) -> None:
         if self.is_open and not self.delivered and any(source.is_one_shot for source in self.sources):
             return  # starting over would lose the batch that was fetched ahead
         self.is_open, self.delivered, self._offset = True, 0, 0
@@ -140,6 +156,7 @@ class Feed:
             "repeats": repeats,
             "delivered": self.delivered - repeats,
             "offset": self._offset,
+            "reserved": [each.state_dict() for each in self._reserved],
             "next_batch": None if repeats or self._ahead is END else _fingerprint(self._ahead),
             "sources": [
                 source.state_dict(source.position() if is_complete else position, repeats)
@@ -150,6 +167,7 @@ class Feed:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position. This moves the global generators."""
         self.is_open, self.delivered, self._offset = state["is_open"], state["delivered"], state["offset"]
+        self._reserved = [RandomState.from_state_dict(each) for each in state.get("reserved", ())]
         has_more = self.is_open and not state["is_complete"]
         for source, saved in zip(self.sources, state["sources"], strict=True):
             source.load_state_dict(saved, has_more)
@@ -198,9 +216,7 @@ def _fingerprint(batch: Any) -> int:
 
     def add(tensor: torch.Tensor) -> None:
         if tensor.layout == torch.strided and not tensor.is_nested:
-            checksums.append(
-                zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
-            )
+            checksums.append(zlib.crc32(bytes_of(tensor)))
 
     map_nested(batch, torch.Tensor, add)
     return zlib.crc32(repr(checksums).encode())

@@ -59,8 +59,13 @@ class _IndexIterator:
         self._own.load_state_dict(state)
         self._position = self._start
 
-    def catch_up(self) -> None:
-        """Skip what was consumed before. A sampler draws its order on the first of these."""
+    def catch_up(self, draws: bool = False) -> None:
+        """Skip what was consumed before. A sampler draws its order on the first of these.
+
+        With `draws` it does so now, although the loader will do the skipping.
+        """
+        if draws and not self._position and not hasattr(self, "state_dict"):
+            self._indices = chain([*islice(self._indices, 1)], self._indices)
         deque(islice(self._indices, self._to_skip), maxlen=0)
         self._position, self._to_skip = self._position + self._to_skip, 0
 
@@ -121,10 +126,15 @@ class SeenSamples:
                 seen._seen |= np.unpackbits(part.numpy(), count=size).astype(bool)
         return seen
 
-    def unseen(self, orders: list[list[int]]) -> list[int]:
-        """The unmarked samples, in the order in which ranks with these `orders` would have taken them."""
+    def unseen(self, orders: list[list[int]], draws: int) -> list[int]:
+        """What ranks with these `orders` have left to take, after `draws` samples that are marked here."""
         assert self._seen is not None
         dealt = list(chain.from_iterable(zip(*orders, strict=False)))
         if len(dealt) - len(orders) < len(self._seen) <= len(dealt):
             del dealt[len(self._seen) :]  # the padding
-        return [index for index in dealt if not self._seen[index]]
+        if len(set(dealt)) + len(orders) > len(dealt):
+            return [index for index in dealt if not self._seen[index]]
+        # A sampler that repeats samples means a number of draws. Each marked sample stands for one of them.
+        once = {index: place for place, index in reversed(list(enumerate(dealt))) if self._seen[index]}
+        rest = [index for place, index in enumerate(dealt) if once.get(index) != place]
+        return rest[: max(len(dealt) - draws, 0)] if len(once) <= draws else dealt[draws:]

@@ -33,27 +33,26 @@ def is_stream(loader: object) -> bool:
     return isinstance(getattr(loader, "dataset", loader), IterableDataset)
 
 
-def samplers_of(loader: object) -> list[Any]:
-    """The distinct samplers and batch samplers of a loader."""
+def samplers_of(loader: object, also_wrapped: bool = False) -> list[Any]:
+    """The distinct samplers and batch samplers of a loader, and if asked those that a `RankShare` deals out."""
     batch_sampler = getattr(loader, "batch_sampler", None)
-    found = (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
+    found = [getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+    for share in [each for each in found if also_wrapped and isinstance(each, RankShare)]:
+        found += [share.sampler, getattr(share.sampler, "sampler", None)]
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 
 class RankShare(Sampler[Any]):
-    """Every `num_replicas`-th item of another sampler.
+    """Every `num_replicas`-th item of another sampler, in its order.
 
     Args:
         pads: Whether the first items are repeated to give each rank equally many.
         seed: Shared by all ranks. The sampler draws under it, so that the shares fit together.
-        shuffles: Whether the items are shuffled anew for each epoch.
     """
 
-    def __init__(
-        self, sampler: Any, num_replicas: int, rank: int, pads: bool, seed: int, shuffles: bool = False
-    ) -> None:
+    def __init__(self, sampler: Any, num_replicas: int, rank: int, pads: bool, seed: int) -> None:
         self.sampler, self.num_replicas, self.rank = sampler, num_replicas, rank
-        self.pads, self.seed, self.shuffles, self.epoch = pads, seed, shuffles, 0
+        self.pads, self.seed, self.epoch = pads, seed, 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -68,10 +67,8 @@ class RankShare(Sampler[Any]):
         with isolate_rng(include_cuda=False):
             seed_all(self.seed, self.epoch)
             items = list(self.sampler)
-        if self.shuffles:
-            generator = torch.Generator().manual_seed(self.seed + self.epoch)
-            items = [items[index] for index in torch.randperm(len(items), generator=generator).tolist()]
-        return iter(share_of(items, self.num_replicas, self.rank, self.pads))
+        # As a generator, this draws only when it is read: a StatefulDataLoader makes iterators that it then drops.
+        yield from share_of(items, self.num_replicas, self.rank, self.pads)
 
 
 def share_of(items: list[Any], num_replicas: int, rank: int, pads: bool) -> list[Any]:
@@ -100,16 +97,23 @@ def _with_sampler(loader: Any, sampler: Iterable[Any]) -> Any:
     return changed
 
 
-def _sampler_in_use(loader: Any) -> Any:
+def sampler_in_use(loader: Any) -> Any:
     """The sampler that a loader's batches are made from, or `None` if its batch sampler needs none."""
-    return loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return getattr(loader if batch_sampler is None else batch_sampler, "sampler", None)
+
+
+def order_seed(loader: Any) -> int:
+    """The seed from which the loader's order follows: that of its sampler's generator, or else torch's."""
+    generator = getattr(sampler_in_use(loader), "generator", None)
+    return (generator if isinstance(generator, torch.Generator) else torch.default_generator).initial_seed() % 2**63
 
 
 def split_over_ranks(loader: Any, trains: bool, shuffles: bool, seed: int, num_replicas: int, rank: int) -> Any:
     """A loader of this rank's share. Training shares are padded to one length; evaluation shares are not."""
     if not is_map_style(loader):
         return loader
-    sampler = _sampler_in_use(loader)
+    sampler = sampler_in_use(loader)
     if type(sampler) is DistributedSampler and not trains:
         own = sampler
         return _with_sampler(
@@ -130,7 +134,7 @@ def split_over_ranks(loader: Any, trains: bool, shuffles: bool, seed: int, num_r
     if _takes_each_sample_once(sampler, loader.dataset):
         kind = DistributedSampler if trains else UnpaddedSampler
         return _with_sampler(loader, kind(loader.dataset, num_replicas, rank, shuffle=shuffles, seed=seed))
-    return _with_sampler(loader, RankShare(sampler, num_replicas, rank, trains, seed, shuffles))
+    return _with_sampler(loader, RankShare(sampler, num_replicas, rank, trains, seed))
 
 
 class _WasRead(Exception):
@@ -174,7 +178,7 @@ def _takes_each_sample_once(sampler: Any, dataset: Any) -> bool:
 
 def in_fixed_order(loader: Any) -> Any:
     """The loader without shuffling, so that `overfit_batches` sees the same batches in every epoch."""
-    if not is_map_style(loader) or isinstance(_sampler_in_use(loader), SequentialSampler | None):
+    if not is_map_style(loader) or isinstance(sampler_in_use(loader), SequentialSampler | None):
         return loader
     rank_zero_warn("overfit_batches repeats the same batches, so the loader's sampler is replaced by a sequential one.")
     return _with_sampler(loader, SequentialSampler(loader.dataset))
@@ -184,4 +188,4 @@ def deals_out_samples(loader: Any) -> bool:
     """Whether the ranks took turns at single samples, rather than at whole batches."""
     if not is_map_style(loader) or isinstance(loader.batch_sampler, RankShare | None):
         return False
-    return isinstance(_sampler_in_use(loader), DistributedSampler | RankShare)
+    return isinstance(sampler_in_use(loader), DistributedSampler | RankShare)

@@ -7,13 +7,13 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from ..strategies import Strategy
-from ..utils.random_state import RandomState, is_generator
+from ..utils.random_state import RandomState, generators_in
 from .indices import IndexStream, SeenSamples, plain_indices
-from .sampling import is_map_style, samplers_of, share_of
-from .workers import WorkerSetup, holding_stop_signals, mix
+from .sampling import RankShare, is_map_style, is_stream, sampler_in_use, samplers_of, share_of
+from .workers import WorkerSetup, forget_saved_position, holding_stop_signals, mix
 
 END: Any = object()
 """Stands in the place of a batch when there is none left."""
@@ -29,12 +29,21 @@ def length_of(loader: object) -> int | None:
 
 def _generators_of(loader: Any) -> list[Any]:
     """The random generators that a loader, its samplers and its data set hold as attributes."""
-    owners, dataset = [loader, *samplers_of(loader)], getattr(loader, "dataset", None)
+    owners, dataset = [loader, *samplers_of(loader, also_wrapped=True)], getattr(loader, "dataset", None)
     while dataset is not None and len(owners) < 16:  # through `Subset` and its like
         owners.append(dataset)
         dataset = getattr(dataset, "__dict__", {}).get("dataset")
-    held = chain.from_iterable(getattr(owner, "__dict__", {}).values() for owner in owners)
-    return list({id(value): value for value in held if is_generator(value)}.values())
+    return generators_in(*owners)
+
+
+def _has_own_state(loader: Any) -> bool:
+    """Whether the loader can save something that skipping indices would not bring back."""
+    if not (hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")):
+        return False
+    # A StatefulDataLoader skips indices too, but under whichever random state there is.
+    only_counts = is_map_style(loader) and str(loader.state_dict.__module__).startswith("torchdata.")
+    parts = (getattr(loader, "dataset", None), *samplers_of(loader, also_wrapped=True))
+    return not only_counts or any(hasattr(part, "state_dict") for part in parts)
 
 
 class Source:
@@ -55,15 +64,20 @@ class Source:
         self._strategy = strategy
         self._iterator: Iterator[Any] | None = None
         self._generators = _generators_of(loader)
-        self._has_own_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._has_own_state = _has_own_state(loader)
         self._has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
         self._is_persistent = self._has_workers and loader.persistent_workers
         self._seeds_batches = is_map_style(loader) and self._has_workers and (trains or self._is_persistent)
-        self._tracks_indices = self._seeds_batches or (is_map_style(loader) and not self._has_own_state)
+        self._tracks_indices = is_map_style(loader)
         self._sample_count = (length_of(loader.dataset) or 0) if is_map_style(loader) else None
         self._indices: IndexStream | None = None
         self._seen = SeenSamples(0)
         self._left_out: torch.Tensor | None = None
+        self._left_out_draws = 0
+        self._is_dealt_out = trains and isinstance(sampler_in_use(loader), RankShare)
+        self._stream = getattr(loader, "dataset", loader) if trains and is_stream(loader) else None
+        # In shared memory, as persistent workers have their own copies of the stream.
+        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu")
         self._moments: dict[str, RandomState] = {}
 
     # Iterating
@@ -73,11 +87,29 @@ class Source:
         self.length = length_of(self.loader)
         self._sample_count = None if self._sample_count is None else length_of(self.loader.dataset) or 0
 
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the samplers, or a training stream, which epoch comes."""
+        self._epoch.fill_(epoch)
+        for owner in (*samplers_of(self.loader), self._stream):
+            if callable(set_epoch := getattr(owner, "set_epoch", None)):
+                set_epoch(epoch)
+
+    def draw_seeds(self) -> None:
+        """Draw what torch's loader does when a pass begins: the workers' seed, and for them its shuffle's."""
+        if isinstance(self.loader, DataLoader):
+            sampler = sampler_in_use(self.loader)
+            shuffles_at_once = self._has_workers and type(sampler) is RandomSampler and sampler.generator is None
+            for generator in (self.loader.generator, *[None] * shuffles_at_once):
+                torch.empty((), dtype=torch.int64, device=getattr(generator, "device", "cpu")).random_(
+                    generator=generator
+                )
+
     def open(self) -> None:
         """Begin a pass."""
         self.passes += 1
         self.consumed = self.consumed if self.is_one_shot else 0
-        self._left_out = None
+        self._left_out, self._left_out_draws = None, 0
+        forget_saved_position(self._stream if self.passes > 1 else None)
         self.measure()
         self._seen, self.latest_indices = SeenSamples(self._sample_count or 0), None
         self._moments["open"] = RandomState(self._generators)
@@ -111,10 +143,10 @@ class Source:
         self._iterator = self._indices = None
 
     def release(self) -> None:
-        """End persistent workers too. Left to the cycle collector, each would stall the program for five seconds."""
+        """End the workers that a loader holds on to. Left to the cycle collector, each would stall for five seconds."""
         self.close()
-        if self._is_persistent and (iterator := self.loader._iterator) is not None:
-            self.loader._iterator = None
+        if self._has_workers and (iterator := self.loader._iterator) is not None:
+            self.loader._iterator = None if self._is_persistent else iterator  # which has a stateful loader's state
             getattr(iterator, "_shutdown_workers", lambda: None)()
 
     def _index_stream(self, sampler: Any = None, ahead: Any = ()) -> IndexStream | None:
@@ -145,7 +177,10 @@ class Source:
             changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._indices
         if self._has_workers:
             first_pass = self.passes - 1 if self._is_persistent and not is_map_style(loader) else None
-            changes["worker_init_fn"] = WorkerSetup(loader.worker_init_fn, self._strategy.global_rank, first_pass)
+            epoch = self._epoch.share_memory_() if first_pass is not None and self._stream is not None else None
+            changes["worker_init_fn"] = WorkerSetup(
+                loader.worker_init_fn, self._strategy.global_rank, first_pass, epoch
+            )
         if not changes:
             yield
             return
@@ -174,6 +209,7 @@ class Source:
             "batch size": plain_indices(getattr(batching, "batch_size", None)),
             "number of samples": self._sample_count,
             "number of batches": length_of(self.loader),
+            **({"order of the shares": "the sampler's"} if self._is_dealt_out else {}),
         }
 
     def position(self) -> dict[str, Any]:
@@ -200,11 +236,13 @@ class Source:
             "ahead": [] if None in ahead else ahead,
             "seen": self._seen.packed(None if repeats_latest else self.latest_indices) if is_tracked else None,
             "left_out": self._left_out,
+            "left_out_draws": self._left_out_draws,
             "layout": self.layout,
         }
 
     def load_state_dict(self, state: dict[str, Any], is_open: bool) -> None:
         """Go to a saved position. This leaves the global generators as they were there."""
+        state = state if self._has_own_state else state | {"own": None}
         moments = {name: RandomState.from_state_dict(moment) for name, moment in state["moments"].items()}
         self._moments = {name: moment for name, moment in moments.items() if name != "now"}
         is_open = (is_open or self.is_one_shot) and "open" in moments
@@ -234,16 +272,17 @@ class Source:
     def _reopen(self, state: dict[str, Any]) -> None:
         self._moments.setdefault("open", RandomState(self._generators)).restore(self._generators)
         self.consumed, self._left_out = state["consumed"], state["left_out"]
+        self._left_out_draws = state.get("left_out_draws", 0)
         self._seen = SeenSamples.from_packed(self._sample_count or 0, state["seen"])
         if state["own"] is not None:
             self.loader.load_state_dict(state["own"])
         self._start(self._index_stream(self._remaining_batches(), state["ahead"]))
         if "first batch" in self._moments:
             self._moments["first batch"].restore(self._generators)
-        if state["own"] is not None:
-            return
         if self._indices is not None and self._indices.current is not None:
-            self._indices.current.catch_up()
+            self._indices.current.catch_up(draws=state["own"] is not None and bool(self.consumed))
+            return
+        if state["own"] is not None:
             return
         from tqdm.auto import tqdm
 
@@ -266,7 +305,11 @@ class Source:
         orders = self._strategy.all_gather_object([int(index) for indices in batch_sampler for index in indices])
         split = self._strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         left_out = SeenSamples.from_packed(self._sample_count or 0, self._left_out)
-        own = share_of(left_out.unseen([orders[rank] for rank in self._strategy.data_ranks]), pads=True, **split)
+        own = share_of(
+            left_out.unseen([orders[rank] for rank in self._strategy.data_ranks], self._left_out_draws),
+            pads=True,
+            **split,
+        )
         batches = [own[start : start + size] for start in range(0, len(own), size)]
         if batches and len(batches[-1]) < size and getattr(batch_sampler, "drop_last", False):
             batches.pop()
@@ -286,7 +329,9 @@ class Source:
         }
         if leaves_out:
             seen = SeenSamples.from_packed(self._sample_count or 0, *(state["seen"] for state in states)).packed()
-            return {**fresh, "consumed": 0, "seen": seen, "left_out": seen}
+            draws = sum(state["consumed"] * (state["layout"]["batch size"] or 1) for state in states)
+            draws += states[0].get("left_out_draws", 0)
+            return {**fresh, "consumed": 0, "seen": seen, "left_out": seen, "left_out_draws": draws}
         old_size, new_size = states[0].get("layout", {}).get("batch size"), self.layout["batch size"]
         ratio = old_size / new_size if old_size and new_size else 1
         consumed = int(sum(state["consumed"] for state in states) * ratio / len(self._strategy.data_ranks))

@@ -57,10 +57,13 @@ class WorkerSetup:
 
     Args:
         first_pass: For a stream in persistent workers, the number of its passes so far.
+        epoch: For such a stream in training, the running epoch, in shared memory.
     """
 
-    def __init__(self, own: Callable[[int], None] | None, rank: int, first_pass: int | None) -> None:
-        self.own, self.rank, self.first_pass = own, rank, first_pass
+    def __init__(
+        self, own: Callable[[int], None] | None, rank: int, first_pass: int | None, epoch: torch.Tensor | None = None
+    ) -> None:
+        self.own, self.rank, self.first_pass, self.epoch = own, rank, first_pass, epoch
 
     def __call__(self, worker_id: int) -> None:
         _outlive_stop_signals()
@@ -70,11 +73,17 @@ class WorkerSetup:
         elif self.rank and os.environ.get("PL_SEED_WORKERS") == "1":
             seed_all(info.seed, self.rank)
         if self.first_pass is not None and not isinstance(info.dataset, IterDataPipe):
-            _seed_each_pass(info.dataset, self.first_pass)
+            _prepare_each_pass(info.dataset, self.first_pass, self.epoch)
 
 
-def _seed_each_pass(dataset: Any, first_pass: int) -> None:
-    """Make a pass's randomness follow from its number and not from the passes before it."""
+def forget_saved_position(stream: Any) -> None:
+    """A Hugging Face stream would start every later pass of an epoch at the position that it was once given."""
+    if getattr(stream, "_starting_state_dict", None):
+        stream._starting_state_dict = None
+
+
+def _prepare_each_pass(dataset: Any, first_pass: int, epoch: torch.Tensor | None) -> None:
+    """Tell the stream each pass's epoch, and make its randomness follow from its number, not from the passes before."""
     # Each generator's seed comes from its own first state, so workers that the user seeded alike stay alike.
     origins = [
         mix(torch.get_rng_state().numpy().tobytes()),
@@ -86,6 +95,11 @@ def _seed_each_pass(dataset: Any, first_pass: int) -> None:
     def __iter__(self: Any) -> Any:
         if number := next(numbers):
             _seed(*(mix(origin, number) for origin in origins))
+        if number > first_pass:  # for the first, this copy was made after the stream was told
+            forget_saved_position(self)
+            shares_its_epoch = getattr(getattr(self, "_epoch", None), "is_shared", lambda: False)()
+            if epoch is not None and callable(getattr(self, "set_epoch", None)) and not shares_its_epoch:
+                self.set_epoch(int(epoch))
         return kind.__iter__(self)
 
     dataset.__class__ = type(kind.__name__, (kind,), {"__iter__": __iter__, "__slots__": ()})  # this worker's copy

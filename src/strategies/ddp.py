@@ -1,5 +1,6 @@
 """Data parallelism with torch's `DistributedDataParallel`: every rank holds the whole model."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from datetime import timedelta
@@ -77,7 +78,7 @@ class DDPStrategy(ParallelStrategy):
                 "model_averaging_period and a PostLocalSGDState as ddp_comm_state go together. Pass both or neither."
             )
         self._ddp_kwargs = kwargs
-        self._comm_state = ddp_comm_state
+        self._comm_state: Any = ddp_comm_state
         self._comm_hook = ddp_comm_wrapper(ddp_comm_hook) if ddp_comm_wrapper else ddp_comm_hook
         self._averaging_period = model_averaging_period
 
@@ -147,11 +148,23 @@ class DDPStrategy(ParallelStrategy):
     def state_dict(self) -> dict[str, Any]:
         if not self._averagers:
             return {}
-        return {"averaged": [each.step for each in self._averagers], "reduced": getattr(self._comm_state, "iter", 0)}
+        return {  # between two averagings, each rank has weights of its own
+            "averaged": [each.step for each in self._averagers],
+            "reduced": getattr(self._comm_state, "iter", 0),
+            "weights": [parameter.detach().clone() for parameter in self.lightning_module.parameters()],
+            "optimizers": [copy.deepcopy(optimizer.state_dict()["state"]) for optimizer in self.optimizers],
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for averager, step in zip(self._averagers, state_dict.get("averaged", ()), strict=False):
-            averager.step, vars(self._comm_state)["iter"] = step, state_dict["reduced"]
+        if not (self._averagers and state_dict):
+            return
+        self._comm_state.iter = state_dict["reduced"]
+        for averager, step in zip(self._averagers, state_dict["averaged"], strict=False):
+            averager.step = step
+        for parameter, values in zip(self.lightning_module.parameters(), state_dict["weights"], strict=True):
+            parameter.detach().copy_(values)
+        for optimizer, state in zip(self.optimizers, state_dict["optimizers"], strict=False):
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
     def connect(self, model: nn.Module) -> None:
         super().connect(model)

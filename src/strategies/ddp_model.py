@@ -1,6 +1,6 @@
 """A module inside torch's `DistributedDataParallel`."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -121,6 +121,14 @@ class DDPModel(PlacedModel):
                 flags.grad = None
         super().finish_backward()
 
+    def load_gradients(self, gradients: Mapping[int, Tensor]) -> None:
+        if gradients and getattr(self.wrapper, "find_unused_parameters", False) and not runs_own_backward(self.module):
+            # DDP averages only what it has seen a gradient for since the last sync.
+            parameters = list(self.module.parameters())
+            used = [parameters[index] for index in gradients if parameters[index].requires_grad]
+            zero_loss(self.module, among=used).backward()
+        super().load_gradients(gradients)
+
     def _check_all_were_reduced(self) -> None:
         try:
             self._wrapper.reducer._check_reducer_finalized()
@@ -181,12 +189,12 @@ class _WithCounts(torch.autograd.Function):
         return gradients[0], context.counts, None
 
 
-def zero_loss(module: nn.Module, only_one: bool = False) -> Tensor:
+def zero_loss(module: nn.Module, only_one: bool = False, among: list[nn.Parameter] | None = None) -> Tensor:
     """A loss of zero that gives trainable parameters a gradient of zero."""
     sparse = {
         layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
     }
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    trainable = among or [parameter for parameter in module.parameters() if parameter.requires_grad]
     nothing = [
         F.embedding(p.new_zeros(0, dtype=torch.long), p, sparse=True) if p in sparse else p.reshape(-1)[:0]
         for p in trainable[: 1 if only_one else None]

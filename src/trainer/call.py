@@ -217,8 +217,6 @@ def _set_up(trainer: Trainer, run: Run, call: Call) -> None:
     )
     _call_stage_hook(run, "setup", call.fn)
     strategy.barrier("after setup")
-    # Ranks that were seeded differently must still deal out the same order.
-    run.sampler_seed = strategy.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)))
     run.forget_hooks()  # `setup` may have added callbacks
     if run.hooks.configure_model:
         with strategy.model_sharded_context():
@@ -231,6 +229,7 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
     strategy, trains = run.strategy, call.fn == TrainerFn.FITTING
     found = find_checkpoint(run, call.ckpt_path)
     path, checkpoint = found or ("", {})
+    untouched = contents.snapshot(checkpoint) if trains else {}
     if trains:
         run.progress.forget_unfinished_work()
     if found:
@@ -244,7 +243,7 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
         contents.restore_module(run, checkpoint, path)
         contents.restore_callbacks(run, checkpoint, path, trains)
     if found and trains:  # before the optimizers are built, which may ask for the data as it was saved
-        loop.saved = SavedRun(run, loop.resume_point, checkpoint)
+        loop.saved = SavedRun(run, loop.resume_point, checkpoint, untouched)
         loop.resume_point.is_newest = call.ckpt_path != "best" and os.fspath(call.ckpt_path or "") != path
     if not strategy.restores_after_prepare:
         strategy.prepare(run.module, trains)

@@ -158,9 +158,9 @@ class TrainerProperties(Settings):
     val_dataloaders = _of_data("val", "loaders", "The validation loader or loaders, once they are built.")
     test_dataloaders = _of_data("test", "loaders", "The test loader or loaders, once they are built.")
     predict_dataloaders = _of_data("predict", "loaders", "The prediction loader or loaders, once they are built.")
-    num_val_batches = _of_data("val", "batch_counts", "This rank's batches of each validation loader.")
-    num_test_batches = _of_data("test", "batch_counts", "This rank's batches of each test loader.")
-    num_predict_batches = _of_data("predict", "batch_counts", "This rank's batches of each prediction loader.")
+    num_val_batches = _of_data("val", "loader_counts", "This rank's batches of each validation loader.")
+    num_test_batches = _of_data("test", "loader_counts", "This rank's batches of each test loader.")
+    num_predict_batches = _of_data("predict", "loader_counts", "This rank's batches of each prediction loader.")
 
     @property
     def num_training_batches(self) -> int | float:

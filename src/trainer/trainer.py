@@ -353,7 +353,7 @@ class Trainer(TrainerProperties):
         if "_current_run" not in state:  # from a release that had none
             old, self._current_run = vars(self.fit_loop), Run(self)
             self.fit_loop = FitLoop(self._current_run)
-            self.fit_loop.progress.load_state_dict(vars(old["progress"]))
+            self.fit_loop.progress.load_state_dict(vars(old["progress"]) | {"step_before_batch": 0})
             vars(self.fit_loop).update({name: old[name] for name in old if name.startswith(("min_", "max_"))})
             self.fit_loop.resume_point.frozen = old["resume_point"].frozen and migrated_point(
                 old["resume_point"].frozen

@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -50,7 +52,7 @@ def rebuilt(like: Any, items: dict[Any, Any]) -> Any:
         return items
     new = copy.copy(like)
     for key, item in items.items():
-        (type(like).__setitem__ if isinstance(like, Mapping) else object.__setattr__)(new, key, item)  # type: ignore[attr-defined]
+        (operator.setitem if isinstance(like, Mapping) else object.__setattr__)(new, key, item)
     return new
 
 
@@ -60,3 +62,8 @@ def tensors_by_place(data: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[t
         yield place, data
     for key, item in (items_of(data) or {}).items():
         yield from tensors_by_place(item, (*place, key))
+
+
+def bytes_of(tensor: Tensor) -> Any:
+    """A dense tensor's values as a buffer on the host, for hashing."""
+    return tensor.detach().cpu().resolve_conj().flatten().contiguous().view(torch.uint8).numpy()

@@ -1,6 +1,7 @@
 """Seeding, and capturing the state of random generators."""
 
 import os
+import pickle
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -47,6 +48,12 @@ def is_generator(value: object) -> bool:
     return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
+def generators_in(*owners: Any) -> list[Any]:
+    """The random generators that these objects hold as attributes."""
+    held = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+    return list({id(value): value for value in held if is_generator(value)}.values())
+
+
 def generator_state(generator: Any) -> Any:
     """The state of a generator of torch, NumPy or `random`."""
     if isinstance(generator, torch.Generator):
@@ -82,6 +89,10 @@ def _unpacked(state: Any) -> Any:
     return tuple(map(_unpacked, state)) if isinstance(state, tuple) else state
 
 
+def _as_bytes(state: Any) -> bytes:
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+
 class RandomState:
     """The state, at one moment, of the global generators on the host and of any `own` ones."""
 
@@ -92,12 +103,13 @@ class RandomState:
             {device.type: _device_module(device).get_rng_state(device)} if device and on_device else {}
         )
 
-    def restore(self, own: Sequence[Any] = (), device: torch.device | None = None) -> None:
-        """Put the generators back to this state."""
-        for generator, state in zip((torch.default_generator, random, np.random), self._states, strict=False):
-            _set_state(generator, state)
-        if len(own) == len(self._states) - 3:
-            for generator, state in zip(own, self._states[3:], strict=True):
+    def restore(
+        self, own: Sequence[Any] = (), device: torch.device | None = None, unless_as_in: "RandomState | None" = None
+    ) -> None:
+        """Put the generators back to this state, leaving out those for which `unless_as_in` has the same."""
+        generators = (torch.default_generator, random, np.random, *(own if len(own) == len(self._states) - 3 else ()))
+        for place, (generator, state) in enumerate(zip(generators, self._states, strict=False)):
+            if unless_as_in is None or _as_bytes(state) != _as_bytes(unless_as_in._states[place]):
                 _set_state(generator, state)
         if device is not None and device.type in self._device_states:
             _device_module(device).set_rng_state(self._device_states[device.type], device)

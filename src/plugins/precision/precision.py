@@ -1,5 +1,6 @@
 """The base class of precision plugins, those for whole models, and their names."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -24,6 +25,9 @@ class Precision:
     """
 
     precision: str = "32-true"
+
+    caches_casts = False
+    """Whether autocast may cast a weight once for a whole step. Not where a step updates or gathers weights."""
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         """Give the module's parameters and buffers their dtype, in place."""
@@ -291,16 +295,28 @@ class MixedPrecision(ScaledPrecision):
         if precision not in ("16-mixed", "bf16-mixed"):
             raise unknown_choice("MixedPrecision: precision", precision, ("16-mixed", "bf16-mixed"))
         self.device = torch.device(device).type
+        self.caches_casts = _cache_heeds_grad_mode()
         self.dtype = torch.float16 if precision == "16-mixed" else torch.bfloat16
         super().__init__(precision, GradScaler(self.device) if scaler is None and precision == "16-mixed" else scaler)
 
     def autocast_context_manager(self) -> torch.autocast:
         """A new autocast context."""
-        # Cached casts would go stale when a step method updates the weights and then uses them again.
-        return torch.autocast(self.device, self.dtype, cache_enabled=False)
+        # Without gradients no copies are kept anyway, and steps swap weights there, as for an average.
+        caches = self.caches_casts and torch.is_grad_enabled()
+        return torch.autocast(self.device, self.dtype, cache_enabled=caches)
 
     def forward_context(self) -> AbstractContextManager[Any]:
         return self.autocast_context_manager()
+
+
+@functools.cache
+def _cache_heeds_grad_mode() -> bool:
+    """In some releases of torch, a weight that was first cast under `no_grad` gets no gradient afterwards."""
+    weight = torch.ones(1, 1, device="cpu", dtype=torch.float32, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=True):
+        with torch.no_grad():
+            torch.mm(weight, weight)
+        return torch.mm(weight, weight).requires_grad
 
 
 PrecisionFactory = Callable[[str], Precision]

@@ -49,6 +49,7 @@ class MeshStrategy(ParallelStrategy):
         return super().precision_named(name)
 
     def check_precision(self, precision: Precision) -> None:
+        precision.caches_casts = False  # the copies would add up to the whole model
         scaler = getattr(precision, "scaler", None)
         if scaler is not None and not isinstance(scaler, ShardedScaler) and not hasattr(scaler, "process_group"):
             raise MisconfigurationException(

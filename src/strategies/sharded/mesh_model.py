@@ -80,6 +80,13 @@ class MeshModel(PlacedModel):
             self.reshard()
         return output
 
+    def skip_forward(self) -> None:
+        if self._lockstep is not None:
+            self._lockstep.begin_training_step()
+            if self.wrapper is not self.module:  # the others gather the root
+                self.enter(lambda: None)
+            self._lockstep.end_training_step()
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         for buffer in self.module.buffers() if self.strategy.is_distributed else ():

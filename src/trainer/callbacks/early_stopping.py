@@ -51,6 +51,7 @@ class EarlyStopping(Callback):
 
     _stopped_under: list[int | None] | None = None  # `max_epochs` and `max_steps` of the run that was stopped
     _has_checked = False
+    _wish: int | None = None
 
     def __init__(
         self,
@@ -120,6 +121,7 @@ class EarlyStopping(Callback):
             advice = "raise max_epochs or patience" if limits else "raise patience or remove EarlyStopping"
             tell = rank_zero_info if limits else rank_zero_warn
             tell(f"This run stopped early in epoch {self.stopped_epoch}, and stays stopped. To go on, {advice}.")
+            self._wish = trainer.stop_wishes
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._checks_each_epoch(trainer) and not self._should_skip_check(trainer):
@@ -144,8 +146,14 @@ class EarlyStopping(Callback):
             return
         self._has_checked = True
         stops, message = self._evaluate_stopping_criteria(current)
+        is_only_wish = not trainer.should_stop or self._wish == trainer.stop_wishes
+        if not stops and not self.wait_count and self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED:
+            # min_epochs or min_steps has kept the run going, and the metric has got better after all.
+            self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
+            trainer.should_stop, self.stopped_epoch = not is_only_wish, 0
         if stops:
             trainer.should_stop = True
+            self._wish = trainer.stop_wishes if is_only_wish else None
             self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
             self._stopped_under = [trainer.max_epochs, trainer.max_steps]
         if message and self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):

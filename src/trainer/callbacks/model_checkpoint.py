@@ -213,7 +213,10 @@ class ModelCheckpoint(Checkpoint):
             elapsed = time.monotonic() - self._last_time_checked
             is_due = trainer._current_run.agreement.is_time(elapsed >= self._train_time_interval.total_seconds())
         elif self._every_n_train_steps:
-            is_due = trainer.global_step % self._every_n_train_steps == 0
+            every, before = self._every_n_train_steps, trainer.fit_loop.progress.step_before_batch
+            is_due = (
+                trainer.global_step % every == 0 or trainer.global_step // every > before // every
+            )  # several a batch
         else:
             return
         if not is_due or self._should_skip_saving_checkpoint(trainer):

@@ -110,26 +110,31 @@ class ProgressBar(Callback):
     @property
     def total_val_batches(self) -> float:
         """The batches of all validation loaders, or 0 in an epoch without validation."""
-        return sum(self.trainer.num_val_batches) if self.trainer.fit_loop.validation.is_on_this_epoch else 0
+        return sum(self._pass_lengths("val")) if self.trainer.fit_loop.validation.is_on_this_epoch else 0
 
     @property
     def total_val_batches_current_dataloader(self) -> float:
         """The batches of the validation loader that is running."""
-        trainer = self.trainer
-        return self._of_loader(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
+        return min(
+            self._of_loader("val"), self.trainer.num_sanity_val_steps if self.trainer.sanity_checking else math.inf
+        )
 
     @property
     def total_test_batches_current_dataloader(self) -> float:
         """The batches of the test loader that is running."""
-        return self._of_loader(self.trainer.num_test_batches)
+        return self._of_loader("test")
 
     @property
     def total_predict_batches_current_dataloader(self) -> float:
         """The batches of the prediction loader that is running."""
-        return self._of_loader(self.trainer.num_predict_batches)
+        return self._of_loader("predict")
 
-    def _of_loader(self, lengths: list[Any]) -> float:
-        index = self._current_eval_dataloader_idx or 0
+    def _pass_lengths(self, kind: str) -> list[int | float]:
+        """Loaders that a `CombinedLoader` reads side by side have one between them."""
+        return self.trainer._current_run.data[kind].batch_counts
+
+    def _of_loader(self, kind: str) -> float:
+        lengths, index = self._pass_lengths(kind), self._current_eval_dataloader_idx or 0
         return lengths[index] if index < len(lengths) else math.inf
 
     def has_dataloader_changed(self, dataloader_idx: int) -> bool:

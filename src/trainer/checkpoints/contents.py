@@ -1,5 +1,6 @@
 """What goes into a checkpoint, and putting it back: the same for every strategy."""
 
+import copy
 import pickle
 import time
 from collections import Counter
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from ...errors import CheckpointError
 from ...utils.messages import rank_zero_warn
+from ...utils.nesting import tensors_by_place
 from ...utils.shards import is_sharded
 from ...utils.storage import Path
 from ...version import LIGHTNING_API_VERSION, __version__
@@ -20,6 +22,7 @@ from ..run.run import Run
 from ..state.format import FORMAT_VERSION, OWN_KEY, STAMP_PREFIX, checked, mismatch
 from .lightning_format import to_loops
 
+_LARGEST_COPY = 1 << 14
 _SCALER_KEYS = ("MixedPrecision", "FSDPPrecision", "MixedPrecisionPlugin")
 
 
@@ -63,6 +66,16 @@ def read(run: Run, path: Path) -> dict[str, Any]:
     # Strategies written before `weights_only` existed do not take it.
     options = {} if run.weights_only is None else {"weights_only": run.weights_only}
     return checked(run.strategy.load_checkpoint(path, **options), path)
+
+
+def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy that hooks cannot reach. Large tensors are shared with it, so that it takes next to no memory."""
+    large = {
+        id(tensor): tensor
+        for _, tensor in tensors_by_place(checkpoint)
+        if tensor.numel() > _LARGEST_COPY or type(tensor) is not Tensor
+    }
+    return copy.deepcopy(checkpoint, large)
 
 
 def _picklable(hparams: Any) -> Any:

@@ -55,6 +55,7 @@ def progress_from(checkpoint: dict[str, Any]) -> Progress:
     return Progress(
         epoch=epochs["processed"],
         global_step=step,
+        step_before_batch=step,
         windows=min(windows + (is_in_batch or is_validating), step),
         total_batches=batches["total"]["processed"],
         batches=batches["current"]["processed"],

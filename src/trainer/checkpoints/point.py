@@ -14,6 +14,7 @@ from ..callbacks.callback import Checkpoint
 from ..run.run import Run
 from . import contents, switches
 from .metric_states import get_metric_states
+from .sharing import gather_states, own_buffers
 
 
 class ResumePoint:
@@ -100,7 +101,9 @@ class ResumePoint:
             "random_at_epoch_start": self.at_epoch_start and self.at_epoch_start.state_dict(),
             "window_absent": progress.window.absent,
             "gradients": move_data_to_device(strategy.get_gradients(module), "cpu") if keeps_gradients else {},
-            "strategy": strategy.state_dict(),
+            "strategy": move_data_to_device(strategy.state_dict(), "cpu"),
+            "buffers": own_buffers(strategy, module),
+            "host_state": strategy.host_state if progress.window.batches else None,
         }
         if is_inside_batch(rank):
             counters["is_last_batch"] = False
@@ -116,7 +119,7 @@ class ResumePoint:
             "logs": logs,
             "strategy": strategy.gradient_layout,
             "data_ranks": strategy.data_ranks if strategy.is_distributed else [0],
-            "ranks": strategy.gather_object(rank),
+            "ranks": gather_states(strategy, rank),
             "finished_with_seeds": strategy.gather_object(torch.initial_seed())
             if has_finished and serves_lightning()
             else [],

@@ -17,7 +17,7 @@ def restore_positions(run: Run, point: dict[str, Any], saved: Any, of_validation
 
     feed = run.train_feed
     feed.set_epoch(progress.epoch)
-    for source in feed.sources if progress.epoch else ():  # the first epoch is measured before its start hooks
+    for source in feed.sources:  # the epoch's start hooks may have changed the data
         source.measure()
     if saved is None:
         return _skip_batches(run, feed) if progress.in_epoch else []
@@ -46,10 +46,10 @@ def _differences(feed: Feed, state: dict[str, Any]) -> list[str]:
     if len(feed.sources) != len(state["sources"]):
         return [f"the number of loaders was {len(state['sources'])} and is {len(feed.sources)}"]
     return [
-        f"the {name} was {saved['layout'][name]} and is {value}"
+        f"the {name} was {saved['layout'].get(name, 'another')} and is {value}"
         for source, saved in zip(feed.sources, state["sources"], strict=True)
         for name, value in source.layout.items()
-        if value != saved["layout"][name]
+        if value != saved["layout"].get(name)
     ]
 
 

@@ -18,6 +18,7 @@ from .lightning_format import progress_from
 from .metric_states import load_metric_states
 from .point import ResumePoint, is_inside_batch
 from .positions import restore_positions
+from .sharing import load_own_buffers
 
 __all__ = ["ResumePoint", "SavedRun"]
 
@@ -25,7 +26,10 @@ __all__ = ["ResumePoint", "SavedRun"]
 class SavedRun:
     """The point in a checkpoint, between loading that and training on."""
 
-    def __init__(self, run: Run, resume_point: ResumePoint, checkpoint: dict[str, Any]) -> None:
+    def __init__(
+        self, run: Run, resume_point: ResumePoint, checkpoint: dict[str, Any], untouched: dict[str, Any]
+    ) -> None:
+        """`untouched` is the checkpoint as it was before the hooks that may change it."""
         self._run, self._resume_point = run, resume_point
         point = checkpoint.get(OWN_KEY, {}).get("resume")
         if point is None or "loops" not in checkpoint:  # users drop that entry to start the counters over
@@ -34,6 +38,10 @@ class SavedRun:
         self._last_point: dict[str, Any] = point
         self._point: dict[str, Any] = point.get("cut") or point
         resume_point.frozen = self._point
+        self._checkpoint = untouched if self._point["progress"]["in_epoch"] or self._point is not point else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_checkpoint": {}}
 
     @property
     def _own(self) -> dict[str, Any] | None:
@@ -69,6 +77,7 @@ class SavedRun:
 
     def show_final_metrics(self) -> None:
         """For a run that was over when it was saved: bring back the metrics that it ended with."""
+        self._checkpoint = {}
         if self._own is not None:
             self._run.metrics.load_state_dict(self._own["metrics"])
 
@@ -96,7 +105,6 @@ class SavedRun:
             self._repeat_epoch_start()
         if own is not None:
             switches.set_switches(module, own.get("trainable", {}), own.get("modes", {}))
-            strategy.load_state_dict(own.get("strategy", {}))
         changes = restore_positions(run, point, self.data("train"), self.data("val"))
 
         is_same = len(ranks) == strategy.world_size and point["data_ranks"] == strategy.data_ranks
@@ -104,8 +112,14 @@ class SavedRun:
         taken_over = [strategy.global_rank] if is_same else point["data_ranks"][split["rank"] :: split["num_replicas"]]
         run.metrics.load_state_dict(*(ranks[rank]["metrics"] for rank in taken_over))
         load_metric_states(module, [ranks[rank]["torchmetrics"] for rank in taken_over])
+        if own is not None and (is_same or not ranks[1:]):
+            strategy.load_state_dict(own.get("strategy", {}))
+        if own is not None and is_same:
+            load_own_buffers(module, own.get("buffers", {}))
         if own is not None and is_same and point["strategy"] == strategy.gradient_layout:
             strategy.load_gradients(module, own["gradients"])
+            if None not in (own.get("host_state"), strategy.host_state):
+                strategy.host_state = own["host_state"]
             progress.window = progress.window._replace(absent=own["window_absent"])
         elif batches := progress.window.batches:
             changes.append(f"the gradients of an unfinished accumulation window ({batches} batches) are lost")
@@ -146,7 +160,7 @@ class SavedRun:
         contents.load_callback_states(run, saved_callbacks)
         assert run.ckpt_path is not None
         with torch.no_grad():
-            checkpoint = contents.read(run, run.ckpt_path)
+            checkpoint = self._checkpoint
             # With weight averaging, `state_dict` is the average rather than the weights in training.
             checkpoint["state_dict"] = checkpoint.get("current_model_state", checkpoint["state_dict"])
             contents.restore_module(run, checkpoint, run.ckpt_path)

@@ -1,5 +1,6 @@
 """The training loop."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ from .schedulers import step_schedulers
 from .step import NO_BATCH, AutomaticStep, ManualStep, Step
 from .transfer import batch_transfer
 from .validation_timing import ValidationTiming
+
+_MOST_EMPTY_EPOCHS = 10
 
 
 def new_step(run: Run) -> Step:
@@ -53,6 +56,7 @@ class FitLoop(LightningNames):
         self.resume_point = ResumePoint(run)
         self.validation = ValidationTiming(run)
         self._epoch_end = EpochEnd(run)
+        self._empty_epochs: deque[int] = deque(maxlen=_MOST_EMPTY_EPOCHS)
 
     def __getstate__(self) -> dict[str, Any]:
         of_one_process = ("step", "transfer", "_optimizers", "_batch_result")
@@ -111,9 +115,9 @@ class FitLoop(LightningNames):
             split.load_as_before(saved)
         elif saved is None and split.needs_loading():
             (feed,) = split.load()
-            if self.saved is None:  # already now, as Lightning draws the loader's seed here
+            if self.saved is None:  # Lightning begins a pass here, and so draws its random numbers
                 feed.set_epoch(self.progress.epoch)
-                feed.open()
+                (feed.open if self.progress.epoch else feed.reserve)()
         else:
             return
         self._measure()
@@ -149,7 +153,7 @@ class FitLoop(LightningNames):
         self.validation.restart_clock()
         if saved is not None:  # last of all, so that no hook can shift the random state
             saved.take_up()
-            self.saved = None
+            self.saved = saved = None  # it holds the checkpoint's memory
         self._measure()  # what is still due must go by the resumed epoch's length
 
         self._finish_due()
@@ -168,7 +172,7 @@ class FitLoop(LightningNames):
         run, progress = self._run, self.progress
         if not progress.in_epoch:
             self._do(Task.BEGIN_EPOCH)
-        feed = run.train_feed
+        feed, repeats = run.train_feed, run.data["train"].repeats
         fetch = timed(run.settings.profiler, "train_dataloader_next", feed.fetch)
         self._measure()
         progress.was_cut_short = False
@@ -179,22 +183,26 @@ class FitLoop(LightningNames):
                 batch, is_last = self._epoch_end.agree(batch, is_last)
             if batch is END:
                 self._end_without_batch()
-            else:
-                self._run_batch(batch, is_last)
+                break
+            if repeats.is_on:
+                repeats.compare(batch, is_last)
+            self._run_batch(batch, is_last)
 
     def _run_batch(self, batch: Any, is_last: bool) -> None:
         run, progress = self._run, self.progress
         hooks, agreement = run.hooks, run.agreement
         batch_idx = self.batch_idx = progress.batches
-        batch = run.metrics.batch = self.transfer(batch, 0)
-        progress.is_last_batch = is_last
-        answer = hooks.on_train_batch_start(batch, batch_idx) if hooks.on_train_batch_start else None
-        if answer == -1 and hooks.only_module("on_train_batch_start"):
-            self._skip_rest_of_epoch()
-            return
-
-        planned, closes = self._plan_window()
-        outputs = self.step(batch, batch_idx, planned, closes)
+        progress.is_last_batch, progress.step_before_batch = is_last, progress.global_step
+        if batch is None:
+            outputs, closes = None, self._skip_batch()
+        else:
+            batch = run.metrics.batch = self.transfer(batch, 0)
+            answer = hooks.on_train_batch_start(batch, batch_idx) if hooks.on_train_batch_start else None
+            if answer == -1 and hooks.only_module("on_train_batch_start"):
+                self._skip_rest_of_epoch()
+                return
+            planned, closes = self._plan_window()
+            outputs = self.step(batch, batch_idx, planned, closes)
         if closes:
             self._after_update()
         # The batch counts before any hook can save, so that a resumed run does not repeat it.
@@ -220,6 +228,19 @@ class FitLoop(LightningNames):
             planned = max(min(planned, length - progress.batches + progress.window.batches), 1)
         return planned, progress.is_last_batch or progress.window.batches + 1 >= planned
 
+    def _skip_batch(self) -> bool:
+        """Give a batch that is `None` no weight. Returns whether it closes the window."""
+        run, (planned, closes) = self._run, self._plan_window()
+        if run.agreement.is_shared and not run.module.automatic_optimization:
+            raise MisconfigurationException(
+                "A training batch is None. Under manual optimization one rank cannot skip it, as the others would wait "
+                "in backward. Have the collate function drop the bad samples, and return the rest."
+            )
+        rank_zero_warn("A training batch is None, so it is skipped.")
+        if planned > 1 or self.progress.window.batches or run.agreement.is_shared:  # others may have gradients
+            self.step(NO_BATCH, self.batch_idx, planned, closes)
+        return closes
+
     def _after_update(self) -> None:
         self.progress.windows += 1
         if self._run.settings.strategy.lr_scheduler_configs:
@@ -242,15 +263,24 @@ class FitLoop(LightningNames):
             if self.validation.follows_each_epoch and self._lacks_validation:
                 self._do(Task.VALIDATE)
             return
-        if not any(source.consumed for source in self._run.train_feed.sources):
+        progress.is_last_batch, feed = True, self._run.train_feed
+        if any(source.consumed and source.is_one_shot for source in feed.sources):
+            rank_zero_warn(
+                "The training data is an iterator and is used up, so training ends. For more epochs, pass a DataLoader."
+            )
+            self.max_epochs = progress.epoch + 1
+            return
+        # A stream may have batches again in a later epoch.
+        self._empty_epochs.append(progress.total_batches)
+        is_hopeless = self._empty_epochs.count(progress.total_batches) >= _MOST_EMPTY_EPOCHS or (
+            not progress.total_batches and progress.epoch + 1 == self.max_epochs
+        )
+        if is_hopeless or feed.has_sure_length:
             raise MisconfigurationException(
                 "The training loader gives no batches. Check that the data set is not empty, and with drop_last=True "
                 "that each rank has at least batch_size samples."
             )
-        rank_zero_warn(
-            "The training data is an iterator and is used up, so training ends. For more epochs, pass a DataLoader."
-        )
-        progress.is_last_batch, self.max_epochs = True, progress.epoch + 1
+        rank_zero_warn(f"The training stream gives no batches in epoch {progress.epoch}.")
 
     def _skip_rest_of_epoch(self) -> None:
         if not self._run.strategy.all_arrive(f"skip/{self.progress.epoch}", seconds=8):
@@ -296,7 +326,7 @@ class FitLoop(LightningNames):
         if not progress.notified:
             self.resume_point.mark_epoch_start()
         run.hooks.on_train_epoch_start.call_rest(progress.notified)
-        if progress.epoch or not run.train_feed.is_open:  # `setup_data` has opened the first epoch
+        if progress.epoch or not run.train_feed.is_open:  # after the hooks, whose changes workers then see
             run.train_feed.open()
         progress.in_epoch = True
         run.agreement.agree_on_stopping()
@@ -325,7 +355,8 @@ class FitLoop(LightningNames):
         else:
             with self.resume_point.repeatable():
                 has_updated = not progress.window.batches
-                if has_updated:
+                # Under manual optimization, only the module knows whether its gradients are still needed.
+                if has_updated and (run.module.automatic_optimization or run.hooks.on_validation_model_zero_grad):
                     run.hooks.always("on_validation_model_zero_grad")()
                 EvaluationPass(run, RunningStage.VALIDATING).run(progress.windows - has_updated, progress.notified)
         state.stage = RunningStage.TRAINING

@@ -124,6 +124,9 @@ class Pass:
             holders = [batch is not END] if count < common else strategy.all_gather_object(batch is not END)
             if not any(holders):
                 return
+            self.split.repeats.is_on &= all(holders)
+            if self.split.repeats.is_on:
+                self.split.repeats.compare(batch, feed.is_exhausted)
             if all(holders):
                 yield batch, False
             else:

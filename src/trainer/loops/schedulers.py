@@ -1,5 +1,6 @@
 """Stepping the learning-rate schedulers."""
 
+from ...utils.messages import rank_zero_warn
 from ..run.run import Run
 
 
@@ -8,7 +9,16 @@ def step_schedulers(run: Run, interval: str, on_plateau: bool, count: int) -> No
     if not run.module.automatic_optimization:
         return
     for config in run.scheduler_configs:
-        if config.interval != interval or config.reduce_on_plateau != on_plateau or count % config.frequency:
+        if config.interval != interval or config.reduce_on_plateau != on_plateau:
+            continue
+        is_due = not count % config.frequency
+        if interval == "step" and not on_plateau and is_due == bool(run.progress.windows % config.frequency):
+            rank_zero_warn(
+                f"{type(config.scheduler).__name__} is not stepped once in {config.frequency} optimizer steps: as in "
+                "Lightning, its frequency counts batches, and starts over in each epoch. To count steps, use "
+                "frequency=1 and a schedule that does, such as StepLR(optimizer, step_size)."
+            )
+        if not is_due:
             continue
         if interval == "step" and run.strategy.precision_plugin.skipped_last_step():
             return

@@ -234,6 +234,7 @@ class ManualStep(Step):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
+        self.precision.caches_casts = False
         for optimizer in self.optimizers:
             optimizer._on_after_step = self._count_step
 

@@ -103,6 +103,7 @@ class Metrics:
 
     def _log_metric(self, series: Series, metric: Any) -> None:
         if series.metric is not metric:
+            self._check_is_own(series, metric)
             paths = (
                 path for path, module in self._settings.strategy.lightning_module.named_modules() if module is metric
             )
@@ -113,6 +114,16 @@ class Metrics:
             rank_zero_warn(
                 f"self.log({series.name!r}) has no value for the step, as the metric was only updated. Call it as "
                 "`metric(...)` rather than `metric.update(...)`, or log with on_step=False, on_epoch=True."
+            )
+
+    def _check_is_own(self, series: Series, metric: Any) -> None:
+        others = [each for each in self._series.values() if each.dataloader_idx not in (None, series.dataloader_idx)]
+        others = [*(others if series.dataloader_idx is not None else ()), *(self._set_aside or {}).values()]
+        for other in (each for each in others if each.metric is metric and each.on_epoch and series.on_epoch):
+            rank_zero_warn(
+                f"One {type(metric).__name__} is logged as {other.name + other.suffix!r} and as "
+                f"{series.name + series.suffix!r}, so each value mixes in the other's data. Give each loader and "
+                "stage a metric object of its own, as with metric.clone()."
             )
 
     def _weight(self, series: Series, batch_size: Any) -> Any:
@@ -155,7 +166,7 @@ class Metrics:
         tensor = (
             value.to(series.dtype)
             if isinstance(value, Tensor)
-            else torch.scalar_tensor(value, dtype=series.dtype, device="cpu")
+            else torch.scalar_tensor(value, dtype=_holding(value, series.dtype), device="cpu")
         )
         label = series.label(level)
         if self._set_aside is None or level == "epoch":
@@ -363,6 +374,13 @@ class Metrics:
                 (self.for_callbacks, self.for_loggers, self.for_progress_bar), state["published"], strict=True
             ):
                 shown.update(saved)
+
+
+def _holding(value: float, dtype: torch.dtype) -> torch.dtype:
+    """Float64 for a count whose last digits float32 would lose."""
+    return (
+        torch.float64 if 2**24 < abs(value) <= 2**53 and value % 1 == 0 and float(np.float32(value)) != value else dtype
+    )
 
 
 def _merge(of_ranks: dict[int, Series], parts: list[tuple[Any, Any]]) -> Series:

@@ -137,6 +137,7 @@ def new_series(name: str, value: Any, hook: str, dataloader_idx: int | None, arg
     if reduction not in COMBINE:
         raise unknown_choice(f"self.log({name!r}): reduce_fx", reduction, COMBINE)
     is_double = getattr(value, "dtype", None) is torch.float64 or torch.get_default_dtype() is torch.float64
+    is_double |= isinstance(value, Tensor) and value.is_cuda and not value.is_floating_point()  # a count, of any size
     return Series(
         name=name,
         suffix="" if dataloader_idx is None or not given["add_dataloader_idx"] else f"/dataloader_idx_{dataloader_idx}",

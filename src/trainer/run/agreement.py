@@ -73,7 +73,9 @@ class Agreement:
         """Do so now, at the price of a blocking collective."""
         if self.is_shared:
             wishes = self._strategy.all_gather_object((bool(self._settings.should_stop), self._signals.received))
-            self._settings.should_stop = self._has_agreed_to_stop = any(stops for stops, _ in wishes)
+            self._has_agreed_to_stop = any(stops for stops, _ in wishes)
+            if self._has_agreed_to_stop and not self._settings.should_stop:
+                self._settings.should_stop = True
             self._signal = next((number for _, number in wishes if number is not None), None)
             self._has_asked_to_stop = False
 

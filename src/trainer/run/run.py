@@ -30,7 +30,6 @@ class Run:
         ckpt_path: The checkpoint that it has loaded.
         identity: Which run the latest `fit` is.
         weights_only: Its argument of that name.
-        sampler_seed: The seed under which all ranks deal out the data.
         build_optimizers: Set after a spawned run: the parent builds its optimizers only if someone asks for them.
     """
 
@@ -38,7 +37,6 @@ class Run:
     ckpt_path: str | None = None
     identity = Identity()
     weights_only: bool | None = None
-    sampler_seed = 0
     build_optimizers: Callable[[], None] | None = None
 
     def __init__(self, settings: Settings, signals: Signals | None = None) -> None:
@@ -60,7 +58,7 @@ class Run:
     def for_trial(self) -> Run:
         """A run on the same data with counters and metrics of its own."""
         trial = Run(self.settings, self.signals)
-        trial.datamodule, trial.ckpt_path, trial.sampler_seed = self.datamodule, self.ckpt_path, self.sampler_seed
+        trial.datamodule, trial.ckpt_path = self.datamodule, self.ckpt_path
         for kind, split in self.data.items():
             trial.data[kind].attach(split.given)
         return trial

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, repeat
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ...data.combined import CombinedLoader
 from ...data.feed import Feed
-from ...data.sampling import in_fixed_order, split_over_ranks
+from ...data.repeats import RepeatCheck
+from ...data.sampling import RankShare, in_fixed_order, is_map_style, order_seed, samplers_of, split_over_ranks
 from ...errors import MisconfigurationException
 from ...utils.messages import rank_zero_warn
-from ...utils.random_state import RandomState, isolate_rng
+from ...utils.random_state import RandomState, generators_in, isolate_rng
 from ..module_hooks import DataHooks
 from .hooks import is_overridden
 
@@ -35,6 +38,7 @@ class DataSplit:
         self.loaders: Any = None
         self.feeds: list[Feed] | None = None
         self.batch_counts: list[int | float] = []
+        self.loader_counts: list[int | float] = []
         self.loaded_in_epoch = 0
         self._random_state_at_load: RandomState | None = None
 
@@ -60,8 +64,8 @@ class DataSplit:
         every = self._run.settings.reload_dataloaders_every_n_epochs
         return self.feeds is None or bool(every and self._run.progress.epoch - self.loaded_in_epoch >= every)
 
-    def load(self) -> list[Feed]:
-        """Ask for the loaders, split them over the ranks, and apply the limit."""
+    def load(self, seeds: Iterable[int] = ()) -> list[Feed]:
+        """Ask for the loaders, split them over the ranks, and apply the limit. `seeds` are a saved run's."""
         run, trains = self._run, self.kind == "train"
         self.loaded_in_epoch, self._random_state_at_load = run.progress.epoch, RandomState()
         data = self.given
@@ -76,7 +80,12 @@ class DataSplit:
                 "Training takes one batch from every loader at each step, so CombinedLoader's mode cannot be "
                 "'sequential'. Use 'max_size_cycle', 'max_size' or 'min_size', or chain the data sets."
             )
-        combined.flattened = [self._prepare(loader) for loader in combined.flattened]
+        loaders = combined.flattened
+        # Ranks that were seeded differently must still deal out the same order.
+        self._seeds = list(islice(chain(seeds, run.strategy.broadcast(list(map(order_seed, loaders)))), len(loaders)))
+        combined.flattened = list(map(self._prepare, loaders, self._seeds))
+        is_unsplit = run.settings.use_distributed_sampler and not any(map(is_map_style, loaders))
+        self.repeats = RepeatCheck(run.strategy, self.kind, is_unsplit and self.kind in ("train", "predict"))
         self.loaders, self.feeds = combined.iterables, combined.feeds(trains, run.strategy)
         for feed in self.feeds:
             feed.set_limit(self.batch_limit(feed))
@@ -90,20 +99,26 @@ class DataSplit:
         try:
             with isolate_rng():
                 RandomState.from_state_dict(state["random_state_at_load"]).restore()
-                return self.load()
+                # Format 1 has no seeds, as all shares followed from this one.
+                return self.load(state.get("seeds") or repeat(int(os.environ.get("PL_GLOBAL_SEED", 0))))
         finally:
             progress.epoch = epoch
 
     def count_batches(self) -> None:
-        """Note each feed's length in `batch_counts`, which outlive the feeds."""
+        """Note the lengths of the feeds and of their loaders, which outlive them."""
         self.batch_counts = [math.inf if feed.length is None else feed.length for feed in self.feeds or []]
+        self.loader_counts = [
+            min(count for count in (source.length, feed.limit, math.inf) if count is not None)
+            for feed in self.feeds or []
+            for source in feed.sources
+        ]
 
     @property
     def first_count(self) -> int | float:
         """The batches of the first feed: infinity if it has no length, or is not loaded yet."""
         return next(iter(self.batch_counts), math.inf)
 
-    def _prepare(self, loader: Any) -> Any:
+    def _prepare(self, loader: Any, seed: int) -> Any:
         run, trains = self._run, self.kind == "train"
         if not isinstance(loader, DataLoader):
             self._check_iterable(loader)
@@ -112,7 +127,12 @@ class DataSplit:
         split = run.strategy.distributed_sampler_kwargs
         if split is None or not run.settings.use_distributed_sampler:
             return loader
-        return split_over_ranks(loader, trains, trains and not overfits, run.sampler_seed, **split)
+        loader = split_over_ranks(loader, trains, trains and not overfits, seed, **split)
+        if any(isinstance(each, RankShare) for each in samplers_of(loader)):  # so must a sampler's own generators
+            own = generators_in(*samplers_of(loader, also_wrapped=True))
+            with isolate_rng(include_cuda=False):
+                run.strategy.broadcast(RandomState(own)).restore(own)
+        return loader
 
     def _check_iterable(self, loader: Any) -> None:
         if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset) and not hasattr(loader, "__len__"):
@@ -169,6 +189,7 @@ class DataSplit:
             return None
         return {
             "loaded_in_epoch": self.loaded_in_epoch,
+            "seeds": self._seeds,
             "random_state_at_load": self._random_state_at_load.state_dict(),
             "feeds": [feed.state_dict(finished) for feed in self.feeds],
         }

@@ -32,7 +32,7 @@ class Outcome:
     ckpt_path: str | None
     progress: dict[str, Any]
     metrics: dict[str, Any]
-    batch_counts: dict[str, list[int | float]]
+    batch_counts: dict[str, tuple[list[int | float], list[int | float]]]
     random_state: RandomState
     attributes: list[tuple[str, dict[str, Any]]]
     callbacks: dict[str, Any]
@@ -52,7 +52,7 @@ def collect(run: Run, resume_point: ResumePoint, result: Any, signal: int | None
         ckpt_path=run.ckpt_path,
         progress=run.progress.state_dict(),
         metrics={**run.metrics.state_dict(), "series": []},
-        batch_counts={kind: split.batch_counts for kind, split in run.data.items()},
+        batch_counts={kind: (split.batch_counts, split.loader_counts) for kind, split in run.data.items()},
         random_state=RandomState(),
         attributes=[
             (type(owner).__qualname__, _plain_attributes(owner)) for owner in (module, *run.settings.callbacks)
@@ -81,7 +81,7 @@ def apply(run: Run, resume_point: ResumePoint, outcome: Outcome) -> None:
     run.metrics.reset()
     run.metrics.load_state_dict(outcome.metrics)
     for kind, counts in outcome.batch_counts.items():
-        run.data[kind].batch_counts = counts
+        run.data[kind].batch_counts, run.data[kind].loader_counts = counts
     if outcome.weights:
         _load_weights(run, outcome.weights)
     for owner, (kind, attributes) in zip((run.module, *run.settings.callbacks), outcome.attributes, strict=False):

@@ -42,7 +42,7 @@ def migrated_point(point: dict[str, Any]) -> dict[str, Any]:
     }
     due = [renamed.get(task, task.removeprefix("_")) for task in point["progress"]["due"]]
     return point | {
-        "progress": point["progress"] | {"due": due},
+        "progress": point["progress"] | {"due": due, "step_before_batch": point["progress"]["global_step"]},
         "cut": point.get("cut") and migrated_point(point["cut"]),
     }
 

@@ -28,6 +28,8 @@ class Progress:
     epoch: int = 0
     global_step: int = 0
     """Optimizer steps. Under manual optimization, each optimizer's count."""
+    step_before_batch: int = 0
+    """`global_step` before the latest batch."""
     windows: int = 0
     """Finished accumulation windows, which are the steps that loggers count."""
     total_batches: int = 0

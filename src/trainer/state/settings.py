@@ -8,6 +8,14 @@ from ...strategies import Strategy
 from .states import TrainerState
 
 
+class _StopWish:
+    """Counts how often `should_stop` is set, so that whoever has set it can tell that nobody else has since."""
+
+    def __set__(self, settings: "Settings", stops: bool) -> None:
+        vars(settings)["should_stop"] = stops
+        settings.stop_wishes += bool(stops)
+
+
 class Settings:
     """What the Trainer's flags have come to. The Trainer subclasses this, and sets them.
 
@@ -20,7 +28,8 @@ class Settings:
     profiler: Any
     datamodule: Any
     state: TrainerState
-    should_stop: bool
+    should_stop: bool = _StopWish()  # type: ignore[assignment]
+    stop_wishes = 0
     default_root_dir: str
 
     max_epochs: Any

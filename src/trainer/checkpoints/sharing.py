@@ -1,0 +1,67 @@
+"""Keeping a checkpoint from growing with the number of ranks: what is equal on several is stored once."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...strategies import Strategy
+from ...strategies.state_dicts import clean_name
+from ...utils.nesting import bytes_of, map_nested, tensors_by_place
+
+
+class _AsOnRankZero(str):
+    """Travels in the place of a tensor, as its digest."""
+
+
+def _digest(tensor: Tensor) -> str | None:
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        return None
+    return f"{tensor.dtype} {tuple(tensor.shape)} {hashlib.sha256(bytes_of(tensor)).hexdigest()}"
+
+
+def gather_states(strategy: Strategy, own: dict[str, Any]) -> list[dict[str, Any]]:
+    """As `gather_object`, but a tensor that rank zero has too is not sent, and is the same object in the result."""
+    if not strategy.is_distributed:
+        return [own]
+    known = {_digest(tensor): tensor for _, tensor in tensors_by_place(own)} if strategy.is_global_zero else {}
+    digests = strategy.broadcast(set(filter(None, known)))
+
+    def shortened(tensor: Tensor) -> Any:
+        return _AsOnRankZero(digest) if (digest := _digest(tensor)) in digests else tensor
+
+    gathered = strategy.gather_object(None if strategy.is_global_zero else map_nested(own, Tensor, shortened))
+    if not strategy.is_global_zero:
+        return [own]
+    states: list[dict[str, Any]] = [own, *map_nested(gathered[1:], _AsOnRankZero, known.__getitem__)]
+    _join_seen_samples(states)
+    return states
+
+
+def _join_seen_samples(states: list[dict[str, Any]]) -> None:
+    """Only the samples that any rank has used are ever asked for, so one table serves all."""
+    sources = [state["train"]["feeds"][0]["sources"] for state in states if state["train"]]
+    for of_ranks in zip(*sources, strict=False):
+        tables = [source["seen"] for source in of_ranks]
+        if all(table is not None and table.shape == tables[0].shape for table in tables):
+            joined = tables[0].clone()
+            for table, source in zip(tables, of_ranks, strict=True):
+                source["seen"] = joined.bitwise_or_(table)
+
+
+def own_buffers(strategy: Strategy, module: torch.nn.Module) -> dict[str, Tensor]:
+    """This rank's buffers that differ from rank zero's, which are the ones among the weights."""
+    if not strategy.is_distributed:
+        return {}
+    buffers = {clean_name(name): buffer for name, buffer in module.named_buffers()}
+    digests = {name: _digest(buffer) for name, buffer in buffers.items()}
+    of_rank_zero = strategy.broadcast(digests)
+    return {name: buffers[name].to("cpu", copy=True) for name in digests if digests[name] != of_rank_zero.get(name)}
+
+
+def load_own_buffers(module: torch.nn.Module, saved: dict[str, Tensor]) -> None:
+    """The inverse of `own_buffers`."""
+    for name, buffer in module.named_buffers() if saved else ():
+        if (values := saved.get(clean_name(name))) is not None and values.shape == buffer.shape:
+            buffer.detach().copy_(values)
