@@ -10,7 +10,6 @@ import pickle
 import re
 import sys
 import types
-import zipfile
 from typing import IO, Any
 
 import numpy as np
@@ -19,9 +18,8 @@ import torch
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...utils.storage import SHARDED_META, Path, get_filesystem
 from . import sharded_checkpoint
+from .checksums import CheckedFile, verify
 
-_ZIP_START, _PICKLE_START = b"PK\x03\x04", b"\x80"
-_CHUNK_BYTES = 1 << 22
 _PATH_TYPES = (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
 _HARMLESS_TYPES = (
     *(argparse.Namespace, types.SimpleNamespace, collections.deque, collections.defaultdict),
@@ -57,13 +55,16 @@ def _load_folder(folder: str, map_location: Any, weights_only: bool | None) -> A
     meta = f"{folder}/{SHARDED_META}"
     if not get_filesystem(meta).isfile(meta):
         raise DamagedCheckpointError(f"{folder} is incomplete, or not a checkpoint: the folder has no {SHARDED_META}.")
-    return sharded_checkpoint.assemble(load(meta, map_location, weights_only), folder, _verify, map_location)
+    return sharded_checkpoint.assemble(load(meta, map_location, weights_only), folder, verify, map_location)
 
 
 def load_stream(file: IO[bytes], name: str, map_location: Any = None, weights_only: bool | None = None) -> Any:
     """As `load`, from an open file that messages call `name`."""
-    is_zip = _verify(file, name)
-    file.seek(0)
+    with CheckedFile(file, name) as checked:
+        return _unpickle(checked if checked.is_zip else file, checked.is_zip, name, map_location, weights_only)
+
+
+def _unpickle(file: Any, is_zip: bool, name: str, map_location: Any, weights_only: bool | None) -> Any:
     if _as_torch_reads(weights_only) is False:
         return torch.load(file, map_location=map_location, weights_only=False)
     try:
@@ -85,32 +86,6 @@ def load_stream(file: IO[bytes], name: str, map_location: Any = None, weights_on
 
 class UnsafeCheckpointError(CheckpointError, pickle.UnpicklingError):
     """A checkpoint holds an object that only `weights_only=False` loads."""
-
-
-def _verify(file: IO[bytes], name: str) -> bool:
-    """Raise unless the file is whole. Returns whether it is a zip file, as all but very old checkpoints are."""
-    start = file.read(len(_ZIP_START))
-    if not start:
-        raise DamagedCheckpointError(f"{name} is incomplete: the file is empty.")
-    if start.startswith(_PICKLE_START):
-        return False
-    if not _ZIP_START.startswith(start):
-        raise DamagedCheckpointError(f"{name} is not a checkpoint: torch.save did not write it.")
-    try:
-        archive = zipfile.ZipFile(file)
-    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
-        raise DamagedCheckpointError(f"{name} is incomplete: its end is missing or unreadable.") from error
-    if not any(member.endswith("data.pkl") for member in archive.namelist()):
-        raise DamagedCheckpointError(f"{name} is not a checkpoint: torch.save did not write it.")
-    try:
-        # torch.load does not look at the checksums. They are zero where the writer switched them off.
-        for member in filter(lambda member: member.CRC, archive.infolist()):
-            with archive.open(member) as content:
-                while content.read(_CHUNK_BYTES):
-                    pass
-    except Exception as error:
-        raise DamagedCheckpointError(f"{name} is corrupted: {error}.") from error
-    return True
 
 
 def _allowed(needed: list[str]) -> list[Any]:
