@@ -12,7 +12,7 @@ RUN := $(BIN)/python
 NEEDS := $(READY)
 endif
 
-.PHONY: demo test test-cpu test-pretend test-gpu test-long lint bench docs downstream
+.PHONY: demo test test-cpu test-pretend test-gpu test-long lint bench kills docs downstream
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -52,6 +52,9 @@ lint: $(READY)
 
 bench: $(NEEDS)
 	for benchmark in benchmarks/$(BENCH).py; do $(RUN) $$benchmark || exit; done
+
+kills: $(NEEDS)
+	$(RUN) benchmarks/kills.py --kills 1000 $(ARGS)
 
 PUBLIC := accelerators callbacks cli compat errors loggers plugins profilers strategies tuner utilities
 
