@@ -239,7 +239,7 @@ class Trainer(TrainerProperties):
             train_dataloaders: An iterable of batches, a list or dict of them, or a data module.
             val_dataloaders: An iterable of batches, or a list or dict of them.
             datamodule: Provides the loaders that were not passed. Failing that, the module does.
-            ckpt_path: A checkpoint to resume from: a path, a URL, `"last"` or `"best"`.
+            ckpt_path: A checkpoint to resume from: a path, a URL, `"last"`, `"best"` or `"hpc"`.
             weights_only: Pass false to load a trusted checkpoint that holds objects of other classes.
         """
         data = {"train": train_dataloaders, "val": val_dataloaders}

@@ -198,7 +198,8 @@ class ModelCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_time_checked, self._steps_written = time.monotonic(), {}
         if not trainer.global_step:  # the callback may have served another Trainer
-            if self._last_global_step_saved and self.best_model_path and self.save_top_k != -1:
+            has_served = self._last_global_step_saved and self.best_model_path and trainer.ckpt_path is None
+            if has_served and self.save_top_k != -1:
                 rank_zero_warn(
                     f"This ModelCheckpoint has served another run, so it may prune that run's {self.best_model_path} "
                     "or keep it as the best. Build a new ModelCheckpoint for each Trainer."

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 from typing import NoReturn
 
 from ...plugins.environments import SLURMEnvironment
@@ -20,6 +21,7 @@ def preempt(run: Run, resume_point: ResumePoint, number: int) -> NoReturn:
     )
     savers = [callback for callback in run.settings.callbacks if isinstance(callback, ModelCheckpoint)]
     requeues = number == requeue_signal(strategy)
+    run.identity = replace(run.identity, awaits_requeue=requeues)
     if (savers or requeues) and not run.settings.fast_dev_run:
         if savers:
             path = next((saver for saver in savers if saver.save_last), savers[0]).save_interrupted(run.hooks.trainer)

@@ -53,7 +53,7 @@ def identified(run: Run, ckpt_path: Path | None) -> Iterator[None]:
     """Around one `fit`, in the process that called it: set `run.identity`, and note how the run ends."""
     settings, job = run.settings, of_this_job()
     owners = [each for each in (run.module, settings.datamodule) if each is not None]
-    experiment = described([(type(each).__qualname__, dict(each.hparams)) for each in owners])
+    experiment = described([(type(each).__qualname__, each.hparams) for each in owners])
     this = _Fit(weakref.ref(run.module), experiment, (settings.max_epochs, settings.max_steps))
     own, place = _latest_of_trainer.get(run), _place(run)
     if before := _latest_in_place.get(place):

@@ -112,10 +112,16 @@ def _candidates(run: Run, with_requeue_files: bool = True) -> list[_Candidate]:
 def _before_requeue(own: Identity, candidates: list[_Candidate]) -> list[_Candidate]:
     """Those that this very call of `fit` saved in an earlier start of the job."""
     of_job = [each for each in candidates if (each.identity.job, each.identity.fit) == (own.job, own.fit)]
-    commands = [each.identity.command for each in of_job]
-    # A command line may hold the date. If none has taken up the one that was running, this is it.
-    is_renamed = commands and own.command not in commands and of_job[0].identity.requeues < own.requeues
-    return [each for each in of_job if each.identity.command == (commands[0] if is_renamed else own.command)]
+    if same := [each for each in of_job if each.identity.command == own.command]:
+        return same
+    # A command line may hold the date. If no other has taken up the run that was interrupted, this is it.
+    if not (of_job and of_job[0].identity.awaits_requeue and of_job[0].identity.requeues < own.requeues):
+        return []
+    rank_zero_warn(
+        f"This job saved {of_job[0].path} before it was requeued, but under another command line. It is taken for "
+        "this run's. If it is not, give each of the job's commands a folder of its own."
+    )
+    return of_job[:1]
 
 
 def _of_this_run(run: Run, candidates: list[_Candidate]) -> list[_Candidate]:

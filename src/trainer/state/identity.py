@@ -21,6 +21,7 @@ class Identity:
         requeues: How often that has happened.
         command: A digest of the command line, as a job can run several.
         fit: How many calls of `fit` that command has made before.
+        awaits_requeue: Whether the checkpoint was saved in order to requeue the job.
     """
 
     token: str = ""
@@ -30,6 +31,7 @@ class Identity:
     requeues: int = 0
     command: str = ""
     fit: int = 0
+    awaits_requeue: bool = False
 
     def as_text(self) -> str:
         """In a form that `found_in` can find in a pickle, without loading it."""

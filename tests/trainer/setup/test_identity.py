@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -217,12 +218,17 @@ def test_a_requeued_job_does_not_go_back_to_the_checkpoint_that_it_started_from(
 
 def test_the_commands_of_a_requeued_job_are_told_apart(job, monkeypatch):
     def command(line, value, stop=None, requeues=0):
+        def script():
+            with pytest.warns(UserWarning, match="another command line") if "tuesday" in line else nullcontext():
+                return train(value, stop, None)
+
         monkeypatch.setattr("sys.argv", line.split())
-        return in_new_process(lambda: train(value, stop, None), **job, SLURM_RESTART_COUNT=requeues)
+        return in_new_process(script, **job, SLURM_RESTART_COUNT=requeues)
 
     assert [command("a", 1), command("b --on monday", 10, signal.SIGUSR1)] == [(4, 4), None]
     again = [command("a", 1, None, 1), command("b --on tuesday", 10, None, 1), command("c", 100, None, 1)]
     assert again == [(4, 0), (40, 1), (400, 4)]
+    assert [command("c", 100, None, 2), command("d", 1000, None, 2)] == [(400, 0), (4000, 4)]
 
 
 def test_hpc_is_the_newest_checkpoint_or_the_one_that_lightning_left():
