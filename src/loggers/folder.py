@@ -1,5 +1,6 @@
 """What the loggers that write into `save_dir/name/version_N` share."""
 
+import json
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ from .logger import Logger
 from .values import as_dict, save_hparams_to_yaml
 
 _SECONDS_BETWEEN_UPLOADS = 30.0
+_START = ".before-first-checkpoint"
 
 
 class WorkingCopy:
@@ -64,6 +66,7 @@ class FolderLogger(Logger):
     LOGGER_JOIN_CHAR = "-"
     NAME_HPARAMS_FILE = "hparams.yaml"
     _FORMAT: str
+    _has_marked_start = False
 
     def __init__(self, save_dir: storage.Path, name: str | None, version: int | str | None, prefix: str) -> None:
         self._save_dir, self._name, self._version, self._prefix = os.fspath(save_dir), name or "", version, prefix
@@ -143,3 +146,27 @@ class FolderLogger(Logger):
             return
         if also_elsewhere or bookmark["folder"] == storage.absolute(self.log_dir):
             self._cut(bookmark["folder"], bookmark["position"])
+            storage.remove(os.path.join(bookmark["folder"], _START))
+
+    @rank_zero_only
+    def mark_start(self) -> None:
+        """For a run that would resume but has no checkpoint yet: drop the rows of an attempt that got no further."""
+        folder = storage.absolute(self.log_dir)
+        if storage.exists(mark := os.path.join(folder, _START)):
+            saved = json.loads(storage.get_filesystem(mark).cat_file(mark))
+            if self._FORMAT in saved:
+                self._cut(folder, saved[self._FORMAT])
+        else:
+            saved = {}
+        with storage.atomic_write(mark) as file:  # loggers of two kinds can share a folder
+            file.write(json.dumps(saved | {self._FORMAT: self._position()}).encode())
+        self._has_marked_start = True
+
+    def forget_start(self) -> None:
+        """From here on the rows are there to stay."""
+        if self._has_marked_start:
+            self._has_marked_start = False
+            storage.remove(os.path.join(self.log_dir, _START))
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        self.forget_start()

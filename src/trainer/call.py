@@ -15,6 +15,7 @@ from ..utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_war
 from ..utils.random_state import isolate_rng
 from ..utils.storage import Path
 from .callbacks.callback import running_module
+from .callbacks.model_checkpoint import ModelCheckpoint
 from .callbacks.timer import Timer
 from .checkpoints import contents
 from .checkpoints.point import ResumePoint
@@ -235,6 +236,12 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
     if found:
         rank_zero_info(f"{'Resuming from' if trains else 'Loading'} {path}")
         run.ckpt_path = path
+    elif (
+        trains
+        and call.ckpt_path == "last"
+        and any(isinstance(each, ModelCheckpoint) for each in run.settings.callbacks)
+    ):
+        strategy.on_rank_zero(lambda: [logger.mark_start() for logger in _folder_loggers(run)])
     if strategy.restores_after_prepare:
         strategy.prepare(run.module, trains)
     elif found and strategy.precision_plugin.precision == "64-true":
@@ -252,6 +259,10 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
     if trains and loop.saved is not None:
         contents.restore_optimizers(run, checkpoint, path)
         loop.saved.restore_progress()
+
+
+def _folder_loggers(run: Run) -> list[FolderLogger]:
+    return [logger for logger in run.settings.loggers if isinstance(logger, FolderLogger)]
 
 
 def _prepare_data(run: Run) -> None:
@@ -307,6 +318,8 @@ def _tear_down(run: Run, fn: TrainerFn) -> None:
     except BaseException as error:
         _fail(run, error)
         raise
+    for folder_logger in _folder_loggers(run) if fn == TrainerFn.FITTING else ():
+        folder_logger.forget_start()
     for logger in run.settings.loggers:
         logger.finalize("success")
     run.settings.profiler.describe()
