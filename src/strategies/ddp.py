@@ -22,9 +22,16 @@ from ..utils.messages import nearest
 from .ddp_model import DDPEntry, DDPModel, zero_loss
 from .parallel import DEFAULT_TIMEOUT, ParallelStrategy
 from .placed import runs_own_backward
+from .sparse import UNANNOUNCED
 
 # With only these of DDP's arguments, gradients are plainly averaged, so other numbers can travel with them.
 _PLAIN_ARGUMENTS = {"broadcast_buffers", "forward_sync_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}
+
+_EXPLANATIONS = {
+    "mark a variable ready only once": "A parameter got its gradient in two backward passes of one step, which DDP "
+    "cannot follow. If the module calls torch's checkpoint, pass it use_reentrant=False.",
+    "storage of SparseTensorImpl": UNANNOUNCED,
+}
 
 
 class DDPStrategy(ParallelStrategy):
@@ -40,6 +47,7 @@ class DDPStrategy(ParallelStrategy):
     """
 
     placed_class = DDPModel
+    explanations = _EXPLANATIONS
     _averagers: tuple[Any, ...] = ()
 
     def __init__(
@@ -179,6 +187,6 @@ def _settle_buckets(model: DistributedDataParallel, entry: DDPEntry) -> None:
     """
     gradients = [(parameter, parameter.grad) for parameter in entry.parameters()]
     entry.zero_grad()
-    model(zero_loss, entry).backward()
+    model(zero_loss, entry.known, entry).backward()
     for parameter, gradient in gradients:
         parameter.grad = gradient

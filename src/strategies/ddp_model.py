@@ -1,19 +1,23 @@
 """A module inside torch's `DistributedDataParallel`."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+import itertools
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import MisconfigurationException
+from ..utils.shards import SENDABLE_DTYPES, broadcast_part
 from .placed import PlacedModel, runs_own_backward
+from .sparse import average_sparse, sparse_parameters
 from .step_flags import FLAG_COUNT
 
+_names = itertools.count()
 _SETTLING_STEPS = 11  # in which DDP regroups its buckets and times itself
 
 
@@ -22,7 +26,8 @@ class DDPModel(PlacedModel):
 
     _entry: "DDPEntry | None" = None
     """It stays `None` under a wrapper that a subclass of the strategy has made without ours."""
-    _synced_steps = 0
+    _name = _synced_steps = _finished_passes = 0
+    strategy: Any
 
     @property
     def wrapper(self) -> Any:
@@ -48,13 +53,17 @@ class DDPModel(PlacedModel):
 
     def shard(self, training: bool) -> None:
         if training:
+            self._name = next(_names)
             super().shard(training)
         else:
-            self.strategy.module_to_device(self.module)
+            self.to_device()
 
     def fill(self, training: bool) -> None:
         if not training:  # else DDP has done so
             self._broadcast(self.module.named_parameters())
+        elif self._entry is not None:
+            self._broadcast(item for item in self.module.named_parameters() if item[1] in self._entry.sparse)
+            self._broadcast_odd_buffers()
 
     def release(self) -> None:
         if self._entry is not None and isinstance(self.wrapper, DistributedDataParallel):
@@ -73,6 +82,7 @@ class DDPModel(PlacedModel):
         wrapper.require_backward_grad_sync = self.syncs and not is_armed_later
         wrapper.require_forward_param_sync |= is_armed_later
         self._synced_steps += self.syncs
+        self._broadcast_odd_buffers()
         return wrapper(super().run, method, trains, *args)
 
     def enter(self, step: Callable[..., Any], *args: Any) -> Any:
@@ -81,6 +91,7 @@ class DDPModel(PlacedModel):
     def skip_forward(self) -> None:
         if self._entry is not None:
             self.wrapper.require_backward_grad_sync = True
+            self._broadcast_odd_buffers()
             self.wrapper(lambda: None)
 
     @contextmanager
@@ -100,25 +111,35 @@ class DDPModel(PlacedModel):
         wrapper = self._wrapper
         if not self.syncs or not isinstance(wrapper, DistributedDataParallel):
             return super().join_backward(loss, sends_flags)
-        if loss is None or runs_own_backward(self.module):
-            if loss is None:
-                # When DDP looks for unused parameters, one is enough, and the rest keep their gradient of None.
-                loss = zero_loss(self.module, only_one=wrapper.find_unused_parameters)
+        given, loss, entry = loss, self.join_gathers(loss), self._entry
+        if given is None:
+            # When DDP looks for unused parameters, one is enough, and the rest keep their gradient of None.
+            known = [p for p in self.module.parameters() if p.requires_grad and not (entry and p in entry.sparse)]
+            zero = zero_loss(known[: 1 if wrapper.find_unused_parameters else None], self.module)
+            loss = zero if loss is None else loss + zero
+        assert loss is not None
+        if entry is not None and entry.anchor is not None:
+            loss = loss + zero_loss([entry.anchor], self.module)
+        if given is None or runs_own_backward(self.module) or (loss is not given and wrapper.find_unused_parameters):
             wrapper.reducer.prepare_for_backward([loss])
         if self._entry is None or self._entry.step_flags is None:
-            return super().join_backward(loss, sends_flags)
+            if sends_flags:
+                self.strategy.step_flags.start_all_reduce()
+            return loss
         counts = self.strategy.step_flags.take() if sends_flags else [0] * FLAG_COUNT
         joined: Tensor = _WithCounts.apply(loss, self._entry.step_flags, counts)  # type: ignore[no-untyped-call]
         return joined
 
     def finish_backward(self) -> None:
-        if self._entry is not None and not runs_own_backward(self.module):
+        if self._entry is not None and not (runs_own_backward(self.module) and self._wrapper.find_unused_parameters):
             self._check_all_were_reduced()
             flags = self._entry.step_flags
             if flags is not None and flags.grad is not None:
                 world_size = self.strategy.world_size
                 self.strategy.step_flags.deliver([round(mean * world_size) for mean in flags.grad.tolist()])
                 flags.grad = None
+        if self._entry is not None and self._entry.sparse:
+            average_sparse(list(self._entry.sparse), None, self.strategy.host_group, self.strategy.root_device)
         super().finish_backward()
 
     def load_gradients(self, gradients: Mapping[int, Tensor]) -> None:
@@ -126,27 +147,54 @@ class DDPModel(PlacedModel):
             # DDP averages only what it has seen a gradient for since the last sync.
             parameters = list(self.module.parameters())
             used = [parameters[index] for index in gradients if parameters[index].requires_grad]
-            zero_loss(self.module, among=used).backward()
+            if used:
+                zero_loss(used, self.module).backward()
         super().load_gradients(gradients)
 
     def _check_all_were_reduced(self) -> None:
+        self._finished_passes += 1
         try:
             self._wrapper.reducer._check_reducer_finalized()
         except RuntimeError as error:
-            unused = [name for name, p in self.module.named_parameters() if p.requires_grad and p.grad is None]
-            raise MisconfigurationException(
-                f"These parameters took no part in the loss, so DDP could not average the gradients: {unused[:8]}. "
-                "Freeze them, or use strategy='ddp_find_unused_parameters_true' or "
-                "DDPStrategy(find_unused_parameters=True)."
-            ) from error
+            # Only its message tells which parameters DDP still waits for.
+            listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]+)", str(error))
+            if listed and self.strategy.is_distributed:
+                unused = self._send_zeros([int(index) for index in listed[1].split()])
+            else:
+                unused = {p for p in self.module.parameters() if p.requires_grad and p.grad is None}
+            if unused or not (listed and self.strategy.is_distributed):
+                names = [name for name, parameter in self.module.named_parameters() if parameter in unused]
+                raise MisconfigurationException(
+                    f"These parameters took no part in the loss, so DDP could not average the gradients: {names[:8]}. "
+                    "Freeze them, or use strategy='ddp_find_unused_parameters_true' or "
+                    "DDPStrategy(find_unused_parameters=True)."
+                ) from error
 
-    def _broadcast(self, named_tensors: Iterator[tuple[str, Tensor]]) -> None:
+    def _send_zeros(self, indices: list[int]) -> set[Tensor]:
+        """Ranks that used these parameters wait for this one's gradients. Returns those that no rank used."""
+        assert self._entry is not None
+        known, strategy = self._entry.known, self.strategy
+        if frozen := {known[index] for index in indices if not known[index].requires_grad}:
+            return frozen  # as while another optimizer has its turn
+        store, prefix = strategy.host_group.get_group_store(), f"unused/{self._name}/{self._finished_passes}"
+        for index in indices:
+            store.add(f"{prefix}/{index}", 1)
+        zero_loss([known[index] for index in indices], self.module).backward()
+        if strategy.root_device.type == "cuda":  # once the gradients are here, all ranks have counted
+            torch.cuda.current_stream(strategy.root_device).synchronize()
+        return {known[index] for index in indices if store.add(f"{prefix}/{index}", 0) == strategy.world_size}
+
+    def _broadcast_odd_buffers(self) -> None:
+        """Those of dtypes that DDP cannot send, whenever it sends the others."""
+        names = self._entry.odd_buffers if self._entry else ()
+        if names and self.strategy.syncs_buffers and self._wrapper.require_forward_param_sync:
+            self._broadcast((name, self.module.get_buffer(name)) for name in names)
+
+    def _broadcast(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
         for name, tensor in named_tensors:
             if self.strategy.is_distributed and name not in ignored and not nn.parameter.is_lazy(tensor):
-                received = tensor.data.contiguous()
-                dist.broadcast(received, src=0)
-                tensor.data.copy_(received)
+                broadcast_part(tensor, tensor.device)
 
 
 class DDPEntry(nn.Module):
@@ -158,10 +206,24 @@ class DDPEntry(nn.Module):
         self._watched = list(module.parameters())
         self._trainable = [parameter.requires_grad for parameter in self._watched]
         ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        named = dict(module.named_parameters(remove_duplicate=False))
+        of_user = {named.get(name) for name in ignored}
+        self.sparse = dict.fromkeys(p for p in sparse_parameters(module) if p not in of_user)
+        odd = [name for name, each in module.named_buffers() if each.dtype not in SENDABLE_DTYPES]
+        self.odd_buffers = [name for name in odd if name not in ignored]
+        ignored = (*ignored, *odd, *(name for name, parameter in named.items() if parameter in self.sparse))
         self._ddp_params_and_buffers_to_ignore = [f"module.{name}" for name in ignored]
+        # Every loss is made to reach it, as DDP waits for a gradient even where only sparse parameters have one.
+        trained = [parameter for parameter in self.sparse if parameter.requires_grad]
+        self.anchor = nn.Parameter(trained[-1].new_zeros(1)) if trained else None
         dtypes = [p.dtype for p in self._watched if p.requires_grad and p.is_floating_point()]
         # Its gradient carries the step flags, at no cost in collectives when it shares a bucket's dtype.
         self.step_flags = nn.Parameter(torch.zeros(FLAG_COUNT, dtype=dtypes[-1])) if carries_flags and dtypes else None
+        self.known: list[Tensor] = [
+            parameter
+            for name, parameter in self.named_parameters()
+            if parameter.requires_grad and name not in self._ddp_params_and_buffers_to_ignore
+        ]
 
     def forward(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
@@ -189,14 +251,12 @@ class _WithCounts(torch.autograd.Function):
         return gradients[0], context.counts, None
 
 
-def zero_loss(module: nn.Module, only_one: bool = False, among: list[nn.Parameter] | None = None) -> Tensor:
-    """A loss of zero that gives trainable parameters a gradient of zero."""
-    sparse = {
-        layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
-    }
-    trainable = among or [parameter for parameter in module.parameters() if parameter.requires_grad]
+@torch.enable_grad()
+def zero_loss(parameters: list[Any], module: nn.Module) -> Tensor:
+    """A loss of zero that gives these parameters of the module a gradient of zero."""
+    sparse = set(sparse_parameters(module))
     nothing = [
         F.embedding(p.new_zeros(0, dtype=torch.long), p, sparse=True) if p in sparse else p.reshape(-1)[:0]
-        for p in trainable[: 1 if only_one else None]
+        for p in parameters
     ]
-    return torch.stack([part.sum().real.float() for part in nothing]).sum()
+    return torch.stack([part.sum().real.float() for part in nothing]).sum() if nothing else torch.zeros(())

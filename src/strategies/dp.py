@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ..errors import MisconfigurationException
 from ..plugins.accelerators import Accelerator
@@ -14,8 +16,10 @@ from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from ..utils.metric_objects import is_metric
+from ..utils.replacing import replacing
 from .placed import PlacedModel, runs_own_backward
 from .replica_results import LogRecorder, merge_outputs, merge_training_outputs, replay_logs, split_batch
+from .sparse import sparse_parameters
 from .strategy import Strategy
 from .transfer import move_data_to_device
 
@@ -45,7 +49,7 @@ class _Replicas(PlacedModel):
             if self.strategy.root_device.type == "cuda":
                 outputs = self._run_side_by_side(jobs, parts)
             else:
-                outputs = [job(self.module, part) for job, part in zip(jobs, parts, strict=True)]
+                outputs = self._run_in_turn(jobs, parts)
         replay_logs(self.module, recorders, sizes, self.strategy.root_device)
         merge = merge_training_outputs if method == "training_step" else merge_outputs
         return self.strategy.precision_plugin.convert_output(merge(outputs, sizes))
@@ -57,15 +61,75 @@ class _Replicas(PlacedModel):
         ):  # threads do not inherit it
             return getattr(replica, method)(part, *rest)
 
+    def _run_in_turn(self, jobs: Sequence[Callable[..., Any]], parts: list[Any]) -> list[Any]:
+        """As on CUDA, all parts start from the same weights and buffers, and the first one's changes to them last."""
+        holders: list[Any] = [each for owner in self.module.modules() for each in (owner._parameters, owner._buffers)]
+        tensors = {each for holder in holders for each in holder.values() if each is not None and not is_lazy(each)}
+        copies = [{}, *({tensor: tensor.clone() for tensor in tensors} for _ in parts[1:])]
+        by_name = [[{name: own[t] for name, t in each.items() if t in own} for each in holders] for own in copies]
+        outputs = []
+        for job, part, stand_ins in zip(jobs, parts, by_name, strict=True):
+            with ExitStack() as stack:
+                for holder, named in zip(holders, stand_ins, strict=True):
+                    stack.enter_context(replacing(holder, **named))
+                outputs.append(job(self.module, part))
+        return outputs
+
     def _run_side_by_side(self, jobs: Sequence[Callable[..., Any]], parts: list[Any]) -> list[Any]:
         devices = self.strategy.parallel_devices[: len(parts)]
-        replicas = nn.parallel.replicate(self.module, devices, detach=not torch.is_grad_enabled())
+        replicas = _replicate(self.module, devices)
         inputs = []
         for replica, part, device in zip(replicas, parts, devices, strict=True):
             vars(replica)["_device"] = device
             inputs.append((replica, move_data_to_device(part, device)))
         outputs = nn.parallel.parallel_apply(jobs, inputs, devices=devices)  # type: ignore[arg-type]
         return [move_data_to_device(output, self.strategy.root_device) for output in outputs]
+
+
+def _replicate(module: nn.Module, devices: list[torch.device]) -> list[nn.Module]:
+    """torch's replicas, given `parameters()`. The first has the module's own, so that its changes to them last."""
+    replicas = nn.parallel.replicate(module, devices, detach=not torch.is_grad_enabled())
+    sparse, nodes = set(sparse_parameters(module)), set()
+    for replica in replicas:
+        for owner, stand_in in zip(module.modules(), replica.modules(), strict=True):
+            copies = {} if isinstance(owner, torch.jit.ScriptModule) else vars(stand_in)["_former_parameters"]
+            for name, copy in copies.items():
+                own: Any = owner._parameters[name]
+                nodes.add(copy.grad_fn)
+                value = own if replica is replicas[0] else copy
+                if own in sparse and value is copy:
+                    value = _SparseCopy.apply(own, copy.detach())  # type: ignore[no-untyped-call]
+                setattr(stand_in, name, value)  # which an RNN has to hear of
+                stand_in._parameters[name] = value
+    for broadcast in filter(None, nodes):
+        broadcast.register_hook(_without_unused)
+    return replicas
+
+
+class _SparseCopy(torch.autograd.Function):
+    """A parameter's copy on another device. Its gradient comes back as it is, where torch would make it dense."""
+
+    @staticmethod
+    def forward(context: Any, parameter: Tensor, copy: Tensor) -> Tensor:
+        context.device = parameter.device
+        context.set_materialize_grads(False)
+        return copy.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None]:
+        if (gradient := gradients[0]) is None or not gradient.is_sparse:
+            return None if gradient is None else gradient.to(context.device), None
+        at, values = gradient._indices().to(context.device), gradient._values().to(context.device)
+        return torch.sparse_coo_tensor(at, values, gradient.shape, check_invariants=False), None
+
+
+def _without_unused(summed: tuple[Any, ...], of_replicas: tuple[Any, ...]) -> tuple[Any, ...]:
+    """torch gives a parameter that no replica used a gradient of zeros, on which weight decay would act."""
+    count = len(summed)
+    return tuple(
+        total if any(each is not None for each in of_replicas[index::count]) else None
+        for index, total in enumerate(summed)
+    )
 
 
 class DataParallelStrategy(Strategy):

@@ -1,6 +1,8 @@
 """Fully sharded data parallelism on torch's `fully_shard` (FSDP2)."""
 
+import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import timedelta
@@ -18,7 +20,8 @@ from ..plugins.precision import Precision, cast_floats
 from ..plugins.precision.fsdp import DTYPES, FSDPPrecision
 from ..plugins.registry import Registry
 from ..utils.messages import rank_zero_warn, unknown_choice
-from ..utils.shards import is_sharded
+from ..utils.shards import is_sharded, local_part
+from .optimizer_rules import own_methods
 from .parallel import DEFAULT_TIMEOUT
 from .sharded import fsdp_options
 from .sharded.fsdp_model import ShardedModel
@@ -38,7 +41,7 @@ class _FSDPModel(MeshModel):
         self._is_new = ShardedModel.of(self.module) is None
         super().convert(training and self._is_new)
         options = self.strategy.sharding_options()
-        self._sharded = ShardedModel.of(self.module) or ShardedModel(self.module, options)
+        self._sharded = ShardedModel.of(self.module) or ShardedModel(self.module, options, self.strategy)
         if self._sharded.options != options:
             rank_zero_warn("The module is still sharded from an earlier run, whose FSDP options and precision apply.")
 
@@ -50,6 +53,8 @@ class _FSDPModel(MeshModel):
         if self._is_new:
             self._sharded.shard()
         self._sharded.place()
+        if self is self.strategy.placed:
+            self.strategy.model_to_device()
         self.wrapper = self._sharded.root
         self.watch(dist.group.WORLD, None if self.wrapper is self.module else self.wrapper)
 
@@ -63,8 +68,8 @@ class _FSDPModel(MeshModel):
         return super().enter(step, *args) if self.wrapper is self.module else self.wrapper(lambda: step(*args))
 
     def run(self, method: str, trains: bool, *args: Any) -> Any:
-        dtypes = self.strategy._own_dtypes
-        if dtypes and dtypes.casts_batch and dtypes.parameters:
+        dtypes = self._sharded.options.dtypes if "_sharded" in vars(self) else Dtypes()
+        if dtypes.casts_batch and dtypes.parameters:
             args = cast_floats(args, dtypes.parameters)
         output = super().run(method, trains, *args)
         if trains and is_sharded(output.get("loss") if isinstance(output, Mapping) else output):
@@ -196,12 +201,17 @@ class FSDPStrategy(MeshStrategy):
             shape = fsdp_options.mesh_shape(self.sharding_strategy, self._given_mesh, self.world_size, self.num_nodes)
             self.device_mesh = fsdp_options.build_mesh(shape, self._given_mesh, self.root_device.type)
 
+    def model_to_device(self) -> None:
+        """Sharding has moved the module, unit by unit."""
+
     def sharding_options(self) -> ShardingOptions:
         """How a module is sharded under these arguments and this precision."""
         dtypes = self._own_dtypes or Dtypes()
         precision = self.precision_plugin
         if not self._own_dtypes and isinstance(precision, FSDPPrecision) and precision.precision.endswith("-mixed"):
-            dtypes = replace(Dtypes.of(precision.mixed_precision_config), casts_batch=False)  # the plugin does
+            dtypes = replace(Dtypes.of(precision.mixed_precision_config), buffers=None)
+        if precision.precision.endswith("-mixed"):  # under autocast, targets need not be rounded
+            dtypes = replace(dtypes, casts_batch=False)
         return ShardingOptions(
             mesh=self.device_mesh,
             device=self.root_device,
@@ -222,6 +232,10 @@ class FSDPStrategy(MeshStrategy):
         shardings = [each for placed in self.placed_models if (each := ShardedModel.of(placed.module))]
         if not shardings:
             return
+        for name in own_methods(optimizer):
+            vars(optimizer)[name] = functools.partial(
+                _while_sharded, optimizer, name, [(each.module, weakref.ref(each)) for each in shardings]
+            )
         successors = {old: new for each in shardings for old, new in each.successors.items()}
         present = {parameter for each in shardings for parameter in each.module.parameters()}
         for group in optimizer.param_groups:
@@ -235,3 +249,17 @@ class FSDPStrategy(MeshStrategy):
                         "The optimizer holds parameters that sharding has since replaced, so it would train nothing. "
                         "Build it inside configure_optimizers."
                     )
+
+
+def _while_sharded(optimizer: Optimizer, name: str, placed: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method such as `eval`. After the run, the shards that it may move are no longer the module's."""
+    shards = [p for group in optimizer.param_groups for p in group["params"] if is_sharded(p)]
+    left = [] if all(ShardedModel.of(module) is sharding() is not None for module, sharding in placed) else shards
+    before = [local_part(shard).clone() for shard in left]
+    result = getattr(type(optimizer), name)(optimizer, *args, **kwargs)
+    if not all(map(torch.equal, before, map(local_part, left))):
+        raise MisconfigurationException(
+            f"{type(optimizer).__name__}.{name} was called after fit, and has moved shards that the module no longer "
+            "uses. Call it during the run, as in on_train_end."
+        )
+    return result

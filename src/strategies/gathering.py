@@ -15,27 +15,70 @@ _Place = tuple[Any, ...]
 _Layout = tuple[tuple[int, ...], torch.dtype]
 
 
+class SyncedGathers:
+    """The gathers with `sync_grads` that no backward pass has reached. If it does on one rank, it must on all.
+
+    Attributes:
+        group: Where their gradients are summed. It is not the wrappers', whose collectives may come between them in
+            another order on each rank.
+    """
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+        self.waiting: list[tuple[Tensor, Any]] = []
+
+    def missed_by(self, loss: Tensor | None) -> Tensor | None:
+        """A zero that leads to those which only other ranks' losses reach. Every rank has to call this."""
+        own = _reached(loss, {rows.grad_fn for rows, _ in self.waiting})
+        waiting, self.waiting, missed = self.waiting, [], []
+        for rows, host_group in waiting:
+            everyone = [False] * dist.get_world_size(host_group)
+            dist.all_gather_object(everyone, rows.grad_fn in own, group=host_group)
+            if not any(everyone):
+                self.waiting.append((rows, host_group))
+            elif rows.grad_fn not in own:
+                missed.append(rows[:0].sum().real.float())
+        return torch.stack(missed).sum() if missed else None
+
+
+def _reached(loss: Tensor | None, nodes: set[Any]) -> set[Any]:
+    """Those of the nodes that a backward pass from `loss` would run."""
+    queue: list[Any] = [] if loss is None or loss.grad_fn is None else [loss.grad_fn]
+    seen, left = set(queue), set(nodes)
+    for node in queue:
+        left.discard(node)
+        if not left:
+            break
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                queue.append(following)
+    return nodes - left
+
+
 def all_gather_nested(
-    data: Any, group: Any, host_group: Any, device: torch.device, sync_grads: bool, counts: bool
+    data: Any, group: Any, host_group: Any, device: torch.device, synced: SyncedGathers | None, counts: bool
 ) -> Any:
     """Gather every tensor in a nesting of dicts, lists and tuples.
 
     Equal shapes are stacked to `(ranks, *shape)`. Where the first dimension differs, the rows are joined to
     `(1, rows, ...)`, so that flattening the first two dimensions gives each row once in both cases. A rank whose
-    list is shorter, or whose `counts` is false, adds nothing.
+    list is shorter, or whose `counts` is false, adds nothing. Gradients flow back only with `synced`.
     """
     tensors = dict(tensors_by_place(data))
     own = {place: (tuple(tensor.shape), tensor.dtype) for place, tensor in tensors.items()}
     everyone: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(
-        everyone, (own, counts, _map(data, lambda place, _: torch.empty(0), ())), group=group or host_group
-    )
+    tracked = {place for place, tensor in tensors.items() if synced and tensor.requires_grad}
+    skeleton = _map(data, lambda place, _: torch.empty(0), ())
+    dist.all_gather_object(everyone, (own, counts, tracked, skeleton), group=group or host_group)
     gathered = {}
-    for place in dict.fromkeys(place for layouts, _, _ in everyone for place in layouts):
-        layouts = [layouts.get(place) if rank_counts else None for layouts, rank_counts, _ in everyone]
+    for place in dict.fromkeys(place for layouts, *_ in everyone for place in layouts):
+        layouts = [layouts.get(place) if rank_counts else None for layouts, rank_counts, *_ in everyone]
         if any(layouts):
-            gathered[place] = _gather(tensors.get(place), layouts, group, device, sync_grads)
-    fullest, _, skeleton = max(everyone, key=lambda entry: len(entry[0]))
+            is_tracked = torch.is_grad_enabled() and any(place in places for _, _, places, _ in everyone)
+            tracker = synced if is_tracked else None
+            gathered[place] = _gather(tensors.get(place), layouts, group, host_group, device, tracker)
+    fullest, *_, skeleton = max(everyone, key=lambda entry: len(entry[0]))
     return _map(data if len(own) == len(fullest) else skeleton, lambda place, tensor: gathered.get(place, tensor), ())
 
 
@@ -47,7 +90,12 @@ def _map(data: Any, function: Any, place: _Place) -> Any:
 
 
 def _gather(
-    tensor: Tensor | None, layouts: list[_Layout | None], group: Any, device: torch.device, sync_grads: bool
+    tensor: Tensor | None,
+    layouts: list[_Layout | None],
+    group: Any,
+    host_group: Any,
+    device: torch.device,
+    synced: SyncedGathers | None,
 ) -> Tensor:
     present = [layout for layout in layouts if layout is not None]
     filled = [layout for layout in present if math.prod(layout[0])] or present
@@ -59,9 +107,13 @@ def _gather(
     shape, dtype = filled[0]
     sizes = [math.prod(layout[0]) if layout else 0 for layout in layouts]
     flat = torch.empty(0) if tensor is None else tensor.reshape(-1)[: sizes[dist.get_rank(group)]]
-    flat = flat.to(device, dtype) if sync_grads else flat.detach().to(device, dtype)
+    flat = flat.to(device, dtype) if synced else flat.detach().to(device, dtype)
     padded = torch.cat([flat, flat.new_zeros(max(*sizes, 1) - len(flat))])
-    rows = _AllGather.apply(padded, group)  # type: ignore[no-untyped-call]
+    if synced:
+        padded.requires_grad_()  # also where this rank's part needs no gradient, as the others wait for its sum
+    rows = _AllGather.apply(padded, group, group or (synced and synced.group))  # type: ignore[no-untyped-call]
+    if synced:
+        synced.waiting.append((rows, group or host_group))
     joined = torch.cat([row[:size] for row, size in zip(rows, sizes, strict=True)])
     if all(layout[0] == shape for layout in present):
         return joined.reshape(len(present), *shape)
@@ -70,14 +122,14 @@ def _gather(
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, flat: Tensor, group: Any) -> Tensor:
-        context.group = group
+    def forward(context: Any, flat: Tensor, group: Any, backward_group: Any) -> Tensor:
+        context.group = backward_group
         rows = flat.new_empty(dist.get_world_size(group), len(flat))
         dist.all_gather(list(rows), flat, group=group)
         return rows
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         total = gradients[0].clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=context.group)
-        return total[dist.get_rank(context.group)], None
+        return total[dist.get_rank(context.group)], None, None

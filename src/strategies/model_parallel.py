@@ -42,10 +42,10 @@ class _SplitByUser(MeshModel):
 
     def fill(self, training: bool) -> None:
         strategy, device = self.strategy, self.strategy.root_device
-        materialise = Materialiser(device)
+        materialise = Materialiser.agreed(self.module, strategy)
         for path, each in children_first(self.module):
             materialise(path, each)
-        strategy.module_to_device(self.module)
+        self.to_device()
         _synchronise(self.module, strategy)
         # Peers compute the same activations, so they need the same dropout and augmentations.
         states = strategy.all_gather_object(RandomState(device=device).state_dict())

@@ -51,6 +51,7 @@ class ParallelStrategy(Strategy):
 
     _host_groups: ClassVar[dict[Any, Any]] = {}
     _own_world: ClassVar[Callable[[], Any] | None] = None  # a group that the script started is the script's to end
+    _side_groups: ClassVar[dict[tuple[Any, str], Any]] = {}
     _runs_started = 0
 
     def __init__(
@@ -112,6 +113,13 @@ class ParallelStrategy(Strategy):
             self._host_groups.clear()
             self._host_groups[world] = dist.new_group(backend="gloo", timeout=self.timeout)
         return self._host_groups[world]
+
+    def side_group(self, purpose: str, backend: str = "gloo") -> Any:
+        """A group for messages that are under way beside others, with which they must not be paired."""
+        key = (dist.group.WORLD, purpose)
+        if key not in self._side_groups:
+            self._side_groups[key] = dist.new_group(backend=backend, timeout=self.timeout)
+        return self._side_groups[key]
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
         if devices[0].type == "mps":
@@ -212,7 +220,10 @@ class ParallelStrategy(Strategy):
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         if not dist.is_initialized():
             return super().all_gather(tensor, group, sync_grads)
-        gathered = all_gather_nested(tensor, group, self.host_group, self.root_device, sync_grads, not self.is_filling)
+        synced = self.synced_gathers if sync_grads else None
+        if synced and group is None:
+            synced.group = self.side_group("gathers", dist.get_backend())
+        gathered = all_gather_nested(tensor, group, self.host_group, self.root_device, synced, not self.is_filling)
         if self.filling is not None:
             self.filling(gathered)
         return gathered

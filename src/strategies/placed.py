@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..errors import MisconfigurationException
 from ..utils.replacing import replacing
+from ..utils.shards import gradient_entries
 from .state_dicts import clean_state_dict, load_clean_state_dict
 
 if TYPE_CHECKING:
@@ -64,8 +66,26 @@ class PlacedModel:
 
     def shard(self, training: bool) -> None:
         """Bring the module to the device, and wrap or shard it for ranks that read different data."""
-        self.strategy.module_to_device(self.module)
+        self.to_device()
         self.wrapper = self.strategy.setup_module(self.module)
+
+    def to_device(self) -> None:
+        """Move the whole module. If that fails for want of values on one rank, all raise."""
+        empty = None
+        try:
+            if self is self.strategy.placed:
+                self.strategy.model_to_device()
+            else:
+                self.strategy.module_to_device(self.module)
+        except NotImplementedError:
+            tensors = (*self.module.named_parameters(), *self.module.named_buffers())
+            if not (empty := next((name for name, tensor in tensors if tensor.is_meta), None)):
+                raise
+        if empty := next(filter(None, self.strategy.all_gather_object(empty)), None):
+            raise MisconfigurationException(
+                f"{empty} is on the meta device, but {type(self.strategy).__name__} needs its values on every rank. "
+                "Build the module on a real device, or use strategy='fsdp', which fills it layer by layer."
+            )
 
     def fill(self, training: bool) -> None:
         """Give values to the tensors that have none yet, and the same ones to all ranks."""
@@ -83,6 +103,8 @@ class PlacedModel:
     def run(self, method: str, trains: bool, *args: Any) -> Any:
         """Call a method of the module, through its wrapper and in the precision's context."""
         strategy, step = self.strategy, self.replaced_steps.get(method) or getattr(self.module, method)
+        if strategy.synced_gathers.waiting and self is strategy.placed:
+            strategy.synced_gathers.waiting.clear()  # an earlier step has left them
         with strategy.precision_plugin.forward_context():
             if self.wrapper is self.module and not self._is_own_wrapper:
                 output = step(*args)
@@ -129,7 +151,17 @@ class PlacedModel:
         """What to call backward on, so that this rank takes part in gradient sync even without a loss."""
         if sends_flags:
             self.strategy.step_flags.start_all_reduce()
-        return loss
+        return self.join_gathers(loss)
+
+    def join_gathers(self, loss: Tensor | None) -> Tensor | None:
+        """The loss, made to reach each `all_gather(sync_grads=True)` that another rank's loss reaches."""
+        gathers = self.strategy.synced_gathers
+        if not gathers.waiting:
+            return loss
+        missed = gathers.missed_by(loss)
+        if self is not self.strategy.placed or not runs_own_backward(self.module):  # no other pass will come
+            gathers.waiting.clear()
+        return loss if missed is None else missed if loss is None else loss + missed
 
     def finish_backward(self) -> None:
         """After the backward pass that syncs."""
@@ -137,7 +169,7 @@ class PlacedModel:
 
     def gradient_norm(self, parameters: Iterable[Tensor]) -> Tensor:
         """The joint 2-norm of the parameters' gradients, wherever their parts are."""
-        return nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        return nn.utils.get_total_norm(gradient_entries(parameters))
 
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str = "norm") -> None:
         """Clip the optimizer's unscaled gradients by `"norm"` or by `"value"`."""

@@ -1,7 +1,9 @@
 """The base class of strategies. On its own it runs one process on one device."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,12 +14,13 @@ from torch.optim import Optimizer
 from ..errors import MisconfigurationException
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
-from ..plugins.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from ..plugins.io.checkpoint_io import CheckpointIO, TorchCheckpointIO, load_with
 from ..plugins.precision import PRECISIONS, Precision
 from ..plugins.registry import Registry
 from ..utils.storage import Path
-from .connected import ConnectedModel
+from .gathering import SyncedGathers
 from .launchers.launcher import Launcher
+from .lightning_methods import LightningMethods
 from .placed import PlacedModel
 from .step_flags import StepFlags
 from .topology import DATA, Topology
@@ -26,7 +29,7 @@ from .transfer import move_batch, move_data_to_device
 T = TypeVar("T")
 
 
-class Strategy(ConnectedModel):
+class Strategy(LightningMethods):
     """Decides where a module runs and how processes work together.
 
     A run calls `launcher.launch`, and then in each process `setup_environment`, `place` or `prepare` for each
@@ -56,6 +59,9 @@ class Strategy(ConnectedModel):
     restores_after_prepare = False
     """Whether a checkpoint's weights are loaded after `prepare` rather than before it."""
 
+    explanations: Mapping[str, str] = {}
+    """What `explaining` says for an error whose message has this pattern."""
+
     def __init__(
         self,
         accelerator: Accelerator | None = None,
@@ -76,7 +82,7 @@ class Strategy(ConnectedModel):
     def _start_empty(self, module: nn.Module | None) -> None:
         self.placed = self.placed_class(module, self)
         self._further_placed: list[PlacedModel] = []
-        self.step_flags = StepFlags()
+        self.step_flags, self.synced_gathers = StepFlags(), SyncedGathers()
         self.optimizers: list[Optimizer] = []
         self.lr_scheduler_configs: list[Any] = []
 
@@ -85,7 +91,7 @@ class Strategy(ConnectedModel):
         """Add this class's names to the registry."""
 
     def __getstate__(self) -> dict[str, Any]:
-        of_one_run = ("placed", "_further_placed", "step_flags", "optimizers", "lr_scheduler_configs")
+        of_one_run = ("placed", "_further_placed", "step_flags", "synced_gathers", "optimizers", "lr_scheduler_configs")
         kept = {name: value for name, value in vars(self).items() if name not in of_one_run}
         return kept | {"lightning_module": self.lightning_module}
 
@@ -241,12 +247,13 @@ class Strategy(ConnectedModel):
         is_away = self.root_device.type != "cpu"
         for placed in self.placed_models:
             placed.release()
-            if is_away:
+            tensors = chain(placed.module.parameters(), placed.module.buffers())
+            if is_away and not any(tensor.is_meta for tensor in tensors):  # such a module has never been moved
                 placed.module.cpu()
         for optimizer in self.optimizers if is_away else ():
             for parameter, state in optimizer.state.items():
                 optimizer.state[parameter] = move_data_to_device(state, "cpu")
-        self._further_placed = []
+        self._further_placed, self.synced_gathers = [], SyncedGathers()
         self.precision_plugin.teardown()
         if self.accelerator is not None:
             self.accelerator.teardown()
@@ -284,6 +291,17 @@ class Strategy(ConnectedModel):
 
     def sync_gradients(self, module: nn.Module) -> None:
         """Average the gradients that no wrapper does. All ranks call it, before unscaling and clipping."""
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """The context of a run. An error of torch that this strategy has caused leaves it with cause and way out."""
+        try:
+            yield
+        except RuntimeError as error:
+            for pattern, explanation in self.explanations.items():
+                if re.search(pattern, str(error)):
+                    raise MisconfigurationException(explanation) from error
+            raise
 
     def capture_obstacle(self) -> str | None:
         """Why a training step cannot be a CUDA graph under this strategy, or `None` if it can."""
@@ -366,9 +384,7 @@ class Strategy(ConnectedModel):
 
     def load_checkpoint(self, checkpoint_path: Path, weights_only: bool | None = None) -> dict[str, Any]:
         """Read a checkpoint onto the CPU. Every process calls it."""
-        # Plugins written before `weights_only` existed do not take it.
-        options: dict[str, Any] = {} if weights_only is None else {"weights_only": weights_only}
-        return self.checkpoint_io.load_checkpoint(checkpoint_path, **options)
+        return load_with(self.checkpoint_io.load_checkpoint, checkpoint_path, weights_only)
 
     def remove_checkpoint(self, filepath: Path) -> None:
         """Delete a checkpoint, from rank zero."""

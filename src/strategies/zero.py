@@ -1,7 +1,9 @@
 """DDP with the optimizer's state sharded over the ranks (ZeRO stage 1)."""
 
+import functools
+import itertools
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +15,13 @@ from ..errors import MisconfigurationException
 from ..plugins.precision import MixedPrecision, Precision
 from ..plugins.precision.fsdp import ShardedScaler
 from ..plugins.registry import Registry
+from ..utils.shards import broadcast_part
 from .ddp import DDPStrategy
+from .optimizer_rules import GroupAgreement, check_takes_hooks, own_methods
+from .roll_call import do_all_call
 from .transfer import move_data_to_device
+
+_names = itertools.count()
 
 
 class DDPShardedStrategy(DDPStrategy):
@@ -57,13 +64,16 @@ class DDPShardedStrategy(DDPStrategy):
         if isinstance(optimizer, LBFGS):
             raise _needs_all_parameters(optimizer)
         if self.is_distributed and optimizer not in self._shares:
-            self._shares[optimizer] = _Share(optimizer)
+            check_takes_hooks(optimizer, self)
+            self._shares[optimizer] = _Share(optimizer, self)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         saved = optimizer.state_dict()
         if self.is_distributed:
             shares = self.gather_object(move_data_to_device(saved["state"], "cpu"))
-            saved["state"] = dict(sorted(item for share in shares for item in share.items()))
+            # Looking at a parameter's state leaves an empty one on ranks that do not own it.
+            state = {key: value for share in reversed(shares) for key, value in share.items() if not _is_empty(value)}
+            saved["state"] = dict(sorted(state.items(), key=lambda item: item[0] if type(item[0]) is int else -1))
         return saved
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
@@ -87,18 +97,25 @@ class _Share:
     one that steps, so its groups, hooks and schedulers work as written.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, strategy: DDPStrategy) -> None:
+        self._strategy, self._agreement = strategy, GroupAgreement(optimizer, strategy)
+        self._calls: Counter[str] = Counter()
+        self._unshared: set[str] = set()
+        self._is_in_method = False
         self.foreign: set[Tensor] = set()
         self._dealt: set[Tensor] = set()
         self._senders: list[Optimizer] = []
         self._hidden: dict[Tensor, Tensor] = {}
-        self._depth = 0
+        self._depth, self._name = 0, f"optimizer/{next(_names)}"
         self._deal(optimizer)
         self._hooks = [optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)]
+        for name in own_methods(optimizer):  # these stay after the run, as the state stays divided
+            vars(optimizer)[name] = functools.partial(self._call, optimizer, name)
 
     def release(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self._senders = []
 
     def _deal(self, optimizer: Optimizer) -> None:
         """Give the parameters that are new to the optimizer an owner."""
@@ -113,6 +130,34 @@ class _Share:
             for parameter in set(parameters) - set(_parameters(sender.optim)):
                 self.foreign.add(parameter)
                 optimizer.state.pop(parameter, None)
+
+    def _call(self, optimizer: Optimizer, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Call a method such as `eval`, which can move only the weights whose state is here, and send those round."""
+        strategy, parameters = self._strategy, _parameters(optimizer)
+        versions, is_inner = _versions(parameters), self._depth or self._is_in_method
+        was_in_method, self._is_in_method = self._is_in_method, True
+        try:
+            result = getattr(type(optimizer), name)(optimizer, *args, **kwargs)
+        finally:
+            self._is_in_method = was_in_method
+        has_moved = name in ("train", "eval") or versions != _versions(parameters)
+        is_query = result is not None and result is not optimizer and name not in ("train", "eval")
+        if is_inner or is_query or not strategy.is_distributed or (name in self._unshared and not has_moved):
+            return result
+        self._calls[name] += 1
+        if do_all_call(strategy, f"{self._name}/{name}/{self._calls[name]}"):
+            own = [index for index, parameter in enumerate(parameters) if parameter not in self.foreign]
+            for rank, indices in enumerate(strategy.all_gather_object(own)):
+                for index in indices:
+                    broadcast_part(parameters[index], strategy.root_device, source=rank)
+        elif has_moved:
+            raise MisconfigurationException(
+                f"Not all ranks called {type(optimizer).__name__}.{name}, but each holds the state of only some "
+                "weights. Call it on all ranks, or use strategy='ddp'."
+            )
+        else:
+            self._unshared.add(name)
+        return result
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._depth += 1
@@ -132,6 +177,7 @@ class _Share:
         self._depth -= 1
         if self._depth:
             return
+        self._agreement.check()
         while self._hidden:
             parameter, gradient = self._hidden.popitem()
             parameter.grad = gradient
@@ -161,12 +207,20 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _versions(parameters: list[Tensor]) -> list[int]:
+    return [parameter._version for parameter in parameters]
+
+
+def _is_empty(state: Any) -> bool:
+    return isinstance(state, dict) and not state
+
+
 def _evaluated(closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
     """Run the closure now, while all gradients are in view, and return one that repeats its result."""
-    results = [closure()]
+    results, versions = [closure()], _versions(_parameters(optimizer))
 
     def repeat() -> Any:
-        if not results:
+        if not results or versions != _versions(_parameters(optimizer)):
             raise _needs_all_parameters(optimizer)
         return results.pop()
 

@@ -171,6 +171,7 @@ def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
     try:
         try:
             with ExitStack() as stack:
+                stack.enter_context(strategy.explaining())
                 strategy.setup_environment()
                 if trainer.cuda_graph and call.fn == TrainerFn.FITTING:
                     from .graphs.graphing import graphing  # a run without the flag need not import it
@@ -334,6 +335,7 @@ def _fail(run: Run, error: BaseException) -> None:
         run.hooks.on_exception(error)
         if settings.datamodule is not None:
             settings.datamodule.on_exception(error)
+        run.strategy.on_exception(error)
     finally:
         for logger in settings.loggers:
             logger.finalize("failed")

@@ -1,6 +1,7 @@
 """Tensors of which each rank holds a part: torch's `DTensor`, which is slow to import and so imported on demand."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 Region = tuple[slice, ...]
+
+SENDABLE_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64, torch.complex128),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+"""Those that both gloo and NCCL know."""
 
 
 def is_sharded(value: object) -> bool:
@@ -20,6 +27,18 @@ def local_part(tensor: Any) -> Tensor:
     """What this rank holds of a tensor, sharing its memory."""
     part: Tensor = getattr(tensor, "_local_tensor", tensor)
     return part
+
+
+def gradient_entries(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """The numbers that this rank holds of each gradient, as dense tensors that share their memory."""
+    entries = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.clone().coalesce()  # its values may be those of another gradient
+            entries.append(parameter.grad._values())
+        elif parameter.grad is not None:
+            entries.append(local_part(parameter.grad))
+    return entries
 
 
 def local_region(tensor: Any) -> Region:
@@ -60,9 +79,10 @@ def count_parts(tensor: Any) -> int:
     return parts
 
 
-def broadcast_part(tensor: Tensor, device: torch.device, group: Any = None) -> None:
-    """Overwrite what this rank holds of a tensor with what the first rank of `group` holds."""
+def broadcast_part(tensor: Tensor, device: torch.device, group: Any = None, source: int = 0) -> None:
+    """Overwrite what this rank holds of a tensor with what a rank of `group` holds, by default the first."""
     part = local_part(tensor).data
     received = part.to(device).contiguous()
-    dist.broadcast(received, group=group, group_src=0)
+    is_sendable = received.dtype in SENDABLE_DTYPES
+    dist.broadcast(received if is_sendable else received.view(-1).view(torch.uint8), group=group, group_src=source)
     part.copy_(received)

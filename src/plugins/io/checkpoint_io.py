@@ -1,6 +1,7 @@
 """Checkpoint I/O plugins: how a checkpoint gets to storage and back."""
 
 import copy
+import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -37,6 +38,16 @@ class CheckpointIO(ABC):
 
     def teardown(self) -> None:
         """Called when a run ends. Returns only when all is written."""
+
+
+def load_with(
+    load: Callable[..., dict[str, Any]], path: Path, weights_only: bool | None, **kwargs: Any
+) -> dict[str, Any]:
+    """Call a `load_checkpoint`. An older one does not take `weights_only`, and a newer one may need it."""
+    parameter = inspect.signature(load).parameters.get("weights_only")
+    if weights_only is not None or (parameter and parameter.default is parameter.empty):
+        kwargs["weights_only"] = weights_only
+    return load(path, **kwargs)
 
 
 class TorchCheckpointIO(CheckpointIO):
@@ -92,7 +103,10 @@ class AsyncCheckpointIO(CheckpointIO):
 
     def load_checkpoint(self, path: Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self.wait()
-        return self.checkpoint_io.load_checkpoint(path, *args, **kwargs)
+        load = self.checkpoint_io.load_checkpoint
+        return (
+            load(path, *args, **kwargs) if args else load_with(load, path, kwargs.pop("weights_only", None), **kwargs)
+        )
 
     def remove_checkpoint(self, path: Path) -> None:
         self.after_writes(lambda: self.checkpoint_io.remove_checkpoint(path))

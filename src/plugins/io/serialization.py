@@ -4,6 +4,7 @@ import argparse
 import collections
 import datetime
 import enum
+import functools
 import os
 import pathlib
 import pickle
@@ -17,7 +18,7 @@ import torch
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...utils.storage import SHARDED_META, Path, get_filesystem
-from . import sharded_checkpoint
+from . import lightning_shards, sharded_checkpoint
 from .checksums import CheckedFile, verify
 
 _PATH_TYPES = (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
@@ -55,7 +56,11 @@ def _load_folder(folder: str, map_location: Any, weights_only: bool | None) -> A
     meta = f"{folder}/{SHARDED_META}"
     if not get_filesystem(meta).isfile(meta):
         raise DamagedCheckpointError(f"{folder} is incomplete, or not a checkpoint: the folder has no {SHARDED_META}.")
-    return sharded_checkpoint.assemble(load(meta, map_location, weights_only), folder, verify, map_location)
+    contents = load(meta, map_location, weights_only)
+    if lightning_shards.is_lightnings(contents, folder):
+        read = functools.partial(load_stream, map_location=map_location, weights_only=weights_only)
+        contents = lightning_shards.as_our_meta(contents, folder, read)
+    return sharded_checkpoint.assemble(contents, folder, verify, map_location)
 
 
 def load_stream(file: IO[bytes], name: str, map_location: Any = None, weights_only: bool | None = None) -> Any:

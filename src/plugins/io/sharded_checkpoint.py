@@ -25,7 +25,7 @@ from ...utils import storage
 from ...utils.shards import Region, is_sharded, local_part
 from ...utils.storage import SHARDED_META, Path
 
-_STORED, _FILES = "fulmen-stored-tensor", "fulmen-shard-files"
+STORED, FILES = "fulmen-stored-tensor", "fulmen-shard-files"
 _SHARD_SUFFIX = ".distcp"
 _HOST = torch.device("cpu")
 _share: ContextVar[tuple[int, int] | None] = ContextVar("share", default=None)
@@ -82,7 +82,7 @@ def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_opti
                 raise OSError(f"rank zero does not see the shard {name}. Save to storage that all ranks share")
         meta = _replaced(checkpoint, lambda value, _: described[keys[id(value)]] if id(value) in keys else value)
         with storage.atomic_write(posixpath.join(partial, SHARDED_META), **options) as file:
-            torch.save({**meta, _FILES: files}, file)
+            torch.save({**meta, FILES: files}, file)
         _move_into_place(filesystem, partial, path)
 
     try:
@@ -139,7 +139,7 @@ def _describe(metadata: Any) -> tuple[dict[str, dict[str, Any]], dict[str, int]]
         for chunk in (chunk for chunk in tensor.chunks if chunk.sizes.numel()):
             place = places[key, tuple(chunk.offsets)]
             chunks.append((tuple(chunk.offsets), tuple(chunk.sizes), place.relative_path, place.offset, place.length))
-        described[key] = {_STORED: key, "shape": tuple(tensor.size), "dtype": tensor.properties.dtype, "chunks": chunks}
+        described[key] = {STORED: key, "shape": tuple(tensor.size), "dtype": tensor.properties.dtype, "chunks": chunks}
     return described, files
 
 
@@ -191,12 +191,12 @@ def reading_lazily(rank: int = 0, world_size: int = 1) -> Iterator[None]:
 
 def assemble(meta: Any, folder: str, verify: Verify, map_location: Any = None) -> dict[str, Any]:
     """The checkpoint in `folder`, given the contents of its `meta.pt` and a check for what `torch.save` wrote."""
-    if not isinstance(meta, dict) or _FILES not in meta:
+    if not isinstance(meta, dict) or FILES not in meta:
         raise CheckpointError(
             f"{folder} is a sharded checkpoint that Fulmen did not write. Turn it into one file with the tool of the "
             "library that did."
         )
-    filesystem, files, share = storage.get_filesystem(folder), meta.pop(_FILES), _share.get()
+    filesystem, files, share = storage.get_filesystem(folder), meta.pop(FILES), _share.get()
     for name, size in files.items():
         found = _size(filesystem, posixpath.join(folder, name))
         if found != size:
@@ -206,14 +206,14 @@ def assemble(meta: Any, folder: str, verify: Verify, map_location: Any = None) -
     built: dict[str, Tensor] = {}
 
     def build(value: Any, _: str) -> Any:
-        if not isinstance(value, dict) or _STORED not in value:
+        if not isinstance(value, dict) or STORED not in value:
             return value
-        if value[_STORED] not in built:
+        if value[STORED] not in built:
             stored = StoredTensor(value, folder, verify)
             stored.verify_chunks_in(to_verify)
-            is_large = value[_STORED].startswith(("state_dict.", "optimizer_states."))
-            built[value[_STORED]] = stored if share and is_large else _placed(stored.read(), map_location)
-        return built[value[_STORED]]
+            is_large = value[STORED].startswith(("state_dict.", "optimizer_states."))
+            built[value[STORED]] = stored if share and is_large else _placed(stored.read(), map_location)
+        return built[value[STORED]]
 
     checkpoint: dict[str, Any] = _replaced(meta, build)
     return checkpoint

@@ -47,8 +47,8 @@ class ShardedScaler(GradScaler):
 class FSDPPrecision(ScaledPrecision):
     """The precision of `FSDPStrategy`, which chooses it by itself.
 
-    Under a `"-mixed"` precision the shards and the optimizer stay in float32, while parameters are gathered,
-    gradients are reduced, and buffers and inputs are held in the half type.
+    Under a `"-mixed"` precision the shards and the optimizer stay in float32, while parameters are gathered and
+    gradients are reduced in the half type. Buffers and batches keep their dtypes, as under any other strategy.
 
     Args:
         precision: `"32-true"`, `"16-true"`, `"bf16-true"`, `"16-mixed"` or `"bf16-mixed"`.
@@ -79,6 +79,10 @@ class FSDPPrecision(ScaledPrecision):
 
     def convert_input(self, data: Any) -> Any:
         return cast_floats(data, self.dtype) if self._is_half else data
+
+    def convert_batch(self, batch: Any) -> Any:
+        is_stock = type(self).convert_input is FSDPPrecision.convert_input
+        return batch if self._is_mixed and is_stock else self.convert_input(batch)  # targets must not be rounded
 
     def convert_output(self, data: Any) -> Any:
         return cast_floats(data, torch.get_default_dtype()) if self._is_half else data

@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer
 from ...errors import MisconfigurationException
 from ...utils.messages import unknown_choice
 from ...utils.nesting import map_nested
+from ...utils.shards import gradient_entries
 
 Closure = Callable[[], Any]
 
@@ -20,7 +21,7 @@ Closure = Callable[[], Any]
 class Precision:
     """Plain 32-bit training, and the base class of every precision plugin.
 
-    An optimizer step calls, in this order: `convert_input`, `forward_context`, `convert_output`, `pre_backward`,
+    An optimizer step calls, in this order: `convert_batch`, `forward_context`, `convert_output`, `pre_backward`,
     `backward`, `post_backward`, `unscale_gradients`, `clip_gradients` and `optimizer_step`.
     """
 
@@ -34,8 +35,12 @@ class Precision:
         return module
 
     def convert_input(self, data: Any) -> Any:
-        """Convert a batch before it is moved to the device."""
+        """Convert the inputs of a module."""
         return data
+
+    def convert_batch(self, batch: Any) -> Any:
+        """Convert a batch, with its targets, before it is moved to the device. By default as `convert_input`."""
+        return self.convert_input(batch)
 
     def convert_output(self, data: Any) -> Any:
         """Convert what a step method returned."""
@@ -88,13 +93,24 @@ class Precision:
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         """Scale the gradients down so that their joint 2-norm is at most `clip_val`."""
-        nn.utils.clip_grad_norm_(list(self.main_params(optimizer)), clip_val)
+        nn.utils.clip_grad_norm_(self._to_clip(optimizer), clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         """Clamp every gradient element to `[-clip_val, clip_val]`."""
-        with_gradients = [parameter for parameter in self.main_params(optimizer) if parameter.grad is not None]
-        if with_gradients:
+        if with_gradients := self._to_clip(optimizer):
             nn.utils.clip_grad_value_(with_gradients, clip_val)
+
+    def _to_clip(self, optimizer: Optimizer) -> list[Tensor]:
+        """The parameters with gradients. torch clips no sparse one, so a holder of its values stands in for that."""
+        holders = []
+        for parameter in self.main_params(optimizer):
+            if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                (values,) = gradient_entries([parameter])
+                holders.append(values.detach())
+                holders[-1].grad = values
+            elif gradient is not None:
+                holders.append(parameter)
+        return holders
 
     def optimizer_step(
         self, optimizer: Optimizer, model: nn.Module | None = None, closure: Closure | None = None, **kwargs: Any

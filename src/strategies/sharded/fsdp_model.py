@@ -9,16 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint
 
 from ...errors import MisconfigurationException
+from ...plugins.precision import cast_floats
 from ...utils.shards import broadcast_part, gather_whole, is_sharded
 from ..placed import runs_own_backward
+from ..sparse import sparse_parameters
+from ..strategy import Strategy
 from .fsdp_options import ShardingOptions
 from .fsdp_units import repeated_blocks, select, shared_between
 from .lockstep import is_unit, own_modules, reshard_unit
 from .meta_init import Materialiser, children_first, direct_tensors
+from .recomputing import recomputed
 
 _ATTRIBUTE = "_sharded_model"
 _HOOK_DICTS = [name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)]
@@ -67,12 +71,14 @@ class ShardedModel:
         successors: The sharded parameter that took the place of each whole one.
     """
 
-    def __init__(self, module: nn.Module, options: ShardingOptions) -> None:
+    def __init__(self, module: nn.Module, options: ShardingOptions, strategy: Strategy) -> None:
         self.module, self.options = module, options
         tensors = [*module.parameters(), *module.buffers()]
-        self.was_whole = not any(tensor.is_meta or is_sharded(tensor) for tensor in tensors)
         self.successors: dict[Tensor, Tensor] = {}
         self._check(module)
+        is_whole = not any(tensor.is_meta or is_sharded(tensor) for tensor in tensors)
+        self.was_whole = strategy.reduce_boolean_decision(is_whole)
+        self._materialise: Any = Materialiser.agreed(module, strategy, options.initialise, options.synchronises)
         self._before = {each: (type(each), _attributes(each)) for each in module.modules()}
         self._buffer_dtypes: list[tuple[dict[str, Any], str, torch.dtype]] = []
         self.root: Any = module if is_unit(module) else Entry(module)
@@ -87,6 +93,7 @@ class ShardedModel:
                 self.successors[old] = holder[name]
                 old.data, old.grad = old.new_empty(0), None  # others may still refer to it
         self._cast_buffers()
+        self._cast_layer_inputs()
         self._start()
         vars(module)[_ATTRIBUTE] = self
 
@@ -117,7 +124,7 @@ class ShardedModel:
         if policy and not chosen:
             raise MisconfigurationException(f"activation_checkpointing_policy={policy!r} matches no submodule.")
         for module in chosen:  # a wrapper would change the names of parameters
-            vars(module)["forward"] = functools.partial(_recomputed, module.forward)
+            vars(module)["forward"] = functools.partial(recomputed, module, module.forward)
 
     def _ignored_slots(self) -> list[tuple[nn.Module, str]]:
         """The owner and name of each parameter that stays whole on every rank."""
@@ -128,7 +135,11 @@ class ShardedModel:
                 "ignored_modules and ignored_states must be parts of the module that is trained, but one is not."
             )
         # Batch statistics need their precision, and a layer's parameters the dtype of its statistics.
-        whole = [*options.ignored, *(each for each in modules if self._is_exempt(each))]
+        whole = [
+            *options.ignored,
+            *(each for each in modules if self._is_exempt(each)),
+            *sparse_parameters(self.module),
+        ]
         ignored = {p for item in whole for p in (item.parameters() if isinstance(item, nn.Module) else [item])}
         return [
             (owner, name)
@@ -139,7 +150,9 @@ class ShardedModel:
 
     def _is_exempt(self, module: nn.Module) -> bool:
         dtypes = self.options.dtypes
-        return bool(dtypes.parameters or dtypes.buffers) and isinstance(module, dtypes.exempt_classes)
+        if not (dtypes.parameters or dtypes.buffers):
+            return False
+        return isinstance(module, dtypes.exempt_classes) or (not dtypes.buffers and _mixes_weights_and_buffers(module))
 
     def _shard_units(self) -> None:
         module, options = self.module, self.options
@@ -152,7 +165,7 @@ class ShardedModel:
             raise MisconfigurationException(f"auto_wrap_policy={options.policy!r} matches no submodule.")
         units -= {inner for outer in existing for inner in outer.modules()}
         ignored, shared = self._ignored_slots(), shared_between(module, units)
-        materialise = Materialiser(options.device, options.initialise)
+        materialise = vars(self).pop("_materialise")  # it holds whole tensors
         for path, each in children_first(module):
             materialise(path, each)
             if each in units:
@@ -227,6 +240,14 @@ class ShardedModel:
                     self._buffer_dtypes.append((owner._buffers, name, buffer.dtype))
                     owner._buffers[name] = buffer.to(dtype)
 
+    def _cast_layer_inputs(self) -> None:
+        """A float32 batch or buffer can reach a layer that autocast leaves alone, and that takes only one dtype."""
+        dtype = self.options.dtypes.parameters
+        for layer in self.module.modules() if dtype and not self.options.dtypes.casts_batch else ():
+            is_strict = "Norm" in type(layer).__name__ or isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Bilinear)
+            if is_strict and any(map(is_sharded, layer.parameters(recurse=False))):
+                layer.register_forward_pre_hook(_CastInputs(dtype))
+
     def _start(self) -> None:
         units: list[Any] = [each for each in self.root.modules() if is_unit(each)]
         for unit, following in itertools.pairwise(units) if self.options.prefetches else ():
@@ -288,8 +309,20 @@ def _parameters_at(slots: list[tuple[nn.Module, str]]) -> dict[Any, None]:
     return dict.fromkeys(getattr(owner, name) for owner, name in slots)
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+def _mixes_weights_and_buffers(layer: nn.Module) -> bool:
+    """As instance norm with statistics and spectral norm do, in operations that need one dtype."""
+    holders = layer.modules() if parametrize.is_parametrized(layer) else [layer]
+    return any(
+        name in ("running_mean", "weight_u", "_u") for each in holders for name, _ in each.named_buffers(recurse=False)
+    )
+
+
+class _CastInputs:
+    def __init__(self, dtype: Any) -> None:
+        self._dtype = dtype
+
+    def __call__(self, layer: nn.Module, args: Any) -> Any:
+        return cast_floats(args, self._dtype)
 
 
 def _without_views(unit: nn.Module, args: Any, output: Any) -> Any:

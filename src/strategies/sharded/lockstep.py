@@ -5,9 +5,7 @@ as soon as the ranks do different things.
 """
 
 import functools
-import itertools
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,10 +17,9 @@ from torch.utils._pytree import tree_leaves
 from ...errors import MisconfigurationException
 from ...utils.nesting import tensors_by_place
 from ...utils.shards import as_part_of, is_sharded, local_part
+from ..sparse import average_sparse, sparse_parameters
 
 _MODULUS = 2**61 - 1
-_KEYS = 1024  # used in turn, so that a rank which is some steps behind overwrites no later note
-_names_of_runs = itertools.count()
 
 
 def is_unit(module: nn.Module) -> bool:
@@ -30,11 +27,16 @@ def is_unit(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
-def reshard_unit(unit: Any) -> None:
-    """Free a unit's gathered parameters. Torch would keep a prefetch that no pass took up, and use it however stale."""
+def parameter_groups(unit: Any) -> list[Any]:
+    """FSDP's own objects that gather, free and reduce the unit's parameters."""
     state = unit._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    if any(group is not None and group._all_gather_result is not None for group in groups):
+    return [group for group in groups if group is not None]
+
+
+def reshard_unit(unit: Any) -> None:
+    """Free a unit's gathered parameters. Torch would keep a prefetch that no pass took up, and use it however stale."""
+    if any(group._all_gather_result is not None for group in parameter_groups(unit)):
         unit.unshard()  # which only waits for it
     unit.reshard()
 
@@ -71,17 +73,16 @@ class Lockstep:
         self._parameters: list[Any] = list(model.parameters())
         is_whole = [not is_spread_over(parameter, data_group) for parameter in self._parameters]
         self._replicated = [index for index, whole in enumerate(is_whole) if whole]
+        self._sparse = dict.fromkeys(parameter for parameter in sparse_parameters(model) if not is_sharded(parameter))
         self._tensor_parallel = [p for p in self._parameters if is_sharded(p) and "tensor_parallel" in _mesh_names(p)]
         self._units: list[Any] = [module for module in model.modules() if is_unit(module)]
-        self._has_inner_units = any(unit is not entry for unit in self._units)
         self._fills_unused = all(hasattr(unit, "set_reduce_scatter_unused_params") for unit in self._units)
         self._hooks: list[Any] = []
         self._unwatched: dict[nn.Module, list[tuple[nn.Module, str, int]]] = {}
         self._used: set[int] = set()
         self._outputs: list[Tensor] = []
-        self._store, self._name = flag_group.get_group_store(), next(_names_of_runs)
-        self._trace = self._step = 0
-        self._is_muted = self._is_training_step = self._is_forward_untold = False
+        self._trace = 0
+        self._is_muted = self._is_training_step = False
         self._message: tuple[Tensor, Any] | None = None
 
         positions = {parameter: index for index, parameter in enumerate(self._parameters)}
@@ -109,32 +110,11 @@ class Lockstep:
 
     def begin_training_step(self) -> None:
         """Call before `training_step`."""
-        self._is_training_step, self._is_forward_untold = True, self._has_inner_units
-        self._outputs, self._step = [], self._step + 1
+        self._is_training_step, self._outputs = True, []
 
     def end_training_step(self) -> None:
-        """Call after `training_step`. Raises if this rank has left others waiting for it in a forward pass."""
-        has_not_run, self._is_training_step, self._is_forward_untold = self._is_forward_untold, False, False
-        if has_not_run and self._do_others_run_forward():
-            raise MisconfigurationException(
-                f"training_step returned on rank {dist.get_rank()} without running the model, while other ranks ran "
-                "it. They need this rank's shards for that. Run the forward pass on every rank, and return None after "
-                "it to leave this rank's batch out."
-            )
-
-    def _forward_note(self) -> tuple[str, str]:
-        """A key of the store, and the value that says there that a rank runs the model in this step."""
-        return f"forward/{self._name}/{self._step % _KEYS}", f"{self._name}/{self._step}"
-
-    def _do_others_run_forward(self) -> bool:
-        """Wait until one rank has begun this step's forward pass, or all have done without."""
-        store, (key, value) = self._store, self._forward_note()
-        store.add(f"absent/{value}", 1)
-        while True:
-            has_begun = store.check([key]) and store.get(key).decode() == value
-            if has_begun or store.add(f"absent/{value}", 0) == self._flag_group.size():
-                return bool(has_begun)
-            time.sleep(0.001)
+        """Call after `training_step`."""
+        self._is_training_step = False
 
     def _send(self, numbers: list[Any]) -> tuple[Tensor, Any]:
         message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
@@ -142,9 +122,6 @@ class Lockstep:
 
     def _before_gather(self, number: int, unit: nn.Module, args: Any) -> None:
         self._note(number)
-        if self._is_forward_untold and unit is not self._entry:
-            self._is_forward_untold = False
-            self._store.set(*self._forward_note())  # far cheaper than a collective, and nobody waits for it
 
     def _note(self, number: int) -> None:
         self._trace = (self._trace * 1_000_003 + number + 1) % _MODULUS
@@ -160,10 +137,11 @@ class Lockstep:
 
     def _watch(self, parameter: Tensor, index: int) -> None:
         def on_gradient(gradient: Tensor | None) -> Tensor | None:
-            if gradient is not None and self._is_muted:
+            if gradient is None:
+                return None
+            if self._is_muted:
                 return torch.zeros_like(gradient)  # zero times a NaN activation is not zero
-            if gradient is not None:
-                self._used.add(index)
+            self._used.add(index)
             return None
 
         if parameter.is_floating_point() or parameter.is_complex():
@@ -173,19 +151,26 @@ class Lockstep:
 
     # Backward
 
-    def join(self, loss: Tensor | None) -> Tensor:
-        """What to call backward on. Without a loss, that pass reaches the same units and adds nothing."""
+    def join(self, loss: Tensor | None, is_stand_in: bool, then: Callable[[], None]) -> Tensor:
+        """What to call backward on. Without a loss, that pass reaches the same units and adds nothing.
+
+        Args:
+            is_stand_in: Whether `loss` only brings the gradients that other ranks' losses have for this rank.
+            then: Called once FSDP's part of the pass is over.
+        """
         outputs, self._outputs, self._is_muted = self._outputs, [], loss is None
-        if loss is None:
+        if loss is None or is_stand_in:
             nothing = [(each.to_local() if is_sharded(each) else each).reshape(-1)[:0] for each in outputs]  # type: ignore[attr-defined]
             zero = torch.zeros((), device=self._device, requires_grad=True)
-            loss = sum((part.sum().real.float() for part in nothing), zero)
+            loss = sum((part.sum().real.float() for part in nothing), zero if loss is None else loss)
             if self._entry is not None:
                 loss = self._join_entry(self._entry, loss)
         had_gradient = [parameter.grad is not None for parameter in self._parameters]
         joined = loss.clone()
         # Queued from the queue, so that it comes after what FSDP queues.
-        joined.register_hook(lambda _: _after_backward(lambda: _after_backward(lambda: self._finish(had_gradient))))
+        joined.register_hook(
+            lambda _: _after_backward(lambda: _after_backward(lambda: self._finish(had_gradient, then)))
+        )
         return joined
 
     def _join_entry(self, entry: nn.Module, zero: Tensor) -> Tensor:
@@ -193,9 +178,13 @@ class Lockstep:
         trace = self._trace
         joined: Tensor = entry(zero.clone)
         self._trace = trace
+        for group in parameter_groups(entry):  # FSDP prefetches by this record, which has to be that of the others
+            if len(group._post_forward_indices) > 1:
+                del group.comm_ctx.post_forward_order[group._post_forward_indices.pop()]
         return joined
 
-    def _finish(self, had_gradient: list[bool]) -> None:
+    def _finish(self, had_gradient: list[bool], then: Callable[[], None]) -> None:
+        then()
         used, self._used, self._is_muted = self._used, set(), False
         self.check_last_step()
         for index in () if self._fills_unused else sorted(used.difference(self._replicated)):
@@ -212,7 +201,9 @@ class Lockstep:
             if parameter.grad is not None and parameter.grad.placements != parameter.placements:
                 parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         if self._data_group.size() > 1:
-            self._average([self._parameters[index] for index in self._replicated if flags[index]])
+            whole = [self._parameters[index] for index in self._replicated if flags[index]]
+            self._average([parameter for parameter in whole if parameter not in self._sparse])
+            average_sparse([each for each in whole if each in self._sparse], self._data_group, None, self._device)
 
     def _average(self, parameters: list[Tensor]) -> None:
         """Average the gradients that FSDP does not. What earlier passes left in them is the same on all ranks."""

@@ -4,13 +4,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.optim import LBFGS, Adafactor, Optimizer
+from torch.optim import LBFGS, SGD, Adafactor, Optimizer
 
 from ...errors import CheckpointError, MisconfigurationException
 from ...plugins.io import sharded_checkpoint
@@ -23,7 +23,9 @@ from ...utils.shards import (
     is_sharded,
 )
 from ...utils.storage import Path
+from ..optimizer_rules import GroupAgreement, check_takes_hooks
 from ..parallel import ParallelStrategy
+from .explanations import EXPLANATIONS
 from .mesh_model import MeshModel, laid_out_like
 
 
@@ -31,12 +33,12 @@ class MeshStrategy(ParallelStrategy):
     """Optimizers and checkpoints for models whose parameters are `DTensor`s. Subclasses do the sharding."""
 
     placed_class = MeshModel
+    explanations = EXPLANATIONS
     allows_inference_mode = False  # gathered parameters are refilled in place
     restores_after_prepare = True
     saves_shards = False
     """Whether a checkpoint is a folder with a shard from each rank."""
 
-    _side_groups: ClassVar[dict[tuple[Any, str], Any]] = {}
     _step_hooks: tuple[Any, ...] = ()
     _wants_whole_state = False
     _outer_error: BaseException | None = None
@@ -90,31 +92,34 @@ class MeshStrategy(ParallelStrategy):
         """An older name for `run_step`."""
         return self.placed.run(method, method == "training_step", *args)
 
-    def side_group(self, purpose: str) -> Any:
-        """A gloo group for messages that are under way beside others, with which they must not be paired."""
-        key = (dist.group.WORLD, purpose)
-        if key not in self._side_groups:
-            self._side_groups[key] = dist.new_group(backend="gloo", timeout=self.timeout)
-        return self._side_groups[key]
-
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, LBFGS | Adafactor):
             raise MisconfigurationException(
                 f"{type(optimizer).__name__} needs whole parameters, but {type(self).__name__} shards them. Use "
                 "another optimizer, or strategy='ddp'."
             )
-        own_groups = []
+        check_takes_hooks(optimizer, self)
+        own_groups, agreement, is_sgd = [], GroupAgreement(optimizer, self), isinstance(optimizer, SGD)
+        if is_sgd:  # torch has no fused SGD for shards, and only that takes the scaler's numbers
+            vars(optimizer).pop("_step_supports_amp_scaling", None)
 
         def before_step(*_: Any) -> None:
             self.reshard()  # a gathered copy would outlive the update
+            fused = [group for group in optimizer.param_groups if is_sgd and group.get("fused")]
+            for group in fused:
+                group["fused"] = None  # torch then chooses between its other two kinds
             parts = [_by_mesh(group) for group in optimizer.param_groups]
-            own_groups.append((optimizer.param_groups, parts))
+            own_groups.append((optimizer.param_groups, parts, fused))
             optimizer.param_groups = [part for of_group in parts for part in of_group]
 
         def after_step(*args: Any) -> None:
-            optimizer.param_groups, parts = own_groups.pop()
+            optimizer.param_groups, parts, fused = own_groups.pop()
             for group, (first, *_) in zip(optimizer.param_groups, parts, strict=True):
                 group.update(first, params=group["params"])  # some optimizers keep counters there
+            for group in fused:
+                group["fused"] = True
+            if not own_groups:  # a subclass's step calls its parent's
+                agreement.check(parts)
 
         self._step_hooks += (
             optimizer.register_step_pre_hook(before_step),

@@ -1,7 +1,7 @@
 """A module whose parameters are sharded over a device mesh."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
 from typing import Any
 
@@ -11,12 +11,23 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...errors import MisconfigurationException
 from ...plugins.io.sharded_checkpoint import StoredTensor
-from ...utils.shards import as_part_of, broadcast_part, count_parts, is_sharded, local_part, shard_like
+from ...utils.shards import (
+    as_part_of,
+    broadcast_part,
+    count_parts,
+    gradient_entries,
+    is_sharded,
+    local_part,
+    shard_like,
+)
 from ..placed import PlacedModel, runs_own_backward
 from ..state_dicts import clean_name, clean_state_dict, load_clean_state_dict
+from .exports import gather_for_exports
+from .in_place import InPlaceEdits
 from .lockstep import Lockstep, is_unit, reshard_unit
+from .order import CollectiveOrder
+from .side_results import follow_side_results
 
 
 class MeshModel(PlacedModel):
@@ -28,6 +39,9 @@ class MeshModel(PlacedModel):
 
     strategy: Any
     _lockstep: Lockstep | None = None
+    _order: CollectiveOrder | None = None
+    _edits: InPlaceEdits | None = None
+    _watching: ExitStack | None = None
     _units: tuple[Any, ...] = ()
 
     def watch(self, data_group: Any, entry: nn.Module | None = None) -> None:
@@ -37,6 +51,14 @@ class MeshModel(PlacedModel):
         if self.strategy.is_distributed:
             flag_group, device = self.strategy.side_group("flags"), self.strategy.root_device
             self._lockstep = Lockstep(self.wrapper, data_group, flag_group, device, entry)
+        self._watching = stack = ExitStack()
+        inner = {unit: name for name, unit in self.module.named_modules() if is_unit(unit) and name}
+        self._edits = InPlaceEdits(self.module, self._units, stack)
+        for unit in inner:
+            follow_side_results(unit, stack)
+        if inner and self.strategy.is_distributed:
+            self._order = CollectiveOrder({self.wrapper: "the root", **inner}, self.strategy, stack)
+        gather_for_exports(self.module, self.strategy, stack)
 
     def reshard(self) -> None:
         """Free the gathered parameters, so that `parameters()` gives the sharded ones."""
@@ -46,6 +68,9 @@ class MeshModel(PlacedModel):
     def finish(self) -> None:
         """At the end of a run that has not failed. Every rank has to call this."""
         lockstep = self._lockstep
+        self.reshard()
+        if self._edits is not None:
+            self._edits.check_shards()
         self.release()
         if lockstep is not None:
             lockstep.check_last_step()
@@ -53,7 +78,10 @@ class MeshModel(PlacedModel):
     def release(self) -> None:
         if self._lockstep is not None:
             self._lockstep.release()
-        self._lockstep, self._units = None, ()
+        if self._watching is not None:
+            self._watching.close()
+        self._lockstep = self._order = self._edits = self._watching = None
+        self._units = ()
         super().release()
 
     # Forward
@@ -62,16 +90,10 @@ class MeshModel(PlacedModel):
         lockstep = self._lockstep if trains else None
         if lockstep is not None:
             lockstep.begin_training_step()
-        try:
+        with self.strategy.explaining(), self._pass(method):
             output = super().run(method, trains, *args)
-        except RuntimeError as error:
-            if "mixed torch.Tensor and DTensor" not in str(error):
-                raise
-            raise MisconfigurationException(
-                f"{method} used a sharded parameter outside the forward pass of its unit, where it is not gathered. "
-                "Call the unit itself, or shard so that the module which uses the parameter is the unit (under FSDP, "
-                "see auto_wrap_policy)."
-            ) from error
+        if self._edits is not None:
+            self._edits.check_shards()
         if lockstep is not None:
             lockstep.end_training_step()
         has_loss = (output.get("loss", output) if isinstance(output, Mapping) else output) is not None
@@ -80,11 +102,15 @@ class MeshModel(PlacedModel):
             self.reshard()
         return output
 
+    def _pass(self, kind: str) -> AbstractContextManager[Any]:
+        return self._order.of(kind) if self._order else nullcontext()
+
     def skip_forward(self) -> None:
         if self._lockstep is not None:
             self._lockstep.begin_training_step()
-            if self.wrapper is not self.module:  # the others gather the root
-                self.enter(lambda: None)
+            with self._pass("training_step"):
+                if self.wrapper is not self.module:  # the others gather the root
+                    self.enter(lambda: None)
             self._lockstep.end_training_step()
 
     @contextmanager
@@ -102,15 +128,21 @@ class MeshModel(PlacedModel):
     # Gradients
 
     def join_backward(self, loss: Tensor | None, sends_flags: bool = False) -> Tensor | None:
-        super().join_backward(loss, sends_flags)
-        return loss if self._lockstep is None else self._lockstep.join(loss)
+        joined, order = super().join_backward(loss, sends_flags), self._order
+        if self._lockstep is None:
+            return joined
+        if order is None or order.is_open:  # under manual optimization, backward is a part of the step
+            return self._lockstep.join(joined, loss is None, lambda: None)
+        joined = self._lockstep.join(joined, loss is None, order.end)
+        joined.register_hook(lambda _: order.begin("backward"))
+        return joined
 
     def gradient_norm(self, parameters: Iterable[Tensor]) -> Tensor:
         by_copies: dict[int, list[Tensor]] = {}
         for parameter in parameters:
             if parameter.grad is not None:
                 copies = self.strategy.world_size // count_parts(parameter)
-                by_copies.setdefault(copies, []).append(local_part(parameter.grad))
+                by_copies.setdefault(copies, []).extend(gradient_entries([parameter]))
         squares = torch.zeros((), dtype=torch.float64, device=self.strategy.root_device)
         for copies, alike in by_copies.items():
             squares += nn.utils.get_total_norm(alike).to(squares).square() / copies
@@ -119,12 +151,12 @@ class MeshModel(PlacedModel):
 
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str = "norm") -> None:
         parameters = list(self.strategy.precision_plugin.main_params(optimizer))
-        parts = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
         if algorithm == "value":
-            for part in parts:
+            for part in gradient_entries(parameters):
                 part.clamp_(-clip_val, clip_val)
             return
         factor = (clip_val / (self.gradient_norm(parameters) + 1e-6)).clamp(max=1.0)
+        parts = gradient_entries(parameters)
         for device in {part.device for part in parts}:
             torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
 

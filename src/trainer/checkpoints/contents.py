@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import CheckpointError
+from ...plugins.io.checkpoint_io import load_with
 from ...utils.messages import rank_zero_warn
 from ...utils.nesting import tensors_by_place
 from ...utils.shards import is_sharded
@@ -38,12 +39,12 @@ def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
         "epoch": run.progress.epoch,
         "global_step": run.progress.global_step,
         "pytorch-lightning_version": LIGHTNING_API_VERSION,
-        "state_dict": strategy.get_module_state_dict(module),
+        "state_dict": strategy.lightning_module_state_dict(),
         "loops": to_loops(run.progress, module.automatic_optimization),
     }
     if point is not None:
         checkpoint["callbacks"] = callback_states(run)
-        checkpoint["optimizer_states"] = [strategy.get_optimizer_state(optimizer) for optimizer in run.optimizers]
+        checkpoint["optimizer_states"] = [strategy.optimizer_state(optimizer) for optimizer in run.optimizers]
         checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in run.scheduler_configs]
         checkpoint[OWN_KEY]["resume"] = point
         if state := run.strategy.precision_plugin.state_dict():
@@ -63,9 +64,7 @@ def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
 
 def read(run: Run, path: Path) -> dict[str, Any]:
     """A checkpoint's contents, in the present format. Every rank has to call this."""
-    # Strategies written before `weights_only` existed do not take it.
-    options = {} if run.weights_only is None else {"weights_only": run.weights_only}
-    return checked(run.strategy.load_checkpoint(path, **options), path)
+    return checked(load_with(run.strategy.load_checkpoint, path, run.weights_only), path)
 
 
 def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -121,7 +120,7 @@ def restore_module(run: Run, checkpoint: dict[str, Any], path: str) -> None:
     module, datamodule = run.module, run.settings.datamodule
     run.hooks.only_module("on_load_checkpoint")(checkpoint)
     try:
-        run.strategy.load_module_state_dict(module, checkpoint["state_dict"], module.strict_loading)
+        run.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
     except RuntimeError as error:
         raise mismatch(path, f"this {type(module).__name__}", error) from error
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:

@@ -33,6 +33,8 @@ _OF_STRATEGY = (
     "clip_gradients",
     "forward_backward",
     "sync_gradients",
+    "backward",
+    "optimizer_step",
 )
 _OF_PRECISION = (
     *("forward_context", "autocast_context_manager", "convert_output", "pre_backward", "backward", "post_backward"),

@@ -9,6 +9,8 @@ from torch.optim import LBFGS, Optimizer
 
 from ...errors import MisconfigurationException
 from ...plugins.precision import Precision, ScaledPrecision
+from ...utils.replacing import replacing
+from ...utils.shards import gradient_entries
 from ..optimizers import LightningOptimizer
 from ..profilers.profiler import timed
 from ..run.hooks import positional_range
@@ -35,6 +37,18 @@ class Step:
         self._training_step = timed(profiler, "forward", self.strategy.step_function("training_step"))
         self._backward = timed(profiler, "backward", self.precision.backward)
         self._optimizer_step = timed(profiler, "optimizer_step", self.precision.optimizer_step)
+        self._has_own_backward = self.strategy.overrides("backward")
+        if self._has_own_backward:
+            self._backward = timed(profiler, "backward", self._backward_of_strategy)
+        if self.strategy.overrides("optimizer_step"):
+            self._optimizer_step = timed(profiler, "optimizer_step", self._update_of_strategy)
+
+    def _backward_of_strategy(self, loss: Tensor, module: Any, _: None, *args: Any, **kwargs: Any) -> None:
+        optimizer = self.optimizers[0].optimizer if module.automatic_optimization else None
+        self.strategy.backward(loss, optimizer, *args, **kwargs)
+
+    def _update_of_strategy(self, optimizer: Optimizer, model: Any, closure: Closure | None, **kwargs: Any) -> Any:
+        return self.strategy.optimizer_step(optimizer, closure or (lambda: None), **kwargs)
 
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
         """Run one batch of a window of `planned` batches. Returns the `outputs` of `on_train_batch_end`."""
@@ -47,7 +61,10 @@ class Step:
         if hooks.on_before_backward:
             hooks.on_before_backward(loss)
         joined = self.strategy.join_backward(loss, sends_flags) if self.agreement.is_shared else loss
-        if hooks.backward:
+        if hooks.backward and self._has_own_backward:
+            with replacing(vars(self.strategy), module_backward=hooks.backward):
+                self._backward(joined, self.module, None, *args, **kwargs)
+        elif hooks.backward:
             hooks.backward(joined, *args, **kwargs)
         else:
             self._backward(joined, self.module, None, *args, **kwargs)
@@ -76,6 +93,7 @@ class AutomaticStep(Step):
         self.has_stock_zero_grad = getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
         stock_updates = (Precision.optimizer_step, ScaledPrecision.optimizer_step)
         self.has_stock_update = type(self.precision).optimizer_step in stock_updates
+        self.has_stock_update &= not self.strategy.overrides("optimizer_step")
         # torch's own optimizers, LBFGS aside, call a closure once before all else, so they can do without.
         is_torchs = type(self.optimizer).step.__module__.startswith("torch.optim.")
         can_do_without = is_torchs and not isinstance(self.optimizer, LBFGS) and self.has_stock_update
@@ -181,9 +199,8 @@ class AutomaticStep(Step):
         if factor is None:
             optimizer.zero_grad()  # with no loss at all, not even momentum or weight decay may act
         elif isinstance(factor, Tensor) or factor != 1:
-            for parameter in self.precision.main_params(optimizer):
-                if (gradient := parameter.grad) is not None:  # an offloaded one is on the host
-                    gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+            for gradient in gradient_entries(self.precision.main_params(optimizer)):  # an offloaded one is on the host
+                gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
 
         # Hooks and clipping need the true gradients, so this comes before both.
         self.precision.unscale_gradients(optimizer)

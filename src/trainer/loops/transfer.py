@@ -11,7 +11,7 @@ from ..run.run import Run
 
 def batch_transfer(run: Run) -> Callable[[Any, int], Any]:
     """The function that takes a batch and its loader's index, and returns the batch ready for the step."""
-    strategy, convert = run.strategy, run.strategy.precision_plugin.convert_input
+    strategy, convert = run.strategy, run.strategy.precision_plugin.convert_batch
 
     def overriding(name: str) -> Hook | None:
         for owner in (run.datamodule, run.module):

@@ -83,7 +83,7 @@ class DataSplit:
         loaders = combined.flattened
         # Ranks that were seeded differently must still deal out the same order.
         self._seeds = list(islice(chain(seeds, run.strategy.broadcast(list(map(order_seed, loaders)))), len(loaders)))
-        combined.flattened = list(map(self._prepare, loaders, self._seeds))
+        combined.flattened = list(map(run.strategy.process_dataloader, map(self._prepare, loaders, self._seeds)))
         is_unsplit = run.settings.use_distributed_sampler and not any(map(is_map_style, loaders))
         self.repeats = RepeatCheck(run.strategy, self.kind, is_unsplit and self.kind in ("train", "predict"))
         self.loaders, self.feeds = combined.iterables, combined.feeds(trains, run.strategy)

@@ -17,17 +17,14 @@ NEVER_CALLED = {
     },
     "Strategy": {
         "Override prepare, setup_module or module_to_device.": "setup _setup_model _setup_model_and_optimizers "
-        "model_to_device setup_precision_plugin configure_ddp determine_ddp_device_ids _register_ddp_hooks "
+        "setup_precision_plugin configure_ddp determine_ddp_device_ids _register_ddp_hooks "
         "_enable_model_averaging",
         "Override setup_environment.": "setup_distributed set_world_ranks _get_process_group_backend",
         "Set self.launcher in configure.": "_configure_launcher",
         "Override setup_optimizer.": "_setup_optimizer _reset_optimizers_and_schedulers",
-        "Override it in a Precision plugin.": "backward pre_backward post_backward optimizer_step",
-        "Override get_module_state_dict or load_module_state_dict.": "lightning_module_state_dict "
-        "load_model_state_dict",
-        "Override get_optimizer_state or load_optimizer_state.": "optimizer_state load_optimizer_state_dict",
-        "Override batch_to_device, or wrap the loader yourself.": "process_dataloader",
-        "Move it to a Callback.": "on_exception on_train_start on_train_end on_train_batch_start post_training_step "
+        "Override it in a Precision plugin.": "pre_backward post_backward",
+        "Override load_optimizer_state.": "load_optimizer_state_dict",
+        "Move it to a Callback.": "on_train_start on_train_end on_train_batch_start post_training_step "
         "on_validation_start on_validation_end on_test_start on_test_end on_predict_start on_predict_end",
     },
     "Precision": {

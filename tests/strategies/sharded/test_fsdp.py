@@ -128,7 +128,7 @@ class WithBuffers(Net):
 def test_mixed_precision_casts_parameters_buffers_and_inputs():
     half, full = torch.bfloat16, torch.float32
     for strategy, precision, dtypes in [
-        ("fsdp", "bf16-mixed", (half, half, half, full)),
+        ("fsdp", "bf16-mixed", (full, half, full, full)),
         (FSDPStrategy(mixed_precision=MixedPrecision(half, full, half)), "32-true", (half, half, half, full)),
         ("fsdp", "16-true", (torch.float16,) * 4),
         ("fsdp", "64-true", (torch.float64,) * 4),

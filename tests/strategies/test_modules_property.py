@@ -1,0 +1,142 @@
+"""Awkward modules under every strategy equal a plain torch loop on the global batch, or are refused by name.
+
+FULMEN_DRAWS multiplies the number of draws, and FULMEN_SEED chooses others.
+"""
+
+import os
+import re
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from awkward_modules import Draw, Layer, build, by_torch_alone, global_batches
+from strategy_kit import make_trainer, on_ranks
+
+import fulmen as L
+from fulmen.errors import MisconfigurationException
+from fulmen.strategies import DDPShardedStrategy, DDPStrategy, FSDPStrategy
+from fulmen.utils.shards import gather_whole, is_sharded
+
+TIMES, SEED = float(os.environ.get("FULMEN_DRAWS", 1)), int(os.environ.get("FULMEN_SEED", 0))
+SOON = timedelta(seconds=60)  # a hang ends as an error
+ON_RANKS = {
+    "ddp": lambda draw: DDPStrategy(timeout=SOON),
+    "ddp_find_unused": lambda draw: DDPStrategy(timeout=SOON, find_unused_parameters=True),
+    "ddp_sharded": lambda draw: DDPShardedStrategy(timeout=SOON, find_unused_parameters=draw.seed % 2 == 0),
+    "fsdp": lambda draw: FSDPStrategy(
+        timeout=SOON,
+        activation_checkpointing_policy={Layer} if draw.recompute == "policy" else None,
+        sharding_strategy="SHARD_GRAD_OP" if draw.seed % 4 == 1 else "FULL_SHARD",
+        auto_wrap_policy=set() if draw.seed % 8 == 3 else None,
+    ),
+}
+
+pytestmark = pytest.mark.timeout(300 * max(TIMES, 1))
+
+
+def grounds_for_refusal(name, draw):
+    """For each thing in the draw that the strategy may refuse, a pattern of the cause and the way out."""
+    is_ddp = name.startswith("ddp")
+    needs_gradient_on_one_rank = (draw.frozen, draw.sparse) == ("first", "one arm")  # the first unit's input
+    grounds = {
+        "meta device.*strategy='fsdp'": draw.meta and name != "fsdp",
+        "manual optimization.*'ddp'": draw.manual and name == "dp",
+        "no part in the loss.*find_unused": is_ddp
+        and name != "ddp_find_unused"
+        and (draw.unused or draw.side_loss == "only"),
+        "two backward passes.*use_reentrant=False": is_ddp and draw.recompute == "reentrant",
+        "statistics over all parameters.*'ddp'": draw.optimizer == "global statistic"
+        and name in ("ddp_sharded", "fsdp"),
+        "different sharded units.*auto_wrap_policy": name == "fsdp"
+        and (draw.branch == "experts" or needs_gradient_on_one_rank),
+        r"data was assigned to.*copy_": name == "fsdp" and (draw.teacher, draw.update) == ("blocks", "data ="),
+    }
+    return [pattern for pattern, applies in grounds.items() if applies]
+
+
+class Watching(L.Callback):
+    """Notes the module before the first step, as a meta build draws its own values, and the state after the last."""
+
+    def on_train_start(self, trainer, module):
+        self.first = {key: value.cpu().clone() for key, value in tensors_of(module).items()}
+
+    def on_train_epoch_end(self, trainer, module):
+        self.optimizer_state = trainer.strategy.get_optimizer_state(trainer.optimizers[0])
+
+
+def tensors_of(module):
+    named = (*module.named_parameters(), *module.named_buffers())
+    return {name: gather_whole(tensor) if is_sharded(tensor) else tensor.detach() for name, tensor in named}
+
+
+def dense(state):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu().to_dense(), state)
+
+
+def outcome(name, draw, accelerator):
+    devices, watching = 1 if name == "single_device" else 2, Watching()
+    flags = {"accumulate_grad_batches": draw.accumulate, "accelerator": accelerator, "callbacks": [watching]}
+    if draw.clip and not draw.manual:
+        flags |= {"gradient_clip_val": 0.2, "gradient_clip_algorithm": draw.clip}
+    trainer = make_trainer(ON_RANKS[name](draw) if name in ON_RANKS else name, devices, **flags)
+    rank, ranks = trainer.global_rank, trainer.world_size
+    module, reference = build(draw, draw.meta == "all ranks" or (draw.meta, rank) == ("rank 1", 1)), build(draw)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", module=r"awkward_modules|test_modules_property")
+            trainer.fit(module, [rows[rank::ranks] for rows in global_batches()])
+    except MisconfigurationException as error:
+        if not any(re.search(pattern, str(error)) for pattern in grounds_for_refusal(name, draw)):
+            raise
+        return "refused"
+    for key, tensor in tensors_of(reference).items() if draw.meta == "all ranks" else ():
+        if key in dict(reference.named_parameters()):
+            tensor.copy_(watching.first[key])
+    expected, optimizer = by_torch_alone(reference)
+    close = {"rtol": 1e-4, "atol": 1e-5}
+    torch.testing.assert_close(dense(tensors_of(module)), tensors_of(expected), **close)
+    if rank == 0:
+        saved, wanted = watching.optimizer_state, optimizer.state_dict()
+        for state in (saved, wanted):
+            state["state"] = {key: value for key, value in state["state"].items() if value}
+        torch.testing.assert_close(dense(saved["state"]), dense(wanted["state"]), **close)
+        assert [numbers_of(group) for group in saved["param_groups"]] == [
+            pytest.approx(numbers_of(group), rel=1e-4) for group in wanted["param_groups"]
+        ]
+    return "equal"
+
+
+def numbers_of(group):
+    return {key: value for key, value in group.items() if type(value) in (int, float)}
+
+
+def check(names, count, accelerator):
+    seen = []
+    for seed in range(SEED * 10**6, SEED * 10**6 + max(round(count * TIMES), 1)):
+        for name in names:
+            draw = Draw.of(seed)
+            try:
+                seen.append(outcome(name, draw, accelerator))
+            except Exception as error:
+                raise AssertionError(f"{name}: {draw}") from error
+            if name in ON_RANKS:
+                everyone = [None, None]
+                dist.all_gather_object(everyone, seen[-1])
+                assert everyone == [seen[-1]] * 2, f"{name}: {draw}"
+    assert seen.count("equal") >= len(seen) // 2
+
+
+def test_in_one_process():
+    check(("single_device", "dp"), 40, "cpu")
+
+
+def test_on_ranks():
+    on_ranks(2, check, tuple(ON_RANKS), 20, "cpu")
+
+
+@pytest.mark.gpu(count=2)
+def test_on_gpus():
+    check(("single_device", "dp"), 20, "cuda")
+    on_ranks(2, check, tuple(ON_RANKS), 6, "cuda")
