@@ -120,7 +120,8 @@ class _SparseCopy(torch.autograd.Function):
         if (gradient := gradients[0]) is None or not gradient.is_sparse:
             return None if gradient is None else gradient.to(context.device), None
         at, values = gradient._indices().to(context.device), gradient._values().to(context.device)
-        return torch.sparse_coo_tensor(at, values, gradient.shape, check_invariants=False), None
+        with torch.cuda.device(context.device):
+            return torch.sparse_coo_tensor(at, values, gradient.shape, check_invariants=False), None
 
 
 def _without_unused(summed: tuple[Any, ...], of_replicas: tuple[Any, ...]) -> tuple[Any, ...]:
