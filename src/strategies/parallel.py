@@ -114,7 +114,7 @@ class ParallelStrategy(Strategy):
             self._host_groups[world] = dist.new_group(backend="gloo", timeout=self.timeout)
         return self._host_groups[world]
 
-    def side_group(self, purpose: str, backend: str = "gloo") -> Any:
+    def side_group(self, purpose: str, backend: str | None = "gloo") -> Any:
         """A group for messages that are under way beside others, with which they must not be paired."""
         key = (dist.group.WORLD, purpose)
         if key not in self._side_groups:
@@ -222,7 +222,7 @@ class ParallelStrategy(Strategy):
             return super().all_gather(tensor, group, sync_grads)
         synced = self.synced_gathers if sync_grads else None
         if synced and group is None:
-            synced.group = self.side_group("gathers", dist.get_backend())
+            synced.group = self.side_group("gathers", backend=None)
         gathered = all_gather_nested(tensor, group, self.host_group, self.root_device, synced, not self.is_filling)
         if self.filling is not None:
             self.filling(gathered)

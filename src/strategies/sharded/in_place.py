@@ -19,8 +19,8 @@ _DATA: Any = vars(torch._C.TensorBase)["data"]
 class Gathered(nn.Parameter):
     """A gathered parameter. Writes through `.data` are counted too, and still hidden from autograd."""
 
-    own_data: Tensor
-    is_replaced = False
+    own_data: Any = None  # a copy has none, and acts as any parameter
+    is_replaced = True
 
     @property
     def data(self) -> Tensor:
@@ -29,7 +29,7 @@ class Gathered(nn.Parameter):
     @data.setter
     def data(self, value: Tensor) -> None:
         _DATA.__set__(self, value)
-        self.is_replaced = not value.is_set_to(self.own_data)
+        self.is_replaced = self.own_data is None or not value.is_set_to(self.own_data)
 
 
 class InPlaceEdits:
@@ -49,7 +49,8 @@ class InPlaceEdits:
         def after_gathering() -> None:
             for parameter in group.fsdp_params if group.fsdp_params[0] not in self._writes else ():
                 if type(gathered := parameter.unsharded_param) is nn.Parameter:
-                    vars(gathered)["own_data"], gathered.__class__ = gathered.data, Gathered
+                    vars(gathered).update(own_data=gathered.data, is_replaced=False)
+                    gathered.__class__ = Gathered
                 self._writes[parameter] = _count_writes(gathered)
             show()
 
