@@ -32,6 +32,7 @@ _MODULES = (
     "callbacks",
     "cli",
     "compat",
+    "demos",
     "errors",
     "loggers",
     "plugins",

@@ -19,6 +19,10 @@ class NotInFulmenError(MisconfigurationException, NotImplementedError):
     """A part of Lightning that Fulmen does not have was used."""
 
 
+class PossibleUserWarning(UserWarning):
+    """A warning that may be a false alarm. `POSSIBLE_USER_WARNINGS=off` in the environment hides these."""
+
+
 class CheckpointError(RuntimeError):
     """A checkpoint cannot be used. The message names the file and the cause."""
 

@@ -1,19 +1,26 @@
 """What Lightning's deep paths have and Fulmen's own code has no use for."""
 
+import contextlib
 import functools
 import inspect
 import math
+import os
 import warnings
+from importlib import import_module
+from importlib.util import find_spec
 from types import FrameType
 from typing import Any, Literal
 
 import torch
 from lightning_utilities.core import rank_zero
+from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_utilities.core.enums import StrEnum
+from torch.torch_version import TorchVersion
 from torch.utils.data import IterableDataset
 
 from ..data.source import length_of
-from ..errors import MisconfigurationException, NotInFulmenError
+from ..data.workers import seed_all
+from ..errors import MisconfigurationException, NotInFulmenError, PossibleUserWarning
 from ..plugins.io import serialization
 from ..trainer import loading as instantiate
 from ..trainer.callbacks.callback import Callback
@@ -22,13 +29,16 @@ from ..trainer.metrics.series import batch_lengths
 from ..trainer.module import LightningModule
 from ..trainer.run import hooks
 from ..tuner.trial import holders_of
-from ..utils.messages import log, rank_zero_only, rank_zero_warn
+from ..utils import storage
+from ..utils.messages import log, process_rank, rank_zero_only, rank_zero_warn
+from ..utils.random_state import seed_everything
 from ..utils.storage import Path
 from .table import ABSENT
 
 LightningEnum, WarningCache, rank_prefixed_message = StrEnum, rank_zero.WarningCache, rank_zero.rank_prefixed_message
 num_cuda_devices, sized_len = torch.cuda.device_count, length_of
 rank_zero_debug = rank_zero_only(log.debug)
+pl_legacy_patch = contextlib.nullcontext  # the old module names in pickles are served anyway
 _PRECISION_INPUT, _LITERAL_WARN = str | int, Literal["warn"]
 
 
@@ -49,10 +59,6 @@ class GradClipAlgorithmType(StrEnum):
 
     VALUE = "value"
     NORM = "norm"
-
-
-class PossibleUserWarning(UserWarning):
-    """A warning that may be a false alarm."""
 
 
 class LightningDeprecationWarning(DeprecationWarning):
@@ -118,10 +124,53 @@ def get_init_args(frame: FrameType) -> dict[str, Any]:
     return {name: local[name] for name in names[1:] if name in local} | dict(local.get(keywords or "", {}))
 
 
+def reset_seed() -> None:
+    """Seed again as `seed_everything` last did, if it was called."""
+    if "PL_GLOBAL_SEED" in os.environ:
+        seed_everything(workers=os.environ.get("PL_SEED_WORKERS") == "1", verbose=False)
+
+
+def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
+    """A `worker_init_fn` that gives each worker of each rank a stream of its own in torch, NumPy and `random`."""
+    seed_all(torch.initial_seed(), worker_id, process_rank() if rank is None else rank)
+
+
+def load_hparams_from_yaml(config_yaml: Path, use_omegaconf: bool = True) -> Any:
+    """The hyperparameters in a file: as an OmegaConf config, if that is installed and can hold them."""
+    if not storage.exists(config_yaml):
+        rank_zero_warn(f"There is no file {config_yaml}, so there are no hyperparameters.")
+        return {}
+    hparams = instantiate.read_hparams_file(config_yaml)
+    if use_omegaconf and find_spec("omegaconf"):
+        omegaconf = import_module("omegaconf")
+        with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
+            return omegaconf.OmegaConf.create(hparams)
+    return hparams
+
+
+def migrate_checkpoint(checkpoint: dict[str, Any], target_version: str | None = None) -> tuple[dict[str, Any], Any]:
+    """The checkpoint and its migrations: none, as Fulmen reads those from Lightning 1.6 on as they are."""
+    written = TorchVersion(checkpoint.get("pytorch-lightning_version", "2"))
+    if written < "1.6" and written < (target_version or "2"):
+        raise NotInFulmenError(
+            f"This checkpoint is from Lightning {written}. Its state_dict loads as it is; to resume from it, first "
+            "upgrade it with Lightning's utilities.upgrade_checkpoint."
+        )
+    return checkpoint, {}
+
+
 def _load(path_or_url: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
     if hasattr(path_or_url, "read"):
         return serialization.load_stream(path_or_url, repr(path_or_url), map_location, weights_only)
     return serialization.load(path_or_url, map_location, weights_only)
+
+
+def _lazy_load(filename: Path) -> Any:
+    return torch.load(filename, map_location="cpu", mmap=True, weights_only=True)
+
+
+def _materialize_tensors(collection: Any) -> Any:
+    return apply_to_collection(collection, torch.Tensor, torch.Tensor.clone)
 
 
 def _load_from_checkpoint(

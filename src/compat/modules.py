@@ -34,6 +34,9 @@ class Alias(ModuleType):
             self._alias_homes = {name: home for name, home in (self._alias_homes | whole).items() if name != "*"}
         return self._alias_homes
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _served, (self.__name__,)
+
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *self._names()})
 
@@ -49,6 +52,13 @@ class Alias(ModuleType):
             is_old_name = self.__name__.startswith(("pytorch_lightning", "lightning_fabric"))
             _name_classes("pytorch_lightning" if is_old_name else "lightning.pytorch", value)
         return value
+
+
+def _served(name: str) -> ModuleType:
+    """An alias, also in a process that has only been sent a function which uses it."""
+    if not name.startswith(_PACKAGE):
+        _ours("compat").install()
+    return importlib.import_module(name)
 
 
 def _find(name: str, home: str) -> Any:

@@ -14,15 +14,27 @@ _SUMMARY = "ModelSummary=trainer.profilers.summary: summarize get_human_readable
 _ABSENT_PRECISIONS = "BitsandbytesPrecision DeepSpeedPrecision TransformerEnginePrecision XLAPrecision"
 
 
+_PLUGIN_NAMES = (
+    "PrecisionPlugin=plugins:Precision FSDPMixedPrecisionPlugin=plugins:FSDPPrecision "
+    + " ".join(f"{kind}PrecisionPlugin=plugins:{kind}Precision" for kind in ("Double", "FSDP", "Half", "Mixed"))
+    + "".join(f" {name}Plugin" for name in _ABSENT_PRECISIONS.split())
+)
+_MIGRATION = "migrate_checkpoint pl_legacy_patch"
+
+
+def _from(home: str, names: str) -> str:
+    return " ".join(f"{name}={home}:" for name in names.split())
+
+
 def _types(names: str) -> str:
-    return " ".join(f"{name}=compat.type_names:" for name in names.split())
+    return _from("compat.type_names", names)
 
 
 # The paths that `lightning.pytorch` and `lightning.fabric` both have.
 _SHARED = {
     "accelerators": "* XLAAccelerator",
     "accelerators.accelerator": "Accelerator",
-    "accelerators.cpu": "CPUAccelerator get_cpu_stats=trainer.callbacks.device_stats_monitor:",
+    "accelerators.cpu": "CPUAccelerator get_cpu_stats=plugins.accelerators:",
     "accelerators.cuda": "CUDAAccelerator find_usable_cuda_devices num_cuda_devices is_cuda_available",
     "accelerators.mps": "MPSAccelerator",
     "accelerators.xla": "XLAAccelerator",
@@ -30,8 +42,7 @@ _SHARED = {
     "loggers.csv_logs": "CSVLogger ExperimentWriter=loggers.csv_logs:",
     "loggers.logger": "Logger DummyLogger rank_zero_experiment",
     "loggers.tensorboard": "TensorBoardLogger",
-    "plugins": f"* {_ABSENT_PRECISIONS} FSDPPrecision XLACheckpointIO LayerSync TorchSyncBatchNorm "
-    "PrecisionPlugin=plugins:Precision MixedPrecisionPlugin=plugins:MixedPrecision",
+    "plugins": f"* {_ABSENT_PRECISIONS} FSDPPrecision XLACheckpointIO LayerSync TorchSyncBatchNorm {_PLUGIN_NAMES}",
     "plugins.environments": "ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment "
     "KubeflowEnvironment LSFEnvironment MPIEnvironment XLAEnvironment",
     "plugins.environments.cluster_environment": "ClusterEnvironment",
@@ -45,7 +56,8 @@ _SHARED = {
     "plugins.io.checkpoint_plugin": "CheckpointIO",
     "plugins.io.torch_io": "TorchCheckpointIO",
     "plugins.io.torch_plugin": "TorchCheckpointIO",
-    "plugins.precision": f"DoublePrecision FSDPPrecision HalfPrecision MixedPrecision Precision {_ABSENT_PRECISIONS}",
+    "plugins.precision": f"DoublePrecision FSDPPrecision HalfPrecision MixedPrecision Precision {_ABSENT_PRECISIONS} "
+    + _PLUGIN_NAMES,
     "plugins.precision.amp": "MixedPrecision",
     "plugins.precision.double": "DoublePrecision",
     "plugins.precision.fsdp": "FSDPPrecision",
@@ -66,7 +78,7 @@ _SHARED = {
     "utilities.enums": "GradClipAlgorithmType LightningEnum",
     "utilities.exceptions": "MisconfigurationException SIGTERMException=errors:Preempted",
     "utilities.rank_zero": _RANK_ZERO,
-    "utilities.seed": "isolate_rng seed_everything",
+    "utilities.seed": "isolate_rng seed_everything reset_seed pl_worker_init_function",
     "utilities.warnings": "PossibleUserWarning disable_possible_user_warnings",
 }
 
@@ -107,13 +119,25 @@ PYTORCH = _SHARED | {
     "core.mixins.hparams_mixin": "HyperparametersMixin",
     "core.module": "LightningModule",
     "core.optimizer": "LightningOptimizer",
-    "core.saving": "_load_from_checkpoint get_filesystem save_hparams_to_yaml=loggers.values: "
-    "load_hparams_from_yaml=trainer.loading:read_hparams_file",
+    "core.saving": "_load_from_checkpoint get_filesystem save_hparams_to_yaml=loggers.values: load_hparams_from_yaml",
+    "demos": "*",
+    "demos.boring_classes": _from(
+        "demos",
+        "BoringDataModule BoringModel DemoModel ManualOptimBoringModel RandomDataset "
+        "RandomDictDataset RandomIterableDataset RandomIterableDatasetWithLen",
+    ),
     "loggers.comet": "CometLogger",
     "loggers.litlogger": "LitLogger",
     "loggers.mlflow": "MLFlowLogger",
     "loggers.neptune": "NeptuneLogger",
     "loggers.wandb": "WandbLogger",
+    "overrides": "",
+    "overrides.distributed": _from(
+        "compat.distributed",
+        "UnrepeatedDistributedSampler UnrepeatedDistributedSamplerWrapper",
+    ),
+    "plugins.layer_sync": "LayerSync TorchSyncBatchNorm",
+    "plugins.precision.precision_plugin": "PrecisionPlugin=plugins:Precision",
     "profilers": "* XLAProfiler",
     "profilers.advanced": "AdvancedProfiler",
     "profilers.base": "PassThroughProfiler",
@@ -135,6 +159,8 @@ PYTORCH = _SHARED | {
     "utilities.deepspeed": "convert_zero_checkpoint_to_fp32_state_dict",
     "utilities.grads": "grad_norm",
     "utilities.memory": "garbage_collection_cuda is_oom_error recursive_detach",
+    "utilities.migration": _MIGRATION,
+    "utilities.migration.utils": _MIGRATION,
     "utilities.model_helpers": "is_overridden",
     "utilities.model_summary": _SUMMARY,
     "utilities.model_summary.model_summary": _SUMMARY,
@@ -152,6 +178,12 @@ FABRIC = _SHARED | {
     "fabric": "Fabric",
     "utilities.apply_func": "move_data_to_device",
     "utilities.cloud_io": "_load get_filesystem",
+    "utilities.distributed": _from(
+        "compat.distributed",
+        "DistributedSamplerWrapper is_shared_filesystem _distributed_is_initialized _sync_ddp_if_available "
+        "_all_gather_ddp_if_available",
+    ),
+    "utilities.load": "_lazy_load _materialize_tensors _load_distributed_checkpoint=compat.extras:_load",
     "utilities.logger": "_add_prefix=loggers.values:prefixed _convert_params=loggers.values:as_dict",
     "utilities.spike": "SpikeDetection TrainingSpikeException",
     "utilities.throughput": "Throughput get_available_flops=utils.throughput: measure_flops",
@@ -182,5 +214,6 @@ ABSENT = {
         "ModelPruning": "Call torch.nn.utils.prune from a Callback.",
         "LitLogger NeptuneLogger": "Use WandbLogger, MLFlowLogger or CometLogger, or subclass Logger.",
     }.items()
-    for name in names.split()
+    for each in names.split()
+    for name in (each, f"{each}Plugin")[: 1 + each.endswith("Precision")]
 }

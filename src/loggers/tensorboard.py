@@ -11,7 +11,7 @@ from ..utils import storage
 from ..utils.messages import import_extra, rank_zero_only, rank_zero_warn
 from ..utils.modes import undisturbed
 from .folder import FolderLogger
-from .logger import DummyExperiment, rank_zero_experiment
+from .logger import rank_zero_experiment
 from .values import as_dict, flat, number, plain, prefixed
 
 # A resumed run shortens and deletes event files. This ending tells them from those of other writers in the folder.
@@ -72,6 +72,8 @@ class TensorBoardLogger(FolderLogger):
             earlier = _own_files(copy.path)
             self._experiment = SummaryWriter(copy.path, **self._kwargs | {"filename_suffix": ending})
             self._keep_in_order(earlier)
+            if not storage.exists(os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)):
+                self._save_hparams({})
         return self._experiment
 
     def _file_writer(self) -> Any:
@@ -133,13 +135,8 @@ class TensorBoardLogger(FolderLogger):
             rank_zero_warn("log_graph=True records nothing: set example_input_array to a tensor or a tuple of them.")
             return
         arguments, _ = model._example_inputs(example)
-        # Tracing reads every attribute, and `trainer` raises while there is none.
-        trainer, model.trainer = model._trainer, model._trainer or DummyExperiment()
-        try:
-            with undisturbed(model):
-                self.experiment.add_graph(model, arguments)
-        finally:
-            model.trainer = trainer
+        with undisturbed(model), model._open_to_jit():
+            self.experiment.add_graph(model, arguments)
 
     @rank_zero_only
     def save(self) -> None:

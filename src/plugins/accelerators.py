@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import MisconfigurationException
+from ..utils.messages import import_extra
 from .cuda_graphs import CudaGraphs
 from .registry import Registry
 
@@ -84,6 +85,16 @@ def _indices(devices: Devices, present: int, kind: str) -> list[int]:
     return indices
 
 
+def get_cpu_stats() -> dict[str, float]:
+    """How much of the host's memory, processors and swap is in use, in percent."""
+    psutil = import_extra("psutil", "psutil")
+    return {
+        "cpu_vm_percent": psutil.virtual_memory().percent,
+        "cpu_percent": psutil.cpu_percent(),
+        "cpu_swap_percent": psutil.swap_memory().percent,
+    }
+
+
 class CPUAccelerator(Accelerator):
     """The CPU. Each "device" is one process, and the processes share the cores."""
 
@@ -103,6 +114,9 @@ class CPUAccelerator(Accelerator):
     @staticmethod
     def get_parallel_devices(devices: int) -> list[torch.device]:
         return [torch.device("cpu")] * devices
+
+    def get_device_stats(self, device: torch.device) -> dict[str, Any]:
+        return get_cpu_stats()
 
 
 class CUDAAccelerator(Accelerator):
@@ -157,7 +171,13 @@ class MPSAccelerator(Accelerator):
         return [torch.device("mps", index) for index in devices]
 
 
-AcceleratorRegistry = Registry("accelerator", "fulmen.accelerators", "register_accelerators")
+class _AcceleratorRegistry(Registry):
+    def available_accelerators(self) -> set[str]:
+        """Every registered name."""
+        return set(self.names())
+
+
+AcceleratorRegistry = _AcceleratorRegistry("accelerator", "fulmen.accelerators", "register_accelerators")
 AcceleratorRegistry.register("cpu", CPUAccelerator, "The CPU")
 AcceleratorRegistry.register("cuda", CUDAAccelerator, "NVIDIA GPUs")
 AcceleratorRegistry.register("mps", MPSAccelerator, "The GPU of Apple silicon")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..errors import MisconfigurationException
+from ..errors import MisconfigurationException, PossibleUserWarning
 from ..loggers.folder import FolderLogger
 from ..utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
 from ..utils.random_state import isolate_rng
@@ -36,7 +36,7 @@ from .setup.compiling import compiled, without_compile_wrapper
 from .setup.defaults import with_module_callbacks
 from .setup.identify import identified
 from .setup.locate import find_checkpoint
-from .state.states import RunningStage, TrainerFn, TrainerStatus
+from .state.states import TrainerFn, TrainerStatus
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -126,6 +126,7 @@ def _attach(trainer: Trainer, run: Run, call: Call, data: dict[str, Any], datamo
     if call.fn == TrainerFn.FITTING or module is not previous:
         trainer.optimizers, trainer.strategy.lr_scheduler_configs = [], []
         loop.resume_point, loop.saved = ResumePoint(run), None
+        vars(loop).pop("step", None)
     trainer.strategy.connect(module)
     module.trainer, run.datamodule = trainer, datamodule
     if datamodule is not None or not (previous is None or module is previous):
@@ -142,7 +143,8 @@ def _attach(trainer: Trainer, run: Run, call: Call, data: dict[str, Any], datamo
         loop.max_epochs = -1 if has_end else _DEFAULT_MAX_EPOCHS
         if not has_end:
             rank_zero_warn(
-                f"No limit is set, so training ends after {loop.max_epochs} epochs. Set max_epochs; -1 is for none."
+                f"No limit is set, so training ends after {loop.max_epochs} epochs. Set max_epochs; -1 is for none.",
+                PossibleUserWarning,
             )
 
 
@@ -165,7 +167,7 @@ def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
     module.trainer = trainer  # a spawned copy has lost it
     if trainer.datamodule is not None:
         trainer.datamodule.trainer = trainer
-    state.status = TrainerStatus.RUNNING
+    state.status, state.stage = TrainerStatus.RUNNING, call.fn.first_stage
     run.begin()
     result, token = None, running_module.set(module)
     try:
@@ -283,7 +285,6 @@ def _call_stage_hook(run: Run, name: str, fn: TrainerFn) -> None:
 
 
 def _begin_fit(run: Run, loop: FitLoop, stack: ExitStack) -> None:
-    run.settings.state.stage = RunningStage.TRAINING
     stack.enter_context(run.signals.listening(run.strategy))
     stack.enter_context(torch.enable_grad())
     loop.setup()
@@ -302,7 +303,7 @@ def _evaluate(trainer: Trainer, run: Run, call: Call) -> Any:
         trainer.predict_loop = PredictionPass(run, call.keeps)
         trainer.predict_loop.run()
         return trainer.predict_loop.result(call.gathers) if call.keeps else None
-    results = EvaluationPass(run, RunningStage(call.fn.value)).run(run.progress.windows)
+    results = EvaluationPass(run, call.fn.first_stage).run(run.progress.windows)
     if call.verbose and trainer.is_global_zero:
         reports.print_results(results)
     return results

@@ -8,8 +8,11 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from ..data.source import length_of
+from ..utils.random_state import isolate_rng
 from ..utils.storage import Path
 from .hparams import HyperparametersMixin
 from .loading import classmethod_only, load_datamodule
@@ -46,7 +49,8 @@ class LightningDataModule(DataHooks, HyperparametersMixin):
         """Build a data module from data sets, or lists or dicts of them. Training data is shuffled."""
         sizes = {"batch_size": batch_size, "num_workers": num_workers}
         accepted = inspect.signature(cls).parameters
-        datamodule = cls(**{name: value for name, value in sizes.items() if name in accepted}, **datamodule_kwargs)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+        datamodule = cls(**{name: sizes[name] for name in sizes if takes_any or name in accepted}, **datamodule_kwargs)
         for stage, data in {
             "train": train_dataset,
             "val": val_dataset,
@@ -78,6 +82,19 @@ class LightningDataModule(DataHooks, HyperparametersMixin):
 
     def on_exception(self, exception: BaseException) -> None:
         """Called when an exception ends the run."""
+
+    def __str__(self) -> str:
+        titles = {"train": "Train", "val": "Validation", "test": "Test", "predict": "Predict"}
+        return "\n".join(f"{{{title} dataloader: {self._sizes(kind)}}}" for kind, title in titles.items())
+
+    def _sizes(self, kind: str) -> str:
+        try:
+            with isolate_rng():
+                loaders = tree_leaves(getattr(self, f"{kind}_dataloader")())
+        except Exception:  # there is no such loader, or `setup` has not built its data yet
+            return "None"
+        sizes = [f"size={length_of(getattr(each, 'dataset', each)) or 'NA'}" for each in loaders]
+        return sizes[0] if len(sizes) == 1 else " ; ".join(f"{place}. {size}" for place, size in enumerate(sizes, 1))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "trainer": None}

@@ -9,8 +9,10 @@ from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from types import FrameType
 from typing import Any
 
-from ..errors import MisconfigurationException
-from ..utils.messages import nearest
+from torch import nn
+
+from ..errors import MisconfigurationException, PossibleUserWarning
+from ..utils.messages import nearest, rank_zero_warn
 
 
 class AttributeDict(dict[str, Any]):
@@ -74,6 +76,13 @@ class HyperparametersMixin:
             self._hparams_name = "kwargs"
             self._set_hparams({name: given[name] for name in args or given})
         self.remove_ignored_hparams(ignored)
+        for name, value in self.hparams.items() if isinstance(self.hparams, dict) else ():
+            if isinstance(value, nn.Module) and any(each.requires_grad for each in value.parameters()):
+                rank_zero_warn(
+                    f"The hyperparameter {name!r} is a module, so checkpoints hold its weights twice and load only "
+                    f"with weights_only=False. Call save_hyperparameters(ignore=[{name!r}]).",
+                    PossibleUserWarning,
+                )
         self._hparams_initial = _copy_if_possible(self.hparams)
 
     def remove_ignored_hparams(self, ignore_list: Iterable[str]) -> None:

@@ -57,7 +57,7 @@ def load_module(
     """See `LightningModule.load_from_checkpoint`."""
     checkpoint = _read(source, map_location, weights_only)
     module = _build(cls, checkpoint, hparams_file, kwargs, weights_only is False)
-    if strict is not None and "strict_loading" in vars(module) and strict != module.strict_loading:
+    if strict is not None and vars(module).get("strict_loading") not in (None, strict):
         raise MisconfigurationException(
             f"strict={strict} contradicts the module's strict_loading. Set only one of them."
         )
@@ -65,7 +65,7 @@ def load_module(
     module.on_load_checkpoint(checkpoint)
     state = checkpoint["state_dict"]
     try:
-        keys = load_clean_state_dict(module, state, module.strict_loading if strict is None else strict)
+        keys = load_clean_state_dict(module, state, module._loads_strictly if strict is None else strict)
     except RuntimeError as error:
         raise mismatch(source, f"this {cls.__name__}", error) from error
     if getattr(keys, "missing_keys", None):
@@ -169,11 +169,12 @@ def read_hparams_file(path: Path) -> dict[str, Any]:
         raise MisconfigurationException(f"hparams_file={name!r} must be a .yaml, .yml or .csv file.")
     text = get_filesystem(name).cat_file(name).decode("utf-8-sig")
     if name.lower().endswith(".csv"):
-        return {key: _literal(value) for key, value in list(csv.reader(io.StringIO(text)))[1:]}
+        return {key: literal(value) for key, value in list(csv.reader(io.StringIO(text)))[1:]}
     return dict(yaml.full_load(text) or {})
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
+    """The Python value that `text` spells, or else the text."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

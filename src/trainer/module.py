@@ -37,8 +37,19 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     __jit_unused_properties__: Sequence[str] = [
         *HyperparametersMixin.__jit_unused_properties__,
         *("trainer", "current_epoch", "global_step", "global_rank", "local_rank", "logger", "loggers"),
-        *("device", "dtype", "on_gpu", "device_mesh"),
+        *("device", "dtype", "on_gpu", "device_mesh", "_loads_strictly"),
     ]
+
+    # TorchScript cannot read the annotations of these.
+    __jit_ignored_attributes__ = (
+        "_trainer",
+        "_held_logs",
+        "_hparams",
+        "_hparams_initial",
+        "_hparams_name",
+        "example_input_array",
+        "strict_loading",
+    )
 
     CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
@@ -47,8 +58,8 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     automatic_optimization = True
     """Set it to false to call `manual_backward` and step the optimizers yourself."""
 
-    strict_loading = True
-    """Whether a checkpoint must have exactly this module's keys."""
+    strict_loading: bool | None = True
+    """Set it to false if a checkpoint need not have exactly this module's keys."""
 
     example_input_array: Any = None
     """An input of `forward`, for the model summary, loggers' graphs and export."""
@@ -98,7 +109,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     @property
     def trainer(self) -> Trainer:
         """The Trainer that runs this module, or last did."""
-        if self._trainer is None:
+        if self._trainer is None and "_may_lack_trainer" not in vars(self):
             raise RuntimeError(
                 f"This {type(self).__name__} has no Trainer yet. Pass it to fit, validate, test or predict."
             )
@@ -115,6 +126,22 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         hides = self._trainer is None and torch.jit._trace._trace_module_map is not None
         names: list[str] = super().__dir__()  # type: ignore[no-untyped-call]
         return [name for name in names if not (hides and name == "trainer")]
+
+    @contextmanager
+    def _open_to_jit(self) -> Iterator[None]:
+        """TorchScript reads every attribute, and `trainer` raises while there is none."""
+        alone = [each for each in self.modules() if isinstance(each, LightningModule) and each._trainer is None]
+        for module in alone:
+            vars(module)["_may_lack_trainer"] = True
+        try:
+            yield
+        finally:
+            for module in alone:
+                del vars(module)["_may_lack_trainer"]
+
+    @property
+    def _loads_strictly(self) -> bool:
+        return self.strict_loading is None or bool(self.strict_loading)
 
     def _ask_trainer(self, name: str, default: Any) -> Any:
         return default if self._trainer is None else getattr(self._trainer, name)
@@ -440,7 +467,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         """Return the module in evaluation mode as TorchScript, by `"script"` or `"trace"`, and save it if asked."""
         if method not in ("script", "trace"):
             raise unknown_choice("method", method, ("script", "trace"))
-        with restoring_modes(self), torch.no_grad():
+        with restoring_modes(self), torch.no_grad(), self._open_to_jit():
             self.eval()
             if method == "script":
                 scripted = torch.jit.script(self, **kwargs)

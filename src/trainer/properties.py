@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from .callbacks.callback import Callback, Checkpoint
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.progress_bar import ProgressBar
 from .loops.fit import FitLoop
+from .loops.lightning_names import PassNames
 from .metrics import to_floats
 from .module import LightningModule
 from .optimizers import LRSchedulerConfig
@@ -152,6 +154,21 @@ class TrainerProperties(Settings):
         steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs or 1, 1)
         return int(steps if self.max_steps == -1 else min(steps, self.max_steps))
 
+    @property
+    def validate_loop(self) -> PassNames:
+        """What Lightning's loop of this name tells."""
+        return PassNames(self._current_run, "val")
+
+    @property
+    def test_loop(self) -> PassNames:
+        """What Lightning's loop of this name tells."""
+        return PassNames(self._current_run, "test")
+
+    @cached_property
+    def predict_loop(self) -> Any:
+        """The running or latest prediction pass, once there has been one."""
+        return PassNames(self._current_run, "predict")
+
     # Data
 
     train_dataloader = _of_data("train", "loaders", "The training loader or loaders, once they are built.")
@@ -197,7 +214,7 @@ class TrainerProperties(Settings):
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         self.strategy.optimizers, self._current_run.build_optimizers = list(optimizers), None
-        if self.training:
+        if self.training and hasattr(self.fit_loop, "step"):
             self.fit_loop.setup()
 
     @property

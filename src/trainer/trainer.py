@@ -24,7 +24,6 @@ from .callbacks.callback import Callback
 from .checkpoints import contents
 from .datamodule import LightningDataModule
 from .loops.fit import FitLoop
-from .loops.prediction import PredictionPass
 from .module import LightningModule
 from .optimizers import check_clipping
 from .profilers import profiler_named
@@ -90,10 +89,7 @@ class Trainer(TrainerProperties):
             `"auto"` warns and goes on without.
     """
 
-    predict_loop: PredictionPass
-    """The running or latest prediction pass."""
-
-    @flags.naming_unknown_flags
+    @flags.completing_flags
     def __init__(
         self,
         *,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -154,11 +155,11 @@ def get_setting(module: Any, name: str) -> Any:
     holders = holders_of(module, name)
     if not holders:
         raise AttributeError(f"Neither {type(module).__name__}, its data module nor their hparams have {name!r}.")
-    return getattr(holders[0], name)
+    return holders[0][name] if isinstance(holders[0], Mapping) else getattr(holders[0], name)
 
 
 def set_setting(module: Any, name: str, value: Any) -> None:
     """Change a setting wherever `holders_of` finds it."""
     get_setting(module, name)
     for holder in holders_of(module, name):
-        setattr(holder, name, value)
+        (operator.setitem if isinstance(holder, Mapping) else setattr)(holder, name, value)

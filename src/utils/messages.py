@@ -13,7 +13,7 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only as rank_zero_only
 
-from ..errors import MisconfigurationException
+from ..errors import MisconfigurationException, PossibleUserWarning
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -55,6 +55,8 @@ def rank_zero_info(message: object, *args: Any, **kwargs: Any) -> None:
 @rank_zero_only
 def rank_zero_warn(message: str, category: type[Warning] = UserWarning, stacklevel: int | None = None) -> None:
     """Warn on rank zero only. By default the warning points at the nearest line outside Fulmen."""
+    if category is PossibleUserWarning and os.environ.get("POSSIBLE_USER_WARNINGS", "").lower() in ("0", "off"):
+        return
     if stacklevel is None:
         stacklevel, frame = 3, sys._getframe(2)
         while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE_FOLDER, contextlib.__file__)):

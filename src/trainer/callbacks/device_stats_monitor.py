@@ -4,23 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...utils.messages import import_extra
+from ...plugins.accelerators import CPUAccelerator, get_cpu_stats
 from .callback import Callback
 from .situation import is_logging_step, require_logger
 
 if TYPE_CHECKING:
     from ..module import LightningModule
     from ..trainer import Trainer
-
-
-def get_cpu_stats() -> dict[str, float]:
-    """How much of the host's memory, processors and swap is in use, in percent."""
-    psutil = import_extra("psutil", "psutil")
-    return {
-        "cpu_vm_percent": psutil.virtual_memory().percent,
-        "cpu_percent": psutil.cpu_percent(),
-        "cpu_swap_percent": psutil.swap_memory().percent,
-    }
 
 
 class DeviceStatsMonitor(Callback):
@@ -45,7 +35,8 @@ class DeviceStatsMonitor(Callback):
     def _log(self, trainer: Trainer, hook: str, step: int) -> None:
         if not is_logging_step(trainer, step + 1) or trainer.sanity_checking or not trainer.is_global_zero:
             return
-        stats = dict(trainer.accelerator.get_device_stats(trainer.strategy.root_device))
+        is_host = type(trainer.accelerator).get_device_stats is CPUAccelerator.get_device_stats
+        stats = {} if is_host else dict(trainer.accelerator.get_device_stats(trainer.strategy.root_device))
         stats |= get_cpu_stats() if self._reads_host(trainer) else {}
         for logger in trainer.loggers if stats else ():
             start = f"{type(self).__qualname__}.{hook}{logger.group_separator}"

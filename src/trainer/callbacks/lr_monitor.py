@@ -72,6 +72,8 @@ class LearningRateMonitor(Callback):
     def _log(self, trainer: Trainer, now: str) -> None:
         row = {}
         for name, group, interval in _named_groups(trainer):
+            if name not in self.lrs and name.endswith("/pg1"):
+                self._rename(trainer, name.removesuffix("/pg1"), name)
             if (self.logging_interval or interval or now) != now:
                 continue
             row[name] = float(group["lr"])
@@ -84,6 +86,14 @@ class LearningRateMonitor(Callback):
                 row[f"{name}-weight_decay"] = self.last_weight_decay_values[f"{name}-weight_decay"] = decay
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in row.items()})
         log_row(trainer, row, trainer.fit_loop.progress.windows)
+
+    def _rename(self, trainer: Trainer, old: str, new: str) -> None:
+        """A group that was the only one has got company."""
+        for values in (self.lrs, self.last_momentum_values, self.last_weight_decay_values, trainer.callback_metrics):
+            named: dict[str, Any] = values
+            for ending in ("", "-momentum", "-weight_decay"):
+                if old + ending in named:
+                    named[new + ending] = named.pop(old + ending)
 
 
 def _named_groups(trainer: Trainer) -> Iterator[tuple[str, dict[str, Any], str | None]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from ...errors import MisconfigurationException
@@ -33,7 +34,12 @@ class ModelSummary(Callback):
         if self._max_depth:
             summary = summarize(pl_module, self._max_depth)  # on all ranks, as a sharded forward pass needs them
             if trainer.is_global_zero:
-                self.summarize(summary.columns(), *summary.totals(), **self._summarize_kwargs)
+                arguments: list[Any] = [summary.columns(), *summary.totals()]
+                parameters = inspect.signature(self.summarize).parameters.values()
+                has_place = sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters) != len(arguments) - 1
+                flops: dict[str, Any] = {} if has_place else {"total_flops": arguments.pop()}
+                show: Any = self.summarize
+                show(*arguments, **flops, **self._summarize_kwargs)
 
     @staticmethod
     def summarize(

@@ -29,6 +29,14 @@ class RichProgressBarTheme:
     metrics_format: str = ".3f"
 
 
+def _id_of(kind: str) -> property:
+    return property(lambda bar: bar._ids.get(kind), doc="That bar's place in `progress.tasks`, once it has been shown.")
+
+
+def _task_of(kind: str) -> property:
+    return property(lambda bar: bar._task(kind), doc="That bar's task.")
+
+
 class RichProgressBar(PacedProgressBar):
     """Draws progress with rich.
 
@@ -50,15 +58,22 @@ class RichProgressBar(PacedProgressBar):
         super().__init__(refresh_rate, leave)
         self.theme, self._console_kwargs = theme or RichProgressBarTheme(), console_kwargs or {}
         self.progress: Any = None
-        self._tasks: dict[str, Any] = {}
+        self._ids: dict[str, Any] = {}
+        self._shown: set[str] = set()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _ids={}, _shown=set())
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"progress": None, "_tasks": {}}
+        return super().__getstate__() | {"progress": None}
 
-    @property
-    def train_progress_bar_id(self) -> Any:
-        """The training bar's task in `progress`, while there is one."""
-        return self._tasks.get("train")
+    train_progress_bar_id = _id_of("train")
+    val_progress_bar_id = val_sanity_progress_bar_id = _id_of("val")
+    test_progress_bar_id = _id_of("test")
+    predict_progress_bar_id = _id_of("predict")
+    train_progress_bar = _task_of("train")
+    val_progress_bar = val_sanity_check_bar = _task_of("val")
+    test_progress_bar = _task_of("test")
 
     def configure_columns(self, trainer: Trainer) -> list[Any]:
         """The rich columns before the metrics."""
@@ -79,7 +94,7 @@ class RichProgressBar(PacedProgressBar):
 
     def refresh(self) -> None:
         """Redraw now."""
-        if self.progress is not None:
+        if self._shown:
             self.progress.refresh()
 
     def _get_train_description(self, current_epoch: int) -> str:
@@ -91,9 +106,9 @@ class RichProgressBar(PacedProgressBar):
         return self.is_enabled
 
     def _open(self, kind: str) -> None:
-        if self.is_disabled or kind in self._tasks:
+        if self.is_disabled or kind in self._shown:
             return
-        if self.progress is None:
+        if not self._shown:
             from rich import console, progress
 
             metrics = progress.TextColumn("{task.fields[metrics]}", style=self.theme.metrics, markup=False)
@@ -101,23 +116,27 @@ class RichProgressBar(PacedProgressBar):
             self.progress = progress.Progress(
                 *self.configure_columns(self.trainer), metrics, console=screen, auto_refresh=False
             )
+            self._ids = {}
             self.progress.start()
-        self._tasks[kind] = self.progress.add_task("", total=None, batches="", time="", speed="", metrics="", first=0)
+        if kind not in self._ids:
+            self._ids[kind] = self.progress.add_task("", total=None, batches="", time="", speed="", metrics="", first=0)
+        self.progress.update(self._ids[kind], visible=True)
+        self._shown.add(kind)
 
     def _restart(self, kind: str, title: str, done: int, total: int | None) -> None:
         self._open(kind)
-        if kind in self._tasks:
+        if kind in self._shown:
             title = self._get_train_description(self.trainer.current_epoch) if kind == "train" else title
             self._task(kind).total = total
-            self.progress.reset(self._tasks[kind], completed=done, description=title)
+            self.progress.reset(self._ids[kind], completed=done, description=title)
             self._task(kind).fields["first"] = done
             self._draw(kind, done)
 
     def _task(self, kind: str) -> Any:
-        return next(task for task in self.progress.tasks if task.id == self._tasks[kind])
+        return self.progress.tasks[self._ids[kind]]
 
     def _draw(self, kind: str, done: int, metrics: dict[str, Any] | None = None) -> None:
-        if kind not in self._tasks:
+        if kind not in self._shown:
             return
         task = self._task(kind)
         seconds = task.elapsed or 0.0
@@ -136,12 +155,13 @@ class RichProgressBar(PacedProgressBar):
         self.progress.update(task.id, completed=done, refresh=True, **shown)
 
     def _close(self, kind: str) -> None:
-        task = self._tasks.pop(kind, None)
-        if task is not None and (self._tasks or self.trainer.sanity_checking):
-            self.progress.remove_task(task)
-        if task is not None and not self._tasks:
+        if kind not in self._shown:
+            return
+        self._shown.remove(kind)
+        if self._shown or self.trainer.sanity_checking:  # hidden, as subclasses take an id for a place in `tasks`
+            self.progress.update(self._ids[kind], visible=False)
+        if not self._shown:
             self.progress.stop()
-            self.progress = None
 
 
 def _clock(seconds: float) -> str:

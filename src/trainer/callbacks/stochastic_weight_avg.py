@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -29,7 +30,7 @@ class StochasticWeightAveraging(Callback):
 
     Args:
         swa_lrs: The constant rate, or one for each parameter group.
-        swa_epoch_start: The epoch in which this begins, counted from 1, or that as a fraction of `max_epochs`.
+        swa_epoch_start: The epoch in which this begins, counted from 1, or that as a fraction of all epochs.
         annealing_epochs: How many epochs it takes to reach `swa_lrs`.
         annealing_strategy: `"cos"` or `"linear"`.
         avg_fn: Takes the average, the current weights and the number averaged so far, and returns the new average.
@@ -103,13 +104,25 @@ class StochasticWeightAveraging(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require_whole_weights(self, pl_module)
         self._max_epochs = trainer.max_epochs or -1
-        if not pl_module.automatic_optimization or len(trainer.lr_scheduler_configs) > 1 or self._max_epochs < 0:
+        if not pl_module.automatic_optimization or len(trainer.lr_scheduler_configs) > 1:
             raise MisconfigurationException(
-                "StochasticWeightAveraging needs automatic optimization, at most one scheduler, and max_epochs. "
-                "WeightAveraging needs none of these."
+                "StochasticWeightAveraging needs automatic optimization and at most one scheduler. "
+                "WeightAveraging needs neither."
             )
         if self.n_averaged:
             self._take_over_schedule(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._max_epochs >= 0:
+            return
+        steps_of_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        if trainer.max_steps > 0 and 0 < steps_of_epoch < math.inf:
+            self._max_epochs = math.ceil(trainer.max_steps / math.ceil(steps_of_epoch))
+        elif isinstance(self._swa_epoch_start, float):
+            raise MisconfigurationException(
+                f"swa_epoch_start={self._swa_epoch_start} is a fraction of the epochs, whose number is not known. "
+                "Give an epoch, or set max_epochs."
+            )
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.n_averaged:  # the scheduler in use is this callback's, and its state would not fit the module's

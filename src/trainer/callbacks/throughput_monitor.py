@@ -11,7 +11,7 @@ import torch
 from ...utils.throughput import Throughput, get_available_flops
 from ..metrics import to_floats
 from .callback import Callback
-from .situation import is_logging_step, log_row, require_logger
+from .situation import is_logging_step, log_row
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -28,7 +28,8 @@ class ThroughputMonitor(Callback):
     """Logs batches, samples and tokens a second, as `train/device/samples_per_sec` and so on.
 
     If the module has `flops_per_batch` (see `measure_flops`), there are also FLOPs a second and the MFU. The time of
-    validation does not count for training. The device is only waited for at logging steps.
+    validation does not count for training. The device is only waited for at logging steps. Without a logger, the
+    figures go to `trainer.callback_metrics`.
 
     Args:
         batch_size_fn: Takes a batch, and returns its number of samples.
@@ -54,7 +55,6 @@ class ThroughputMonitor(Callback):
         self._totals = {stage: dict(totals) for stage, totals in state_dict.items()}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_logger(self, trainer)
         self._rates, self._running = {}, None
 
     def _fetch_counts(self, *_: Any, **__: Any) -> None:
@@ -102,9 +102,10 @@ class ThroughputMonitor(Callback):
             self._read_clock(trainer)
             rates = self._rates[stage]
             rates.update(**self._totals[stage], flops=self._flops.pop(stage, None))
-            log_row(
-                trainer, {f"{stage}{rates.separator}{name}": value for name, value in rates.compute().items()}, step
-            )
+            row = {f"{stage}{rates.separator}{name}": value for name, value in rates.compute().items()}
+            log_row(trainer, row, step)
+            if not trainer.loggers:
+                trainer.callback_metrics.update({name: torch.tensor(value) for name, value in row.items()})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._switch_to("train", trainer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
@@ -14,7 +15,8 @@ class TQDMProgressBar(PacedProgressBar):
     """Draws progress with tqdm, at most ten times a second. To restyle a bar, override its `init_*_tqdm`.
 
     Args:
-        refresh_rate: Redraw only at multiples of this many batches. 0 shows nothing.
+        refresh_rate: Redraw only at multiples of this many batches, or of `TQDM_MINITERS` if that is more.
+            0 shows nothing.
         process_position: How many other runs' bars to leave room for above these.
         leave: Whether each epoch's bar stays on the screen.
     """
@@ -27,7 +29,8 @@ class TQDMProgressBar(PacedProgressBar):
     predict_progress_bar: Any = None
 
     def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
-        super().__init__(refresh_rate, leave)
+        least = os.environ.get("TQDM_MINITERS", "")
+        super().__init__(max(refresh_rate, int(least)) if least.isdecimal() and refresh_rate else refresh_rate, leave)
         self._process_position = process_position
 
     def __getstate__(self) -> dict[str, Any]:

@@ -92,10 +92,10 @@ class WeightAveraging(Callback):
         average = self._average_model = _Average(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
         average.requires_grad_(False)
         if self._saved is not None:
-            load_clean_state_dict(average.module, self._saved["state_dict"], pl_module.strict_loading)
+            load_clean_state_dict(average.module, self._saved["state_dict"], pl_module._loads_strictly)
             average.count = int(self._saved["averaging_state"]["n_averaged"])
             average.n_averaged.fill_(average.count)
-            load_clean_state_dict(pl_module, self._saved["current_model_state"], pl_module.strict_loading)
+            load_clean_state_dict(pl_module, self._saved["current_model_state"], pl_module._loads_strictly)
         self._latest_update_step, self._saved, self._set_aside = trainer.global_step, None, None
         if any(getattr(callback, "save_weights_only", False) for callback in trainer.callbacks):
             rank_zero_warn("With save_weights_only=True, checkpoints hold the trained weights and not their average.")

@@ -120,7 +120,7 @@ def restore_module(run: Run, checkpoint: dict[str, Any], path: str) -> None:
     module, datamodule = run.module, run.settings.datamodule
     run.hooks.only_module("on_load_checkpoint")(checkpoint)
     try:
-        run.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+        run.strategy.load_model_state_dict(checkpoint, strict=module._loads_strictly)
     except RuntimeError as error:
         raise mismatch(path, f"this {type(module).__name__}", error) from error
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:

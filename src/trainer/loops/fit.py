@@ -14,6 +14,7 @@ from ..profilers.profiler import timed
 from ..run.run import Run
 from ..state.progress import Task
 from ..state.states import RunningStage
+from . import doubts
 from .epoch_end import EpochEnd
 from .evaluation import EvaluationPass, sanity_check
 from .lightning_names import LightningNames
@@ -326,6 +327,8 @@ class FitLoop(LightningNames):
         if not progress.notified:
             self.resume_point.mark_epoch_start()
         run.hooks.on_train_epoch_start.call_rest(progress.notified)
+        if not progress.total_batches:
+            doubts.before_first_batch(run)
         if progress.epoch or not run.train_feed.is_open:  # after the hooks, whose changes workers then see
             run.train_feed.open()
         progress.in_epoch = True
@@ -376,8 +379,10 @@ class FitLoop(LightningNames):
         run, progress = self._run, self.progress
         run.metrics.reduce_epoch()
         run.metrics.write(run.metrics.epoch_row(), progress.windows - 1)
-        run.metrics.start_over()
         progress.epoch += 1
+        if self.done:
+            doubts.after_last_batch(run)
+        run.metrics.start_over()
         run.agreement.agree_on_stopping()
 
 

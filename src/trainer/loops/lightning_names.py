@@ -1,4 +1,4 @@
-"""The attributes of Lightning's fit loop that libraries reach for, as views of our progress."""
+"""The attributes of Lightning's loops that libraries reach for, as views of our progress."""
 
 from typing import Any
 
@@ -23,11 +23,41 @@ class _View:
         setattr(self._progress, self._counters[name], value)
 
 
+class PassNames:
+    """Stands for the loop over validation, test or prediction data."""
+
+    restarting = False  # a pass that was broken off is run anew
+
+    def __init__(self, run: Run, kind: str) -> None:
+        self._run, self._data_source = run, run.data[kind]
+
+    @property
+    def trainer(self) -> Any:
+        return self._run.settings
+
+    @property
+    def max_batches(self) -> list[int | float]:
+        return self.trainer.num_sanity_val_batches if self.trainer.sanity_checking else self._data_source.loader_counts
+
+    @property
+    def num_dataloaders(self) -> int:
+        return len(self._data_source.loader_counts)
+
+    @property
+    def inference_mode(self) -> bool:
+        return self._run.settings.inference_mode
+
+    @inference_mode.setter
+    def inference_mode(self, is_on: bool) -> None:
+        self._run.settings.inference_mode = is_on
+
+
 class LightningNames:
     """A base class of `FitLoop`."""
 
     _run: Run
     batch_idx: int
+    saved: Any
 
     def _tracker(self, counter: str) -> _View:
         return _View(self._run.progress, dict.fromkeys(("processed", "completed"), counter))
@@ -37,14 +67,29 @@ class LightningNames:
         return self._run.settings
 
     @property
+    def restarting(self) -> bool:
+        return self.saved is not None and self._run.progress.in_epoch
+
+    @property
+    def total_batch_idx(self) -> int:
+        progress = self._run.progress
+        is_in_batch = progress.in_epoch and not progress.due and self.batch_idx == progress.batches
+        return progress.total_batches - 1 + is_in_batch
+
+    @property
+    def max_batches(self) -> int | float:
+        return self._run.data["train"].first_count
+
+    @property
     def epoch_loop(self) -> _View:
         batches = {"current": self._tracker("batches"), "total": self._tracker("total_batches")}
         return _View(
             self._run.progress,
             {"_batches_that_stepped": "windows", "global_step": "global_step"},
             batch_idx=self.batch_idx,
+            total_batch_idx=self.total_batch_idx,
             batch_progress=_View(self._run.progress, {"is_last_batch": "is_last_batch"}, **batches),
-            val_loop=_View(_data_source=self._run.data["val"]),
+            val_loop=PassNames(self._run, "val"),
         )
 
     @property

@@ -14,10 +14,11 @@ from ...errors import MisconfigurationException
 from ...strategies.transfer import move_data_to_device
 from ..run.run import Run
 from ..state.states import RunningStage
+from .lightning_names import PassNames
 from .passes import Pass
 
 
-class PredictionPass(Pass):
+class PredictionPass(Pass, PassNames):
     """A pass whose result is what its steps return.
 
     Attributes:
@@ -27,7 +28,9 @@ class PredictionPass(Pass):
     """
 
     def __init__(self, run: Run, keeps: bool) -> None:
-        super().__init__(run, RunningStage.PREDICTING)
+        Pass.__init__(self, run, RunningStage.PREDICTING)
+        PassNames.__init__(self, run, "predict")
+        self.return_predictions = keeps
         # A callback that writes at the end of the epoch needs them even if the caller does not.
         self._keeps = keeps or any(getattr(each, "needs_predictions", False) for each in run.settings.callbacks)
         self.predictions: list[list[Any]] = [[] for _ in self.feeds]

@@ -2,7 +2,7 @@
 
 import inspect
 
-from ...errors import MisconfigurationException
+from ...errors import MisconfigurationException, PossibleUserWarning
 from ...utils.messages import nearest, rank_zero_warn
 from ..module import LightningModule
 from ..run.hooks import is_overridden
@@ -69,7 +69,9 @@ def _check_fit(run: Run, has_validation_step: bool) -> None:
     if has_validation_data and not has_validation_step:
         rank_zero_warn("There is validation data but no validation_step, so validation is skipped.")
     elif has_validation_step and not has_validation_data and run.settings.limit_val_batches:
-        rank_zero_warn("There is a validation_step but no validation data, so validation is skipped.")
+        rank_zero_warn(
+            "There is a validation_step but no validation data, so validation is skipped.", PossibleUserWarning
+        )
     if run.module.automatic_optimization:
         return
     if run.settings.gradient_clip_val:

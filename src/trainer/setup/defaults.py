@@ -1,6 +1,7 @@
 """The callbacks and loggers of a Trainer: those that were given, and the ones that its flags add."""
 
 from collections.abc import Iterable
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,7 +9,7 @@ from ...errors import MisconfigurationException
 from ...loggers.csv_logs import CSVLogger
 from ...loggers.logger import Logger
 from ...loggers.tensorboard import TensorBoardLogger
-from ...utils.messages import advice_if_lightnings, rank_zero_info
+from ...utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
 from ..callbacks.callback import Callback, Checkpoint
 from ..callbacks.model_checkpoint import ModelCheckpoint
 from ..callbacks.model_summary import ModelSummary
@@ -33,9 +34,22 @@ def _savers_last(callbacks: list[Callback]) -> list[Callback]:
     return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
 
 
+def _installed_callbacks() -> list[Callback]:
+    """Those that packages add to every Trainer."""
+    callbacks = []
+    for entry in entry_points(group="lightning.pytorch.callbacks_factory"):
+        try:
+            callbacks += _list_of(Callback, f"What {entry.value} returned", entry.load()())
+        except Exception as error:
+            rank_zero_warn(f"The callbacks of the entry point {entry.name!r} are left out: {error}")
+    if callbacks:
+        rank_zero_info(f"Installed packages add {', '.join(type(each).__name__ for each in callbacks)}.")
+    return callbacks
+
+
 def complete_callbacks(given: Any, saves: bool, shows_bar: bool, summarises: bool, max_time: Any) -> list[Callback]:
     """The given callbacks, with a default one of each kind that is switched on and absent."""
-    callbacks: list[Callback] = _list_of(Callback, "callbacks", given)
+    callbacks: list[Callback] = _list_of(Callback, "callbacks", given) + _installed_callbacks()
 
     def of(kind: type) -> list[str]:
         return [type(callback).__name__ for callback in callbacks if isinstance(callback, kind)]

@@ -13,6 +13,7 @@ import torch
 from ...errors import MisconfigurationException
 from ...utils.messages import nearest, unknown_choice
 from ..callbacks.timer import as_timedelta
+from ..loading import literal
 
 P = ParamSpec("P")
 
@@ -26,12 +27,17 @@ _REPLACED = {
 }
 
 
-def naming_unknown_flags(init: Callable[P, None]) -> Callable[P, None]:
-    """Make a misspelt keyword an error that suggests the right one, and keep the signature explicit."""
+def completing_flags(init: Callable[P, None]) -> Callable[P, None]:
+    """Take flags that were not passed from `PL_TRAINER_<FLAG>`, and suggest the right keyword for a misspelt one."""
     known = list(inspect.signature(init).parameters)[1:]
 
     @functools.wraps(init)
     def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        if kwargs.get("model_registry") is None:
+            kwargs.pop("model_registry", None)
+        for name in known:
+            if name not in kwargs and (text := os.environ.get(f"PL_TRAINER_{name.upper()}")):
+                kwargs[name] = literal(text)
         for name in kwargs.keys() - known:
             advice = f" {_REPLACED[name]}" if name in _REPLACED else nearest(name, known)
             raise _UnknownFlag(f"The Trainer has no flag {name!r}.{advice}")

@@ -112,7 +112,7 @@ def _load_weights(run: Run, weights: dict[str, Any]) -> None:
         module.configure_model()
     allocate(module)
     run.strategy.precision_plugin.convert_module(module)
-    load_clean_state_dict(module, weights, module.strict_loading)
+    load_clean_state_dict(module, weights, module._loads_strictly)
 
 
 def _group_members(run: Run) -> list[list[list[int | None]]]:

@@ -16,6 +16,13 @@ class _StopWish:
         settings.stop_wishes += bool(stops)
 
 
+class _Loggers:
+    """Makes `None` an empty list. Without `__get__`, reading costs no call."""
+
+    def __set__(self, settings: "Settings", loggers: list[Logger] | None) -> None:
+        vars(settings)["loggers"] = loggers or []
+
+
 class Settings:
     """What the Trainer's flags have come to. The Trainer subclasses this, and sets them.
 
@@ -24,7 +31,7 @@ class Settings:
 
     strategy: Strategy
     callbacks: list[Any]
-    loggers: list[Logger]
+    loggers: list[Logger] = _Loggers()  # type: ignore[assignment]
     profiler: Any
     datamodule: Any
     state: TrainerState

@@ -28,6 +28,11 @@ class TrainerFn(_Named):
     TESTING = "test"
     PREDICTING = "predict"
 
+    @property
+    def first_stage(self) -> "RunningStage":
+        """The stage in which such a call is set up."""
+        return RunningStage.TRAINING if self == TrainerFn.FITTING else RunningStage(self.value)
+
 
 class RunningStage(_Named):
     """Which loop is running."""

@@ -289,7 +289,7 @@ def test_functions_as_hooks():
         (callbacks.DeviceStatsMonitor, {}, "logger=False"),
         (lambda: callbacks.GradientAccumulationScheduler({0: 0}), {}, "from 1 up"),
         (lambda: callbacks.GradientAccumulationScheduler({0: 2}), {"accumulate_grad_batches": 3}, "only one"),
-        (lambda: callbacks.StochasticWeightAveraging(0.1), {"max_epochs": -1, "max_steps": 2}, "max_epochs"),
+        (lambda: callbacks.StochasticWeightAveraging(0.1), {"max_epochs": -1}, "max_epochs"),
         (lambda: callbacks.EMAWeightAveraging(decay=99), {}, "between 0 and 1"),
         (lambda: callbacks.ModelSummary(depth=2), {}, "no use for depth"),
     ],
