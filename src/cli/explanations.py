@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterable
 
-from ..utils.messages import nearest
+from ..utils.messages import import_extra, nearest
 
 _UNKNOWN = r"(?:does not accept option|Option) '([^']+)'|unrecognized arguments: --([^=\s]+)"
 
@@ -34,9 +34,10 @@ def explain(message: str, keys: Iterable[str], files: list[str], failed_file: st
 
 
 def arguments_of(class_path: str) -> list[str]:
-    """The arguments of a class and its parents."""
-    bases = pkgutil.resolve_name(class_path).__mro__
-    return [name for base in bases for name in inspect.signature(base.__init__).parameters if name != "self"]
+    """The arguments that a config may give a class or function, also through `**kwargs`."""
+    parser, target = import_extra("jsonargparse", "cli").ArgumentParser(), pkgutil.resolve_name(class_path)
+    add = parser.add_class_arguments if inspect.isclass(target) else parser.add_function_arguments
+    return list(dict.fromkeys(key.split(".")[1] for key in add(target, "of", fail_untyped=False)))
 
 
 def _has_key(file: str, key: str) -> bool:

@@ -6,11 +6,26 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from ..errors import MisconfigurationException
+from ..utils.keywords import takes_keywords
 from ..utils.messages import import_extra, rank_zero_only, rank_zero_warn
 from .logger import Logger, rank_zero_experiment
 from .values import as_dict, flat, number, plain
 
 _EARLIER_NAMES = {"experiment_name": "name", "save_dir": "offline_directory"}
+
+# Those of `ExperimentConfig` and the earlier names, spelt out as the client is imported only when it is used.
+_KEYWORDS = {
+    **dict.fromkeys(["name", "offline_directory", "project_name", "rest_api_key", *_EARLIER_NAMES], str | None),
+    **dict.fromkeys(["disabled", "log_code", "log_graph", "parse_args", "display_summary_level"], Any),
+    **dict.fromkeys(["log_git_metadata", "log_git_patch", "log_env_details", "log_env_gpu", "log_env_host"], Any),
+    **dict.fromkeys(["log_env_cpu", "log_env_network", "log_env_disk", "auto_output_logging"], Any),
+    **dict.fromkeys(["auto_param_logging", "auto_metric_logging", "auto_log_co2", "auto_metric_step_rate"], Any),
+    **dict.fromkeys(["auto_histogram_epoch_rate", "auto_histogram_gradient_logging"], Any),
+    **dict.fromkeys(["auto_histogram_activation_logging", "auto_histogram_tensorboard_logging"], Any),
+    **dict.fromkeys(["auto_histogram_weight_logging", "distributed_node_identifier"], Any),
+    "tags": list[str] | None,
+    "offline": bool | None,
+}
 
 
 class CometLogger(Logger):
@@ -28,6 +43,7 @@ class CometLogger(Logger):
             `project_name`, `experiment_name`, `offline` and `save_dir` work too.
     """
 
+    @takes_keywords(_KEYWORDS)
     def __init__(
         self,
         *,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..utils import storage
+from ..utils.keywords import takes_keywords
 from ..utils.messages import import_extra, rank_zero_only, rank_zero_warn
 from ..utils.modes import undisturbed
 from .folder import FolderLogger
@@ -34,6 +35,9 @@ class TensorBoardLogger(FolderLogger):
 
     _FORMAT = "tensorboard"
 
+    @takes_keywords(
+        {"comment": str, "purge_step": int | None, "max_queue": int, "flush_secs": int, "filename_suffix": str}
+    )
     def __init__(
         self,
         save_dir: storage.Path,

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from ..errors import MisconfigurationException
+from ..utils.keywords import takes_keywords
 from ..utils.messages import import_extra, rank_zero_only
 from ..utils.storage import Path
 from .logger import Logger, rank_zero_experiment
@@ -15,6 +16,16 @@ from .uploads import CheckpointUploads
 from .values import as_dict, plain, prefixed
 
 _STEP = "trainer/global_step"
+
+# Those of `wandb.init`, spelt out as the client is imported only when it is used.
+_INIT_KEYWORDS = {
+    **dict.fromkeys(["entity", "notes", "group", "job_type", "mode", "resume_from", "fork_from"], str | None),
+    **dict.fromkeys(["tags", "config_exclude_keys", "config_include_keys"], list[str] | None),
+    **dict.fromkeys(["allow_val_change", "force", "save_code"], bool | None),
+    **dict.fromkeys(["tensorboard", "sync_tensorboard", "monitor_gym"], bool | None),
+    **dict.fromkeys(["reinit", "resume"], bool | str | None),
+    **dict.fromkeys(["config", "settings"], Any),
+}
 
 
 def _client() -> Any:
@@ -41,6 +52,7 @@ class WandbLogger(Logger):
 
     LOGGER_JOIN_CHAR = "-"
 
+    @takes_keywords(_INIT_KEYWORDS)
     def __init__(
         self,
         name: str | None = None,

@@ -18,6 +18,7 @@ from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
 from ..plugins.registry import Registry
+from ..utils.keywords import keywords_of, takes_keywords
 from ..utils.messages import nearest
 from .ddp_model import DDPEntry, DDPModel, zero_loss
 from .parallel import DEFAULT_TIMEOUT, ParallelStrategy
@@ -50,6 +51,7 @@ class DDPStrategy(ParallelStrategy):
     explanations = _EXPLANATIONS
     _averagers: tuple[Any, ...] = ()
 
+    @takes_keywords(keywords_of(DistributedDataParallel))
     def __init__(
         self,
         accelerator: Accelerator | None = None,

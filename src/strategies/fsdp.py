@@ -19,6 +19,7 @@ from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision, cast_floats
 from ..plugins.precision.fsdp import DTYPES, FSDPPrecision
 from ..plugins.registry import Registry
+from ..utils.keywords import takes_keywords
 from ..utils.messages import rank_zero_warn, unknown_choice
 from ..utils.shards import is_sharded, local_part
 from .optimizer_rules import own_methods
@@ -105,6 +106,7 @@ class FSDPStrategy(MeshStrategy):
     strategy_name = "fsdp"
     placed_class = _FSDPModel
 
+    @takes_keywords(fsdp_options.KEYWORD_TYPES)
     def __init__(
         self,
         accelerator: Accelerator | None = None,

@@ -19,6 +19,11 @@ _KEYWORDS = (
 )
 # FSDP1's switches of which FSDP2 has one position only.
 _FIXED = {"use_orig_params": True, "limit_all_gathers": True, "backward_prefetch": "BACKWARD_PRE"}
+KEYWORD_TYPES = {
+    **dict.fromkeys([*_KEYWORDS, *_FIXED], Any),
+    **dict.fromkeys(["forward_prefetch", "sync_module_states"], bool),
+    "param_init_fn": Callable[..., Any] | None,
+}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import MisconfigurationException
+from ...utils.keywords import takes_keywords
 from ...utils.messages import nearest
 from .callback import Callback
 
@@ -13,6 +14,7 @@ _HOOKS = [name for name in vars(Callback) if name.startswith("on_") or name in (
 class LambdaCallback(Callback):
     """Takes hooks as arguments, as in `LambdaCallback(on_train_end=lambda trainer, module: print("done"))`."""
 
+    @takes_keywords(dict.fromkeys(_HOOKS, Callable[..., Any] | None))
     def __init__(self, **hooks: Callable[..., Any] | None) -> None:
         for name, function in hooks.items():
             if name not in _HOOKS:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...errors import MisconfigurationException
+from ...utils.keywords import takes_keywords
 from ...utils.messages import import_extra
 from ..profilers.summary import totals_lines
 from .model_summary import ModelSummary
@@ -11,6 +12,7 @@ from .model_summary import ModelSummary
 class RichModelSummary(ModelSummary):
     """As `ModelSummary`, drawn with rich. `summarize_kwargs` takes a `header_style`."""
 
+    @takes_keywords({"header_style": str})
     def __init__(self, max_depth: int = 1, **summarize_kwargs: Any) -> None:
         import_extra("rich", "rich")
         unknown = summarize_kwargs.keys() - {"header_style"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_swa_avg_fn
 from ...errors import MisconfigurationException
 from ...strategies.state_dicts import clean_state_dict, load_clean_state_dict
 from ...strategies.transfer import move_data_to_device
+from ...utils.keywords import takes_keywords
 from ...utils.messages import rank_zero_warn
 from .callback import Callback
 from .situation import require_whole_weights
@@ -69,6 +71,7 @@ class WeightAveraging(Callback):
         kwargs: For `torch.optim.swa_utils.AveragedModel`, such as `avg_fn`. By default all updates weigh the same.
     """
 
+    @takes_keywords(dict.fromkeys(["avg_fn", "multi_avg_fn"], Callable[..., Any] | None))
     def __init__(self, device: torch.device | str | int | None = None, use_buffers: bool = True, **kwargs: Any) -> None:
         self._device, self._use_buffers, self._kwargs = device, use_buffers, kwargs
         self._average_model: _Average | None = None

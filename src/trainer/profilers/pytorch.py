@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.autograd.profiler_util import EventList, FunctionEventAvg
 
+from ...utils.keywords import keywords_of, takes_keywords
 from ...utils.messages import rank_zero_info, unknown_choice
 from ...utils.storage import Path, atomic_write
 from .profiler import Profiler
@@ -33,6 +34,7 @@ class PyTorchProfiler(Profiler):
         profiler_kwargs: For `torch.profiler.profile`, such as a `schedule`. Each batch is a step of it.
     """
 
+    @takes_keywords(keywords_of(torch.profiler.profile))
     def __init__(
         self,
         dirpath: Path | None = None,
@@ -75,10 +77,10 @@ class PyTorchProfiler(Profiler):
         self._reset()
 
     def _begin(self) -> None:
+        options = {"record_shapes": self._by_shapes, **self._profiler_kwargs, "on_trace_ready": self._collect}
         if self._emit_nvtx:
-            self.profiler = torch.autograd.profiler.emit_nvtx(record_shapes=self._by_shapes)
+            self.profiler = torch.autograd.profiler.emit_nvtx(record_shapes=options["record_shapes"])
         else:
-            options = {"record_shapes": self._by_shapes, **self._profiler_kwargs, "on_trace_ready": self._collect}
             self.profiler = torch.profiler.profile(**options)
         self.profiler.__enter__()
         if self._record_module_names:
