@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import Any
 
 import yaml
 
@@ -94,3 +95,13 @@ def with_own_class_paths(text: str) -> str:
         return f"{match[1]}{found.__module__}.{found.__name__}"
 
     return re.sub(rf"""(^|^--[\w.+]+=|class_path["']?:\s*["']?)({_LIGHTNING_PATH})\b(?!\.)""", replace, text)
+
+
+def with_own_classes(config: Any) -> Any:
+    """As `with_own_class_paths`, for a config that is made of dicts and lists."""
+    if type(config) is list:
+        return [with_own_classes(value) for value in config]
+    if type(config) is not dict:
+        return config
+    own = {name: with_own_classes(value) for name, value in config.items()}
+    return own | {"class_path": with_own_class_paths(path)} if isinstance(path := own.get("class_path"), str) else own

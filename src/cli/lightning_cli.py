@@ -6,6 +6,7 @@ import random
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,18 +15,21 @@ from torch.optim import Optimizer
 
 from ..errors import CheckpointError, MisconfigurationException
 from ..plugins.io import serialization
+from ..trainer.callbacks.callback import Callback
 from ..trainer.datamodule import LightningDataModule
 from ..trainer.module import LightningModule
 from ..trainer.run.hooks import is_overridden
 from ..trainer.trainer import Trainer
 from ..utils import storage
 from ..utils.instantiation import check_harmless, class_paths, instantiate_class, plain_settings
-from ..utils.messages import rank_zero_warn
+from ..utils.messages import rank_zero_info, rank_zero_warn
 from ..utils.random_state import seed_everything
 from ..utils.storage import SHARDED_META
-from .config_files import with_own_class_paths
+from .config_files import with_own_class_paths, with_own_classes
+from .links import drop_linked, write_linked
 from .parser import LightningArgumentParser, ReduceLROnPlateau, jsonargparse
 from .save_config import SaveConfigCallback
+from .saved_classes import saved_class_path, unusable
 
 ArgsType = list[str] | dict[str, Any] | Namespace | None
 
@@ -34,7 +38,8 @@ class LightningCLI:
     """Reads the command line and config files, builds the module, its data and a Trainer, and runs a subcommand.
 
     The command line wins over a file, a later file over an earlier one, and a file over the hyperparameters in
-    `ckpt_path`. A subclass may define `before_fit`, `after_fit` and so on for each subcommand.
+    `ckpt_path`. A subclass may define `before_fit`, `after_fit` and so on for each subcommand, and `fit` itself
+    to be called instead of the Trainer's, with the same keyword arguments.
 
     Args:
         model_class: The module's class, or a function that returns a module. With None, the config names the class.
@@ -42,7 +47,7 @@ class LightningCLI:
         save_config_callback: The class of the callback that saves the config, or None.
         save_config_kwargs: For that callback.
         trainer_class: The Trainer's class.
-        trainer_defaults: Defaults for the Trainer's flags. Its `callbacks` are always added.
+        trainer_defaults: Defaults for the Trainer's flags. Its `callbacks`, objects or configs, are always added.
         seed_everything_default: A seed, True for a random one that is saved with the config, or False for none.
         parser_kwargs: For the parser. An entry named after a subcommand is for that one's parser.
         parser_class: The parser's class.
@@ -152,7 +157,8 @@ class LightningCLI:
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """Add the sections `trainer`, `model` and `data`."""
         parser.add_lightning_class_args(self.trainer_class, "trainer")
-        parser.set_defaults({f"trainer.{k}": value for k, value in self.trainer_defaults.items() if k != "callbacks"})
+        defaults = with_own_classes(self.trainer_defaults)
+        parser.set_defaults({f"trainer.{name}": value for name, value in defaults.items() if name != "callbacks"})
         parser.add_lightning_class_args(self.model_class or LightningModule, "model", self.subclass_mode_model)
         data = self.datamodule_class
         parser.add_lightning_class_args(data or LightningDataModule, "data", self.subclass_mode_data, data is not None)
@@ -181,22 +187,52 @@ class LightningCLI:
         return self._section(config).get(key, default)
 
     def _take_defaults_from_checkpoint(self, args: ArgsType) -> None:
-        draft = _parse(self.parser, args, _skip_validation=True)  # required arguments may be in the checkpoint
+        is_printing = False
+        if args is None or isinstance(args, list):  # a draft is not the config to print
+            words = sys.argv[1:] if args is None else args
+            args = [word for word in words if len(word) < 4 or not "--print_config".startswith(word.split("=")[0])]
+            is_printing = args != words
+        with ExitStack() as stack:
+            for parser in self.parser._subparsers_by_name.values():
+                stack.enter_context(parser._unread("model", "data"))
+            draft = _parse(self.parser, args, _skip_validation=True)  # required arguments may be in the checkpoint
         name = draft.get("subcommand")
         if name is None or draft.get(f"{name}.ckpt_path") in (None, "last", "best", "hpc"):
             return
-        parser, config = self._parser(name), draft[name]
-        path = os.fspath(config.ckpt_path)
+        path, weights_only = os.fspath(draft[name].ckpt_path), draft[name].get("weights_only")
+        if is_printing and not storage.exists(path):
+            return
         meta = os.path.join(path, SHARDED_META)
         try:
-            checkpoint = serialization.load(meta if storage.exists(meta) else path, "cpu", config.get("weights_only"))
-            for key, kind in (("model", LightningModule), ("data", LightningDataModule)):
-                saved = plain_settings(checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_KEY) or {})
-                if config.get("weights_only") is not False:
-                    check_harmless(saved)
-                parser.take_as_defaults(key, config.get(key), saved)
+            checkpoint = serialization.load(meta if storage.exists(meta) else path, "cpu", weights_only)
+            self._restore_sections(name, args, checkpoint, weights_only is False)
         except (CheckpointError, FileNotFoundError, MisconfigurationException) as error:
             self.parser.error(str(error))
+
+    def _restore_sections(self, subcommand: str, args: ArgsType, checkpoint: dict[str, Any], trusted: bool) -> None:
+        parser, refused = self._parser(subcommand), {}
+        kinds: dict[str, Any] = {"model": LightningModule, "data": LightningDataModule}
+        for key, base, names_class in (
+            ("model", self.model_class, self.subclass_mode_model),
+            ("data", self.datamodule_class, self.subclass_mode_data),
+        ):
+            if names_class and (path := saved_class_path(checkpoint, kinds[key].CHECKPOINT_HYPER_PARAMS_KEY)):
+                if reason := unusable(path, base if isinstance(base, type) else kinds[key], trusted):
+                    refused[key] = path, f"The checkpoint's {key} is a {path}, {reason} Name the class with --{key}."
+                else:
+                    parser._prefer_class(key, path)
+                    rank_zero_info(f"The checkpoint's {key} is a {path}, which is built in place of a parent of it.")
+        config = _parse(self.parser, args, _skip_validation=True)[subcommand]
+        for key, (path, message) in refused.items():
+            if not config.get(key) and (key == "model" or self.datamodule_class):
+                raise MisconfigurationException(message)
+            if (chosen := (config.get(key) or {}).get("class_path")) != path:
+                rank_zero_warn(f"{message} This run has {chosen or 'none'}.")
+        for key, kind in kinds.items():
+            saved = plain_settings(drop_linked(parser, key, checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_KEY) or {}))
+            if not trusted:
+                check_harmless(saved)
+            parser.take_as_defaults(key, config.get(key), saved)
 
     def _seed(self) -> None:
         seed = self._get(self.config, "seed_everything")
@@ -228,10 +264,18 @@ class LightningCLI:
             *_listed(flags.get("callbacks")),
             *(self._get(self.config_init, key) for key in parser.callback_keys),
         ]
-        callbacks += _listed(self.trainer_defaults.get("callbacks"))
+        callbacks += map(self._default_callback, _listed(self.trainer_defaults.get("callbacks")))
         if self.save_config_callback and not flags.get("fast_dev_run"):
             callbacks.append(self.save_config_callback(parser, self._section(self.config), **self.save_config_kwargs))
         return self.trainer_class(**flags | {"callbacks": [each for each in callbacks if each is not None]})
+
+    def _default_callback(self, given: Any) -> Any:
+        if not isinstance(given, dict | str | jsonargparse.Namespace):
+            return given
+        parser = self.parser_class(exit_on_error=self.parser.exit_on_error)
+        parser.add_subclass_arguments(Callback, "trainer_defaults.callbacks", fail_untyped=False)
+        spec = {"class_path": given} if isinstance(given, str) else given
+        return parser.instantiate(_parse(parser, {"trainer_defaults": {"callbacks": spec}})).trainer_defaults.callbacks
 
     @staticmethod
     def configure_optimizers(lightning_module: LightningModule, optimizer: Optimizer, lr_scheduler: Any = None) -> Any:
@@ -272,16 +316,21 @@ class LightningCLI:
             (self.datamodule, "data", self.subclass_mode_data),
         ):
             settings = config.get(key) or {}
-            for name, value in (settings.get("init_args", {}) if names_class else settings).items():
-                if name in owner.hparams and any(class_paths(value)):
-                    owner.hparams[name] = owner._hparams_initial[name] = value
-                    owner.hparams["_instantiator"] = "lightning.pytorch.cli.instantiate_module"
+            arguments = settings.get("init_args", {}) if names_class else settings
+            if names_class and settings and (owner.hparams or not arguments):  # else it would be restored with defaults
+                owner._class_path = settings["class_path"]
+            specs = {name: spec for name, spec in arguments.items() if name in owner.hparams and any(class_paths(spec))}
+            write_linked(parser, key, owner, specs)
+            for name, spec in specs.items():
+                owner.hparams[name] = owner._hparams_initial[name] = spec
+                owner.hparams["_instantiator"] = "lightning.pytorch.cli.instantiate_module"
 
     def _run_subcommand(self, subcommand: str) -> None:
         getattr(self, f"before_{subcommand}", lambda: None)()
         arguments = {name: self._get(self.config_init, name) for name in self._subcommand_method_arguments[subcommand]}
         data = {} if self.datamodule is None else {"datamodule": self.datamodule}
-        getattr(self.trainer, subcommand)(model=self.model, **data, **arguments)
+        own = getattr(self, subcommand, None)
+        (own if callable(own) else getattr(self.trainer, subcommand))(model=self.model, **data, **arguments)
         getattr(self, f"after_{subcommand}", lambda: None)()
 
 
@@ -290,7 +339,7 @@ def _parse(parser: LightningArgumentParser, args: ArgsType, **options: Any) -> A
         if args is None or isinstance(args, list):
             words = sys.argv[1:] if args is None else args
             return parser.parse_args([with_own_class_paths(word) for word in words], **options)
-        return parser.parse_object(args, **options)
+        return parser.parse_object(with_own_classes(args), **options)
     except MisconfigurationException as error:
         parser.error(str(error))
 

@@ -1,11 +1,14 @@
 """The argument parser."""
 
+import copy
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -136,10 +139,29 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
         else:
             self.add_class_arguments(kind, key, instantiate=False, fail_untyped=False, skip={skip}, sub_configs=True)
 
+    @contextmanager
+    def _unread(self, *keys: str) -> Iterator[None]:
+        """Skip these sections if they name a class, as their keys can only be checked once the class is known."""
+        actions = [action for action in self._actions if action.dest in keys and hasattr(action, "_check_type")]
+        for action in actions:
+            action._check_type_ = lambda *args, **kwargs: None
+        try:
+            yield
+        finally:
+            for action in actions:
+                del action._check_type_
+
+    def _prefer_class(self, key: str, class_path: str) -> None:
+        """Make this class the section's default, and take it too where a config names a parent of it."""
+        action = next(action for action in self._actions if action.dest == key)
+        self.set_defaults({key: {"class_path": class_path}})
+        action._check_type_ = partial(_check_as_subclass, action, class_path)
+
     def take_as_defaults(self, key: str, section: Any, values: dict[str, Any]) -> None:
         """Make those of the values that the class in this parsed section takes its defaults."""
         if section and "class_path" in section:
-            taken = {name: value for name, value in values.items() if name in arguments_of(section["class_path"])}
+            accepted = arguments_of(section["class_path"])
+            taken = {name: value for name, value in values.items() if name in accepted}
             self.set_defaults({key: {"class_path": section["class_path"], "init_args": taken}})
         else:
             known = {action.dest for action in self._actions if not hasattr(action, "compute_fn")}  # links have one
@@ -192,3 +214,13 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
         failed = next((parser._reading for parser in parsers if parser._reading), None)
         print(f"error: {explain(message, keys, files, failed)}", file=sys.stderr)
         sys.exit(2)
+
+
+def _check_as_subclass(action: Any, class_path: str, value: Any, **options: Any) -> Any:
+    check, config = partial(type(action)._check_type_, action), options.get("cfg")
+    read = check(copy.copy(value), **options | {"cfg": config and config.clone()})  # checking changes both
+    parents = pkgutil.resolve_name(class_path).__mro__[1:]
+    if isinstance(read, jsonargparse.Namespace) and pkgutil.resolve_name(read["class_path"]) in parents:
+        value = read
+        value["class_path"] = class_path
+    return check(value, **options)

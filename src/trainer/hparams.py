@@ -39,6 +39,7 @@ class HyperparametersMixin:
     _hparams_initial: MutableMapping[str, Any]
     _hparams_name: str | None = None
     _log_hyperparams = False
+    _class_path: str | None = None  # set if a config chose the class
 
     @property
     def hparams(self) -> Any:

@@ -121,6 +121,7 @@ def _build(
     for name in () if takes_any else given.keys() - {*named, *saved}:
         rank_zero_warn(f"{cls.__name__} has no argument {name!r}, so it has no effect.{nearest(name, named)}")
     saved.update(given)
+    saved.pop("_class_path", None)  # Lightning's command line adds it
     is_from_cli = saved.pop("_instantiator", None) is not None
     arguments = {name: value for name, value in saved.items() if takes_any or name in named}
     container = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)

@@ -45,11 +45,16 @@ def class_paths(config: Any) -> Iterator[str]:
         yield from class_paths(value)
 
 
+def imported_already(path: str) -> Any:
+    """What a class path names, or None if finding that would run code."""
+    module, _, name = path.rpartition(".")
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
 def check_harmless(config: Any) -> None:
     """Raise unless a checkpoint's config names only layers, optimizers and schedulers that are imported already."""
     for path in class_paths(config):
-        module, _, name = path.rpartition(".")
-        found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        found = imported_already(path)
         if not (isinstance(found, type) and issubclass(found, nn.Module | Optimizer | LRScheduler)):
             raise MisconfigurationException(
                 f"The checkpoint's hyperparameters name {path}, and building that could run code. If you trust the "

@@ -43,3 +43,24 @@ class Data(fulmen.LightningDataModule):
         return DataLoader(rows(8), self.hparams.batch_size, shuffle=True)
 
     test_dataloader = train_dataloader
+
+
+class Head(nn.Linear):
+    def __init__(self, classes: int = 1, scale: torch.Tensor | None = None, source: object = None):
+        super().__init__(4, classes)
+        self.scale = scale
+
+
+class Composed(Net):
+    def __init__(self, head: nn.Module, tail: nn.Module | None = None, lr: float = 0.1):
+        super().__init__(lr=lr)
+        self.head, self.tail = head, tail
+
+
+class Labelled(Data):
+    classes, scale = 5, torch.arange(5.0)
+
+
+class Sibling(Net):
+    def __init__(self, extra: int = 0, **kwargs):
+        super().__init__(**kwargs)

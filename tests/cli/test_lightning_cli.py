@@ -9,7 +9,7 @@ import pytest
 import toolbox_kit
 import torch
 import yaml
-from cli_models import Data, Injected, Net
+from cli_models import Composed, Data, Injected, Labelled, Net
 from toolbox_kit import assert_same_weights
 
 from fulmen.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
@@ -200,3 +200,165 @@ def test_spawned_ranks_with_classes_from_the_current_folder():
     subprocess.run([sys.executable, "-c", run, "bin/main.py", "fit", "-c", "run.yaml", *ranks], check=True)
     assert torch.load("logs/lightning_logs/version_0/checkpoints/last.ckpt")["global_step"] == 2
     assert "ddp_spawn" in Path("logs/lightning_logs/version_0/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("subcommand", ["fit", "validate", "test", "predict"])
+def test_a_subclass_runs_a_subcommand_its_own_way(subcommand):
+    calls = []
+    methods = {
+        f"before_{subcommand}": lambda self: calls.append("before"),
+        subcommand: lambda self, **arguments: calls.append(arguments),
+        f"after_{subcommand}": lambda self: calls.append("after"),
+    }
+    run = cli(subcommand, kind=type("Mine", (LightningCLI,), methods))
+    before, arguments, after = calls
+    assert (before, after, run.trainer.global_step) == ("before", "after", 0)
+    assert (arguments["model"], arguments["datamodule"], arguments["ckpt_path"]) == (run.model, run.datamodule, None)
+
+
+def test_trainer_defaults_as_configs(capsys):
+    stopping = {"class_path": "lightning.pytorch.callbacks.EarlyStopping", "init_args": {"monitor": "loss"}}
+    logger = {"class_path": "pytorch_lightning.loggers.CSVLogger", "init_args": {"save_dir": "logs"}}
+    defaults = DEFAULTS | {"logger": logger, "callbacks": [stopping, "LearningRateMonitor", ModelCheckpoint()]}
+    for args in (["fit"], ["fit", "-c", "logs/lightning_logs/version_0/config.yaml"]):
+        defaults["callbacks"][2] = ModelCheckpoint()
+        kinds = list(map(type, LightningCLI(Net, Data, trainer_defaults=defaults, args=args).trainer.callbacks))
+        assert [kinds.count(kind) for kind in (EarlyStopping, LearningRateMonitor, ModelCheckpoint)] == [1, 1, 1]
+    alone = LightningCLI(Net, trainer_defaults={"callbacks": stopping}, args=[], run=False)
+    assert alone.trainer.early_stopping_callback.monitor == "loss"
+
+    stopping["init_args"]["patence"] = 1
+    with pytest.raises(SystemExit, match="2"):
+        LightningCLI(Net, trainer_defaults={"callbacks": [stopping]}, args=[], run=False)
+    assert "in trainer_defaults.callbacks. Did you mean 'patience'?" in capsys.readouterr().err
+
+
+def linking(*links):
+    class Linking(LightningCLI):
+        def add_arguments_to_parser(self, parser):
+            for link in links:
+                parser.link_arguments(*link, apply_on="instantiate")
+
+    return Linking
+
+
+def saved_by(run):
+    return run.trainer.checkpoint_callback.best_model_path
+
+
+@pytest.mark.parametrize("names_class", [False, True])
+def test_links_on_instantiation_survive_a_checkpoint(names_class):
+    start = "model.init_args." if names_class else "model."
+    kind = linking(
+        ("data.classes", f"{start}head.init_args.classes"),
+        ("data.scale", f"{start}head.init_args.scale"),
+        ("data.classes", f"{start}lr", lambda classes: 1 / classes),
+    )
+    options = {"kind": kind, "classes": (None if names_class else Composed, Labelled)}
+    trained = cli("fit", *["--model=cli_models.Composed"] * names_class, f"--{start}head=cli_models.Head", **options)
+    path = saved_by(trained)
+    for model in (Composed.load_from_checkpoint(path), cli("test", f"--ckpt_path={path}", **options).model):
+        assert (model.head.out_features, model.hparams.lr) == (5, 0.2)
+        assert torch.equal(model.head.scale, Labelled.scale)
+        assert_same_weights(model, trained.model)
+
+
+@pytest.mark.parametrize("names_class", [False, True])
+def test_a_link_between_two_arguments_survives_a_checkpoint(names_class):
+    start = "model.init_args." if names_class else "model."
+    kind = linking(("model.head.out_features", f"{start}tail.init_args.classes", lambda width: 2 * width))
+    parts = [f"--{start}head=cli_models.Head", f"--{start}head.classes=3", f"--{start}tail=cli_models.Head"]
+    classes = (None if names_class else Composed, Data)
+    trained = cli("fit", *["--model=cli_models.Composed"] * names_class, *parts, kind=kind, classes=classes)
+    assert Composed.load_from_checkpoint(saved_by(trained)).tail.out_features == 6
+
+
+def test_a_linked_value_that_cannot_be_saved_is_warned_of():
+    kind = linking(("data", "model.head.init_args.source"))
+    with pytest.warns(UserWarning, match="Pass head to load_from_checkpoint"):
+        cli("fit", "--model.head=cli_models.Head", kind=kind, classes=(Composed, Data))
+
+
+SUBCLASSES = {"subclass_mode_model": True, "subclass_mode_data": True}
+
+
+@pytest.fixture
+def of_subclasses():
+    choices = ["--model=cli_models.Injected", "--model.width=2", "--data=cli_models.Labelled", "--data.batch_size=8"]
+    return saved_by(cli("fit", *choices, **SUBCLASSES))
+
+
+def test_a_checkpoint_restores_its_subclasses(of_subclasses, capsys):
+    def resumed(*args, **options):
+        return cli("test", f"--ckpt_path={of_subclasses}", *args, **SUBCLASSES, **options)
+
+    run = resumed()
+    assert (type(run.model), run.model.hparams.width) == (Injected, 2)
+    assert (type(run.datamodule), run.datamodule.hparams.batch_size) == (Labelled, 8)
+    adam = "torch.optim.Adam"  # an argument that the base class lacks
+    for run in (resumed("--model.optimizer", adam), resumed(config=f"model: {{init_args: {{optimizer: {adam}}}}}")):
+        assert (type(run.model.configure_optimizers()), run.model.hparams.width) == (torch.optim.Adam, 2)
+    other = resumed("--model=cli_models.Sibling").model
+    assert (type(other), other.hparams.width) == (cli_models.Sibling, 2)
+
+    class WithDefault(LightningCLI):
+        def add_arguments_to_parser(self, parser):
+            parser.set_defaults({"model": {"class_path": "cli_models.Net", "init_args": {"note": "default"}}})
+
+    assert type(resumed(kind=WithDefault).model) is Injected
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="0"):
+        resumed("--print_config")
+    assert yaml.safe_load(capsys.readouterr().out)["model"]["class_path"] == "cli_models.Injected"
+
+
+@pytest.mark.parametrize("how", ["argument", "config", "file"])
+def test_the_saved_subclass_stands_in_for_a_parent_that_is_named(how):
+    trained = cli("fit", "--model=cli_models.Sibling", "--model.extra=7", "--model.width=2", classes=(None, Data))
+    section = "{class_path: cli_models.Net, init_args: {lr: 0.7}}"
+    Path("model.yaml").write_text(section)
+    Path("whole.yaml").write_text(f"model: {section}")
+    args = {"argument": ["--model=Net", "--model.lr=0.7"], "config": ["-c=whole.yaml"], "file": ["--model=model.yaml"]}
+    run = cli("test", *args[how], f"--ckpt_path={saved_by(trained)}", classes=(None, Data))
+    assert type(run.model) is cli_models.Sibling
+    assert (run.model.hparams.extra, run.model.hparams.width, run.model.hparams.lr) == (7, 2, 0.7)
+
+
+def test_a_link_from_a_section_that_names_its_class():
+    class Linking(LightningCLI):
+        def add_arguments_to_parser(self, parser):
+            parser.link_arguments("model.init_args.width", "data.batch_size", lambda width: 2 * width)
+
+    options = {"kind": Linking, "classes": (None, Data)}
+    path = saved_by(cli("fit", "--model=cli_models.Net", "--model.width=1", **options))
+    assert cli("test", f"--ckpt_path={path}", **options).datamodule.hparams.batch_size == 2
+
+
+def naming(path, class_path):
+    """A copy of the checkpoint that names its module's class as Lightning's do."""
+    checkpoint = torch.load(path)
+    del checkpoint["fulmen"]["classes"]["hyper_parameters"]
+    checkpoint["hyper_parameters"]["_class_path"] = class_path
+    torch.save(checkpoint, "other.ckpt")
+    return "--ckpt_path=other.ckpt"
+
+
+def test_only_a_trusted_checkpoint_imports_its_class(of_subclasses, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    Path("not_imported.py").write_text("import cli_models\nclass Late(cli_models.Injected): pass")
+    other = naming(of_subclasses, "not_imported.Late")
+    with pytest.raises(SystemExit, match="2"):
+        cli("test", other, **SUBCLASSES)
+    assert "--weights_only=false" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="This run has cli_models.Net"):
+        cli("test", other, "--model=cli_models.Net", **SUBCLASSES)
+    assert "not_imported" not in sys.modules
+    assert type(cli("test", other, "--weights_only=false", **SUBCLASSES).model).__name__ == "Late"
+    del sys.modules["not_imported"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("cli_models.Head", "is no Net"), ("gone.Net", "cannot be imported")])
+def test_a_saved_class_must_be_a_subclass(of_subclasses, name, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli("test", naming(of_subclasses, name), "--weights_only=false", **SUBCLASSES)
+    assert message in capsys.readouterr().err

@@ -53,6 +53,8 @@ def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
         if owner is not None and owner.hparams:
             checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
             checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = _picklable(owner.hparams)
+        if owner is not None and owner._class_path:
+            checkpoint[OWN_KEY].setdefault("classes", {})[owner.CHECKPOINT_HYPER_PARAMS_KEY] = owner._class_path
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
     (run.hooks.only_module if point is None else run.hooks.everyone)("on_save_checkpoint")(checkpoint)
