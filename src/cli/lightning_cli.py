@@ -270,6 +270,8 @@ class LightningCLI:
         return self.trainer_class(**flags | {"callbacks": [each for each in callbacks if each is not None]})
 
     def _default_callback(self, given: Any) -> Any:
+        if hasattr(given, "lazy_get_init_data"):
+            given.state_dict()  # a `lazy_instance` has no attributes until one of its methods is called
         if not isinstance(given, dict | str | jsonargparse.Namespace):
             return given
         parser = self.parser_class(exit_on_error=self.parser.exit_on_error)

@@ -10,6 +10,7 @@ import toolbox_kit
 import torch
 import yaml
 from cli_models import Composed, Data, Injected, Labelled, Net
+from jsonargparse import lazy_instance
 from toolbox_kit import assert_same_weights
 
 from fulmen.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
@@ -231,6 +232,11 @@ def test_trainer_defaults_as_configs(capsys):
     with pytest.raises(SystemExit, match="2"):
         LightningCLI(Net, trainer_defaults={"callbacks": [stopping]}, args=[], run=False)
     assert "in trainer_defaults.callbacks. Did you mean 'patience'?" in capsys.readouterr().err
+
+
+def test_a_lazy_callback_among_the_trainer_defaults():
+    defaults = DEFAULTS | {"callbacks": [lazy_instance(ModelCheckpoint, save_last=True)]}
+    assert LightningCLI(Net, Data, trainer_defaults=defaults, args=["fit"]).trainer.checkpoint_callback.last_model_path
 
 
 def linking(*links):
