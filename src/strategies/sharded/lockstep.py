@@ -214,7 +214,8 @@ class Lockstep:
             dist.all_reduce(flat, group=self._data_group)
             means = flat.split([part.numel() for part in parts])
             for parameter, part, mean in zip(alike, parts, means, strict=True):
-                parameter.grad = as_part_of(parameter, mean.view(part.shape).to(part.device))
+                # A view would keep `flat` on the device after the module has left it.
+                parameter.grad = as_part_of(parameter, mean.view(part.shape).to(part.device).data)
 
     def check_last_step(self) -> None:
         """Raise if the ranks ran different units before the last backward pass."""
