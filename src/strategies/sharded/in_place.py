@@ -23,7 +23,7 @@ class Gathered(nn.Parameter):
     is_replaced = True
 
     @property
-    def data(self) -> Tensor:
+    def data(self) -> Any:
         return _DATA.__get__(self) if self.is_replaced else self.own_data.detach()
 
     @data.setter
