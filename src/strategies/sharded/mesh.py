@@ -148,10 +148,6 @@ class MeshStrategy(ParallelStrategy):
             self.after_good_run()
         if self.saves_shards and not self.is_global_zero:
             self.checkpoint_io.teardown()  # the Trainer does rank zero's
-        for placed in self.placed_models if self.root_device.type != "cpu" else ():
-            for parameter in placed.module.parameters():
-                if parameter.grad is not None:  # a view, which even on the host would keep FSDP's buffer alive
-                    parameter.grad = parameter.grad.clone()
         super().teardown()
         if self.root_device.type == "cuda":
             garbage_collection_cuda()  # FSDP's buffers are in reference cycles
