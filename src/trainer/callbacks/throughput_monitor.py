@@ -57,11 +57,17 @@ class ThroughputMonitor(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._rates, self._running = {}, None
 
-    def _fetch_counts(self, *_: Any, **__: Any) -> None:
+    def _fetch_counts(self) -> None:
         """Bring the counts that are on the device to the host."""
         self._totals = self.state_dict()
 
-    on_train_end = on_test_end = on_predict_end = on_exception = _fetch_counts
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fetch_counts()
+
+    on_test_end = on_predict_end = on_train_end
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._fetch_counts()
 
     def _read_clock(self, trainer: Trainer) -> None:
         device = trainer.strategy.root_device

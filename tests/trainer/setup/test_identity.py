@@ -40,7 +40,7 @@ class Counting(OneWeight):
 def train(value, stop=None, ckpt_path="last", dirpath=None, **flags):
     """Four steps that each add `value`. Returns their sum, and how many this call has made."""
     saver = ModelCheckpoint(dirpath, every_n_train_steps=1)
-    run = trainer(**{"logger": CSVLogger("."), "callbacks": [saver], **flags})
+    run = trainer(**{"logger": CSVLogger("."), "log_every_n_steps": 1, "callbacks": [saver], **flags})
     try:
         run.fit(model := Counting(stop), batches(*[value] * 4), ckpt_path=ckpt_path)
     except (ArithmeticError, Preempted):
