@@ -58,6 +58,10 @@ def remove(path: Path) -> None:
     """Delete a file, link or folder, if it is there."""
     if is_local(path) and os.path.islink(absolute(path)):
         os.unlink(absolute(path))
+    elif is_local(path) and os.path.isdir(folder := absolute(path)):
+        # Hidden first, so that a kill leaves an abandoned write rather than half a checkpoint.
+        os.rename(folder, hidden := partial_path(f"{folder}.old"))
+        delete(get_filesystem(hidden), hidden)
     elif exists(path):
         delete(get_filesystem(path), os.fspath(path))
 
