@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import secrets
 import socket
 import time
 import zlib
@@ -60,7 +61,7 @@ def remove(path: Path) -> None:
         os.unlink(absolute(path))
     elif is_local(path) and os.path.isdir(folder := absolute(path)):
         # Hidden first, so that a kill leaves an abandoned write rather than half a checkpoint.
-        os.rename(folder, hidden := partial_path(f"{folder}.old"))
+        os.rename(folder, hidden := partial_path(os.path.join(os.path.dirname(folder), secrets.token_hex(4))))
         delete(get_filesystem(hidden), hidden)
     elif exists(path):
         delete(get_filesystem(path), os.fspath(path))
