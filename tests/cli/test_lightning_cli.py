@@ -324,7 +324,11 @@ def test_the_saved_subclass_stands_in_for_a_parent_that_is_named(how):
     section = "{class_path: cli_models.Net, init_args: {lr: 0.7}}"
     Path("model.yaml").write_text(section)
     Path("whole.yaml").write_text(f"model: {section}")
-    args = {"argument": ["--model=cli_models.Net", "--model.lr=0.7"], "config": ["-c=whole.yaml"], "file": ["--model=model.yaml"]}
+    args = {
+        "argument": ["--model=cli_models.Net", "--model.lr=0.7"],
+        "config": ["-c=whole.yaml"],
+        "file": ["--model=model.yaml"],
+    }
     run = cli("test", *args[how], f"--ckpt_path={saved_by(trained)}", classes=(None, Data))
     assert type(run.model) is cli_models.Sibling
     assert (run.model.hparams.extra, run.model.hparams.width, run.model.hparams.lr) == (7, 2, 0.7)

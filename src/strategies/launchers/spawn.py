@@ -81,7 +81,7 @@ class SpawnLauncher(Launcher):
                 theirs.close()
                 ranks.append(_Rank(first_rank + local_rank, process, ours))
             with _passing_signals_to(ranks) as received:
-                for rank in ranks if packed else ():
+                for rank in ranks:
                     # Sent apart from the start, which would block for ever on a child that dies while importing.
                     with suppress(OSError):
                         rank.connection.send_bytes(packed or b"")
@@ -159,7 +159,10 @@ def _run_rank(
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them would hang
         os.environ["OMP_NUM_THREADS"] = "1"
     try:
-        function, args, settings = job or shipping.unpack(connection.recv_bytes(), shared, gpu)
+        # A forked rank waits for this too. Else it would keep the parent's store busy during the later forks, whose
+        # copies of that thread's locks would stay held for ever.
+        packed = connection.recv_bytes()
+        function, args, settings = job or shipping.unpack(packed, shared, gpu)
         settings.apply()
         result = function(*args)
         connection.send_bytes(shipping.pack(result if variables["LOCAL_RANK"] == "0" else None))
