@@ -23,7 +23,8 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/python examples/gpt.py $(ARGS)
 
-PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+# Three workers keep two cores busy, as many tests wait for other processes.
+PYTEST := $(BIN)/pytest --quiet --numprocesses 3 --dist worksteal
 
 test: test-cpu test-pretend
 

@@ -139,4 +139,4 @@ def test_on_ranks():
 @pytest.mark.gpu(count=2)
 def test_on_gpus():
     check(("single_device", "dp"), 20, "cuda")
-    on_ranks(2, check, tuple(ON_RANKS), 6, "cuda")
+    on_ranks(2, check, tuple(ON_RANKS), 12, "cuda")
