@@ -135,6 +135,7 @@ def main(argv: list[str] | None = None) -> None:
         compile=args.compile,
         max_steps=args.steps,
         val_check_interval=max(args.steps // 5, 1),
+        log_every_n_steps=min(args.steps, 50),
         check_val_every_n_epoch=None,
         gradient_clip_val=1.0,
         logger=CSVLogger(args.out, name="gpt"),

@@ -17,6 +17,7 @@ from ..errors import CheckpointError, MisconfigurationException
 from ..plugins.io import serialization
 from ..trainer.callbacks.callback import Callback
 from ..trainer.datamodule import LightningDataModule
+from ..trainer.hparams import building_from_config
 from ..trainer.module import LightningModule
 from ..trainer.run.hooks import is_overridden
 from ..trainer.trainer import Trainer
@@ -99,7 +100,8 @@ class LightningCLI:
         self._seed()
 
         self.before_instantiate_classes()
-        self.instantiate_classes()
+        with building_from_config():
+            self.instantiate_classes()
         if load_from_checkpoint_support:
             self._save_objects_as_configs()
         self.after_instantiate_classes()
@@ -311,7 +313,7 @@ class LightningCLI:
     def _save_objects_as_configs(self) -> None:
         parser = self._parser(self.subcommand)
         config = yaml.safe_load(
-            parser.dump(self._section(self.config), skip_link_targets=False, skip_none=False, format="yaml")
+            parser.dump(self._section(self.config), skip_link_targets=False, skip_unset=False, format="yaml")
         )
         for owner, key, names_class in (
             (self.model, "model", self.subclass_mode_model),

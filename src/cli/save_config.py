@@ -54,7 +54,10 @@ class SaveConfigCallback(Callback):
         """Override this to save the config somewhere else too, such as with a logger. Only rank zero calls it."""
 
     def _write(self, folder: str) -> None:
-        path, text = os.path.join(folder, self.config_filename), self.parser.dump(self.config, skip_none=False).encode()
+        path, text = (
+            os.path.join(folder, self.config_filename),
+            self.parser.dump(self.config, skip_unset=False).encode(),
+        )
         may_replace = self.overwrite or self.config.get("ckpt_path") or SLURMEnvironment.restart_count()
         if not may_replace and storage.exists(path) and storage.get_filesystem(path).cat_file(path) != text:
             raise MisconfigurationException(
@@ -63,7 +66,7 @@ class SaveConfigCallback(Callback):
             )
         if self.multifile:
             storage.get_filesystem(folder).makedirs(folder, exist_ok=True)
-            self.parser.save(self.config, path, skip_none=False, overwrite=True, multifile=True)
+            self.parser.save(self.config, path, skip_unset=False, overwrite=True, multifile=True)
         else:
             with storage.atomic_write(path) as file:
                 file.write(text)

@@ -5,7 +5,9 @@ import dataclasses
 import inspect
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -13,6 +15,8 @@ from torch import nn
 
 from ..errors import MisconfigurationException, PossibleUserWarning
 from ..utils.messages import nearest, rank_zero_warn
+
+_is_from_config = ContextVar("is_from_config", default=False)
 
 
 class AttributeDict(dict[str, Any]):
@@ -28,6 +32,16 @@ class AttributeDict(dict[str, Any]):
 
     def __repr__(self) -> str:
         return "\n".join(f"{name}: {self[name]}" for name in sorted(self, key=str))
+
+
+@contextmanager
+def building_from_config() -> Iterator[None]:
+    """Modules among the hyperparameters are no mistake here, as they are saved as their configs."""
+    token = _is_from_config.set(True)
+    try:
+        yield
+    finally:
+        _is_from_config.reset(token)
 
 
 class HyperparametersMixin:
@@ -77,7 +91,7 @@ class HyperparametersMixin:
             self._hparams_name = "kwargs"
             self._set_hparams({name: given[name] for name in args or given})
         self.remove_ignored_hparams(ignored)
-        for name, value in self.hparams.items() if isinstance(self.hparams, dict) else ():
+        for name, value in self.hparams.items() if isinstance(self.hparams, dict) and not _is_from_config.get() else ():
             if isinstance(value, nn.Module) and any(each.requires_grad for each in value.parameters()):
                 rank_zero_warn(
                     f"The hyperparameter {name!r} is a module, so checkpoints hold its weights twice and load only "

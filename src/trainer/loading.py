@@ -16,6 +16,7 @@ from ..strategies.state_dicts import load_clean_state_dict
 from ..utils.instantiation import check_harmless, class_paths, instantiate_module
 from ..utils.messages import nearest, rank_zero_warn
 from ..utils.storage import Path, get_filesystem
+from .hparams import building_from_config
 from .state.format import OWN_KEY, checked, mismatch
 
 Source = Path | IO[bytes]
@@ -138,7 +139,8 @@ def _build(
     if is_from_cli and any(class_paths(arguments)):
         if not trusted:
             check_harmless(arguments)
-        return instantiate_module(cls, arguments)
+        with building_from_config():
+            return instantiate_module(cls, arguments)
     expected = {name: value for name, value in saved.items() if name not in arguments}
     built = cls(**arguments)
     if unfilled := [name for name in named if name not in arguments]:

@@ -33,7 +33,7 @@ def parsed(kind, init_args=None, default=None):
     parser.add_argument("--it", type=kind, default=default)
     spec = {"class_path": f"{kind.__module__}.{kind.__name__}", "init_args": init_args}
     config = parser.parse_object({} if default else {"it": spec})
-    return parser.instantiate(parser.parse_object(yaml.safe_load(parser.dump(config, skip_none=False)))).it
+    return parser.instantiate(parser.parse_object(yaml.safe_load(parser.dump(config, skip_unset=False)))).it
 
 
 @pytest.fixture(autouse=True)

@@ -253,6 +253,7 @@ def saved_by(run):
 
 
 @pytest.mark.parametrize("names_class", [False, True])
+@pytest.mark.filterwarnings("error:The hyperparameter .* is a module")
 def test_links_on_instantiation_survive_a_checkpoint(names_class):
     start = "model.init_args." if names_class else "model."
     kind = linking(
