@@ -49,8 +49,14 @@ class LightningDataModule(DataHooks, HyperparametersMixin):
         """Build a data module from data sets, or lists or dicts of them. Training data is shuffled."""
         sizes = {"batch_size": batch_size, "num_workers": num_workers}
         accepted = inspect.signature(cls).parameters
+        named = {name: value for name, value in sizes.items() if name in accepted}
         takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
-        datamodule = cls(**{name: sizes[name] for name in sizes if takes_any or name in accepted}, **datamodule_kwargs)
+        try:
+            datamodule = cls(**(sizes if takes_any else named), **datamodule_kwargs)
+        except TypeError:
+            if not takes_any:
+                raise
+            datamodule = cls(**named, **datamodule_kwargs)  # it hands its keywords on to a class that has no sizes
         for stage, data in {
             "train": train_dataset,
             "val": val_dataset,

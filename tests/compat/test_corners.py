@@ -73,6 +73,14 @@ def test_a_data_module_takes_the_sizes_as_keywords_and_lists_its_loaders():
     assert seen[0] == seen[1]
 
 
+def test_a_data_module_that_hands_its_keywords_on_gets_no_sizes():
+    class Data(fulmen.LightningDataModule):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+
+    assert Data.from_datasets(torch.utils.data.TensorDataset(rows(6)), batch_size=2).train_dataloader().batch_size == 2
+
+
 # The Trainer
 
 
