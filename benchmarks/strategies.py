@@ -63,6 +63,7 @@ def on_ranks(count, function, *args):
 
 def with_trainer(name, model, batches, devices=2, **flags):
     logging.getLogger("fulmen").setLevel(logging.WARNING)
+    flags["use_distributed_sampler"] = False  # the ranks are meant to get the same batches
     trainer = L.Trainer(accelerator="cpu", devices=devices, strategy=name, max_epochs=1, **QUIET, **flags)
     trainer.fit(model, batches)
     return trainer
