@@ -17,7 +17,7 @@ from .callbacks.callback import Callback, Checkpoint
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.progress_bar import ProgressBar
 from .loops.fit import FitLoop
-from .loops.lightning_names import PassNames
+from .loops.lightning_names import PassView
 from .metrics import to_floats
 from .module import LightningModule
 from .optimizers import LRSchedulerConfig
@@ -155,19 +155,19 @@ class TrainerProperties(Settings):
         return int(steps if self.max_steps == -1 else min(steps, self.max_steps))
 
     @property
-    def validate_loop(self) -> PassNames:
+    def validate_loop(self) -> PassView:
         """What Lightning's loop of this name tells."""
-        return PassNames(self._current_run, "val")
+        return PassView(self._current_run, "val")
 
     @property
-    def test_loop(self) -> PassNames:
+    def test_loop(self) -> PassView:
         """What Lightning's loop of this name tells."""
-        return PassNames(self._current_run, "test")
+        return PassView(self._current_run, "test")
 
     @cached_property
     def predict_loop(self) -> Any:
         """The running or latest prediction pass, once there has been one."""
-        return PassNames(self._current_run, "predict")
+        return PassView(self._current_run, "predict")
 
     # Data
 

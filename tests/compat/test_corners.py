@@ -128,6 +128,15 @@ def test_a_run_that_resumes_inside_an_epoch_is_restarting():
     assert seen == [True]
 
 
+def test_what_is_set_on_a_loop_counts_or_is_refused():
+    fitter = trainer()
+    for loop in (fitter.validate_loop, fitter.test_loop, fitter.predict_loop, fitter.fit_loop.epoch_loop.val_loop):
+        with pytest.raises(NotImplementedError, match="verbose cannot be set"):
+            loop.verbose = False
+    fitter.test_loop.inference_mode = False
+    assert not fitter.inference_mode
+
+
 def test_flags_from_the_environment(monkeypatch):
     for name, value in {"MAX_STEPS": "7", "LOGGER": "False", "PRECISION": "bf16-mixed"}.items():
         monkeypatch.setenv(f"PL_TRAINER_{name}", value)

@@ -4,6 +4,7 @@ from typing import Any
 
 from ...errors import NotInFulmenError
 from ..run.run import Run
+from ..run.split import DataSplit
 
 
 class _View:
@@ -26,10 +27,12 @@ class _View:
 class PassNames:
     """Stands for the loop over validation, test or prediction data."""
 
+    _run: Run
+    _data_source: DataSplit
     restarting = False  # a pass that was broken off is run anew
 
     def __init__(self, run: Run, kind: str) -> None:
-        self._run, self._data_source = run, run.data[kind]
+        vars(self).update(_run=run, _data_source=run.data[kind])
 
     @property
     def trainer(self) -> Any:
@@ -50,6 +53,17 @@ class PassNames:
     @inference_mode.setter
     def inference_mode(self, is_on: bool) -> None:
         self._run.settings.inference_mode = is_on
+
+
+class PassView(PassNames):
+    """Those names with no pass behind them, so that what is set here would have no effect."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "inference_mode":
+            raise NotInFulmenError(
+                f"A loop's {name} cannot be set. Use the Trainer's flags, or its methods' arguments."
+            )
+        super().__setattr__(name, value)
 
 
 class LightningNames:
@@ -89,7 +103,7 @@ class LightningNames:
             batch_idx=self.batch_idx,
             total_batch_idx=self.total_batch_idx,
             batch_progress=_View(self._run.progress, {"is_last_batch": "is_last_batch"}, **batches),
-            val_loop=PassNames(self._run, "val"),
+            val_loop=PassView(self._run, "val"),
         )
 
     @property
