@@ -1,5 +1,6 @@
 """Files on any fsspec file system: paths, and writes that leave either the old file or the whole new one."""
 
+import functools
 import os
 import posixpath
 import re
@@ -133,7 +134,7 @@ def release(path: str) -> None:
         get_filesystem(path).rm_file(_hidden(path, "claim"))
 
 
-def remove_abandoned_writes(folder: Path) -> None:
+def remove_abandoned_writes(folder: Path, claims_too: bool = True) -> None:
     """Delete the partial files and claims that killed processes left in a folder."""
     filesystem = get_filesystem(folder)
     for name in names_in(folder):
@@ -141,13 +142,19 @@ def remove_abandoned_writes(folder: Path) -> None:
         with suppress(OSError, NotImplementedError):  # another run in this folder may be quicker
             if partial := re.fullmatch(rf"\..+\.{_OWNER}\.partial", name):
                 is_abandoned = _has_ended(partial, filesystem, path)
-            elif re.fullmatch(r"\..+\.claim", name):
+            elif claims_too and re.fullmatch(r"\..+\.claim", name):
                 owner = re.fullmatch(_OWNER, filesystem.cat_file(path).decode(errors="replace"))
                 is_abandoned = owner is None or _has_ended(owner, filesystem, path)
             else:
                 continue
             if is_abandoned:
                 remove(path)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tidy_once(folder: str) -> None:
+    with suppress(Exception):  # a bucket may allow writing and no listing
+        remove_abandoned_writes(folder, claims_too=False)
 
 
 def _has_ended(owner: re.Match[str], filesystem: Any, path: str) -> bool:
@@ -172,10 +179,15 @@ def _is_running(pid: int) -> bool:
 
 @contextmanager
 def atomic_write(path: Path, **storage_options: Any) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` only if the block ends without an error."""
+    """Open a file that takes the place of `path` only if the block ends without an error.
+
+    A process's first write in a folder also deletes the partial files that killed processes left there.
+    """
     path = absolute(path)
     filesystem = get_filesystem(path, **storage_options)
     partial = partial_path(path)
+    if not storage_options:  # without them, the folder may be out of reach
+        _tidy_once(os.path.dirname(path))
     try:
         if is_local(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)

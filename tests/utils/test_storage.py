@@ -73,3 +73,18 @@ def test_only_what_dead_processes_left_is_cleared_away(monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "here")
     storage.remove_abandoned_writes(".")
     assert sorted(name.split(".")[1] for name in os.listdir()) == ["alive", "alive", "far", "far"]
+
+
+@pytest.mark.parametrize("protocol", ["memory://", ""])
+def test_a_logger_clears_away_the_write_that_a_kill_cut_short(protocol, tmp_path, monkeypatch):
+    logger = CSVLogger(f"{protocol}{tmp_path}", version=0)
+    (ended := subprocess.Popen(["true"])).wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: ended.pid)
+        left = storage.partial_path(f"{logger.log_dir}/metrics.csv")
+    for path in (left, f"{logger.log_dir}/.insurance.claim"):
+        with fsspec.open(path, "wb", auto_mkdir=True) as file:
+            file.write(b"half")
+    logger.log_metrics({"loss": 1.0})
+    logger.finalize("success")
+    assert [name for name in storage.names_in(logger.log_dir) if name[0] == "."] == [".insurance.claim"]
