@@ -1,7 +1,7 @@
 """Standing between a map-style loader and its sampler for one pass, to skip, seed and remember batches."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from numbers import Integral
 from typing import Any
@@ -9,10 +9,35 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..utils.random_state import RandomState
 from .workers import SeededIndices
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
 _LARGEST_TRACKED = 1 << 28
+
+
+class OrderDraws:
+    """Notes in `moments` the random states under which a sampler drew its order, or with `repeats` goes back to them.
+
+    A loader that is given its own state starts its sampler once more than it did at first, and at another time.
+    """
+
+    ITERATOR, FIRST_INDEX = "iterator", "first index"
+
+    def __init__(self, moments: dict[str, RandomState], generators: Sequence[Any], repeats: bool) -> None:
+        self.moments, self.generators, self.repeats = moments, generators, repeats
+
+    def reach(self, name: str) -> None:
+        """The sampler is about to make its iterator, or to give its first index."""
+        if self.repeats and name in self.moments:
+            self.moments[name].restore(self.generators)
+        else:
+            self.moments[name] = RandomState(self.generators)
+
+    def reach_both(self, after_iterator: RandomState) -> None:
+        """The sampler is about to do both in one call. Each generator goes to where the sampler first drew from it."""
+        self.reach(self.FIRST_INDEX)
+        self.moments[self.ITERATOR].restore(self.generators, unless_as_in=after_iterator)
 
 
 class IndexStream:
@@ -22,14 +47,14 @@ class IndexStream:
         sampler: The loader's own sampler or batch sampler.
         seed: If given, each batch's indices carry a seed for the worker that loads them.
         start: The number of batches that were consumed before, in an earlier run.
-        skips: Whether to pass over those, rather than leave that to a loader with a state of its own.
+        draws: Given for a loader with a state of its own, which passes over those batches itself.
         ahead: The indices that workers had been given beyond those.
     """
 
     def __init__(
-        self, sampler: Any, seed: int | None, start: int = 0, skips: bool = True, ahead: Iterable[Any] = ()
+        self, sampler: Any, seed: int | None, start: int = 0, draws: OrderDraws | None = None, ahead: Iterable[Any] = ()
     ) -> None:
-        self.sampler, self.seed, self.start, self.skips, self.ahead = sampler, seed, start, skips, list(ahead)
+        self.sampler, self.seed, self.start, self.draws, self.ahead = sampler, seed, start, draws, list(ahead)
         self.current: _IndexIterator | None = None
         for name in filter(lambda name: hasattr(sampler, name), _STATE_METHODS):
             setattr(self, name, getattr(sampler, name))  # protocols are checked without `__getattr__`
@@ -49,23 +74,38 @@ class _IndexIterator:
     def __init__(self, stream: IndexStream) -> None:
         self.issued: deque[Any] = deque()
         self._seed, self._start, self._ahead = stream.seed, stream.start, deque(stream.ahead)
-        self._to_skip = stream.start if stream.skips else 0
+        self._to_skip = 0 if stream.draws else stream.start
         self._position = 0
+        self._draws = stream.draws  # until the first index is drawn
+        self._sampler_has_state = hasattr(stream, "state_dict")
+        if self._draws:
+            self._draws.reach(OrderDraws.ITERATOR)
         self._own = self._indices = iter(stream.sampler)
         if all(hasattr(self._own, name) for name in _STATE_METHODS):
             self.state_dict, self.load_state_dict = self._own.state_dict, self._load_state_dict
+            self._after_iterator = self._draws and RandomState(self._draws.generators)
 
     def _load_state_dict(self, state: Any) -> None:
+        if self._draws and self._after_iterator and self._start:
+            self._draws.reach_both(self._after_iterator)
+            self._draws = None
         self._own.load_state_dict(state)
         self._position = self._start
+
+    def _reach_first_index(self) -> None:
+        if self._draws:
+            self._draws.reach(OrderDraws.FIRST_INDEX)
+            self._draws = None
 
     def catch_up(self, draws: bool = False) -> None:
         """Skip what was consumed before. A sampler draws its order on the first of these.
 
-        With `draws` it does so now, although the loader will do the skipping.
+        With `draws` it makes its draws for them now, although the loader will do the skipping.
         """
         if draws and not self._position and not hasattr(self, "state_dict"):
-            self._indices = chain([*islice(self._indices, 1)], self._indices)
+            self._reach_first_index()
+            count = 1 if self._sampler_has_state else self._start
+            self._indices = chain([*islice(self._indices, count)], self._indices)
         deque(islice(self._indices, self._to_skip), maxlen=0)
         self._position, self._to_skip = self._position + self._to_skip, 0
 
@@ -75,6 +115,7 @@ class _IndexIterator:
     def __next__(self) -> Any:
         if self._to_skip:
             self.catch_up()
+        self._reach_first_index()
         indices = next(self._indices)
         if self._position >= self._start:
             # A sampler that draws as it goes would now draw other ones.

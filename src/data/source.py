@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from ..strategies import Strategy
 from ..utils.random_state import RandomState, generators_in
-from .indices import IndexStream, SeenSamples, plain_indices
+from .indices import IndexStream, OrderDraws, SeenSamples, plain_indices
 from .sampling import RankShare, is_map_style, is_stream, sampler_in_use, samplers_of, share_of
 from .workers import WorkerSetup, forget_saved_position, holding_stop_signals, mix
 
@@ -114,7 +114,8 @@ class Source:
         self._seen, self.latest_indices = SeenSamples(self._sample_count or 0), None
         self._moments["open"] = RandomState(self._generators)
         self._moments.setdefault("first open", self._moments["open"])
-        self._moments.pop("first batch", None)
+        for name in ("first batch", OrderDraws.ITERATOR, OrderDraws.FIRST_INDEX):
+            self._moments.pop(name, None)
         self._start(self._index_stream())
 
     def fetch(self) -> Any:
@@ -149,7 +150,7 @@ class Source:
             self.loader._iterator = None if self._is_persistent else iterator  # which has a stateful loader's state
             getattr(iterator, "_shutdown_workers", lambda: None)()
 
-    def _index_stream(self, sampler: Any = None, ahead: Any = ()) -> IndexStream | None:
+    def _index_stream(self, sampler: Any = None, ahead: Any = (), resumes: bool = False) -> IndexStream | None:
         if not self._tracks_indices:
             return None
         seed = None
@@ -162,7 +163,9 @@ class Source:
                 self._strategy.global_rank,
             )
         sampler = self.loader._index_sampler if sampler is None else sampler
-        return IndexStream(sampler, seed, self.consumed, not self._has_own_state, ahead)
+        generators = () if hasattr(sampler, "state_dict") else self._generators  # its state has the last word on those
+        draws = OrderDraws(self._moments, generators, resumes) if self._has_own_state else None
+        return IndexStream(sampler, seed, self.consumed, draws, ahead)
 
     def _start(self, indices: IndexStream | None) -> None:
         self._indices = indices
@@ -276,11 +279,13 @@ class Source:
         self._seen = SeenSamples.from_packed(self._sample_count or 0, state["seen"])
         if state["own"] is not None:
             self.loader.load_state_dict(state["own"])
-        self._start(self._index_stream(self._remaining_batches(), state["ahead"]))
+        self._start(self._index_stream(self._remaining_batches(), state["ahead"], resumes=True))
         if "first batch" in self._moments:
             self._moments["first batch"].restore(self._generators)
         if self._indices is not None and self._indices.current is not None:
             self._indices.current.catch_up(draws=state["own"] is not None and bool(self.consumed))
+            if self._indices.draws:
+                self._indices.draws.repeats = False
             return
         if state["own"] is not None:
             return

@@ -68,6 +68,21 @@ class Buckets:
         return (self.batches[index] for index in torch.randperm(len(self)).tolist())
 
 
+class LazyBuckets(Buckets):
+    """It shuffles when its first batch is asked for, and draws again for each batch."""
+
+    def __iter__(self):
+        for batch in super().__iter__():
+            yield batch[::-1] if torch.rand(()) < 0.5 else batch
+
+
+class EagerOrder(list):
+    """A sampler that shuffles as soon as its iterator is made."""
+
+    def __iter__(self):
+        return iter(torch.randperm(len(self)).tolist())
+
+
 def values(rows):
     return torch.tensor([row["x"] for row in rows])
 
@@ -113,6 +128,9 @@ SOURCES = {
     "buckets": lambda: {"dataset": SAMPLES, "batch_sampler": Buckets()},
     "stateful data": lambda: {"dataset": Stateful(SAMPLES), "shuffle": True},
     "stateful data in buckets": lambda: {"dataset": Stateful(SAMPLES), "batch_sampler": Buckets()},
+    "stateful data in lazy buckets": lambda: {"dataset": Stateful(SAMPLES), "batch_sampler": LazyBuckets()},
+    "stateful data in eager order": lambda: {"dataset": Stateful(SAMPLES), "sampler": EagerOrder(SAMPLES)},
+    "stateful data by weight": lambda: {"dataset": Stateful(SAMPLES), "sampler": each_once()},
     "stream": lambda: {"dataset": Stream()},
     "hugging face": lambda: {"dataset": hugging_face(False), "shuffle": True, "collate_fn": values},
     "hugging face stream": lambda: {"dataset": hugging_face(True), "collate_fn": values},

@@ -88,6 +88,14 @@ def test_a_save_before_the_first_batch_resumes_exactly():
     assert run(partial(loader, "shuffled"), seed=9, ckpt_path="start.ckpt", max_epochs=1).seen == unbroken.seen
 
 
+@pytest.mark.parametrize(("workers", "step"), [("none", 5), ("one", 3), ("persistent", 18)])
+@pytest.mark.parametrize("order", ["in buckets", "in lazy buckets", "in eager order", "by weight"])
+def test_a_stateful_loader_resumes_a_random_sampler_without_state(order, workers, step):
+    make_loader = partial(loader, f"stateful data {order}", workers, is_stateful=True)
+    unbroken = run(make_loader, save_at=step, max_epochs=2)
+    assert run(make_loader, seed=9, ckpt_path="saved.ckpt", max_epochs=2).seen == unbroken.seen[step:]
+
+
 @pytest.mark.parametrize("samples", [10, 1000])
 def test_draws_with_replacement_go_on_under_another_batch_size(samples):
     def draws(size):
