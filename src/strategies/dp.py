@@ -19,6 +19,7 @@ from ..utils.metric_objects import is_metric
 from ..utils.replacing import replacing
 from .placed import PlacedModel, runs_own_backward
 from .replica_results import LogRecorder, merge_outputs, merge_training_outputs, replay_logs, split_batch
+from .sharded.recomputing import bind_to_replica
 from .sparse import sparse_parameters
 from .strategy import Strategy
 from .transfer import move_data_to_device
@@ -92,6 +93,7 @@ def _replicate(module: nn.Module, devices: list[torch.device]) -> list[nn.Module
     sparse, nodes = set(sparse_parameters(module)), set()
     for replica in replicas:
         for owner, stand_in in zip(module.modules(), replica.modules(), strict=True):
+            bind_to_replica(stand_in)
             copies = {} if isinstance(owner, torch.jit.ScriptModule) else vars(stand_in)["_former_parameters"]
             for name, copy in copies.items():
                 own: Any = owner._parameters[name]

@@ -12,6 +12,7 @@ from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision, full_precision_name
 from ..utils.messages import is_interactive, unknown_choice
 from .registry import StrategyRegistry
+from .sharded.fsdp_units import check_policy
 from .single_device import SingleDeviceStrategy
 from .strategy import Strategy
 
@@ -24,6 +25,7 @@ def build_strategy(
     precision: Any = None,
     plugins: Any = None,
     sync_batchnorm: bool = False,
+    activation_checkpointing: Any = None,
 ) -> Strategy:
     """The strategy that these flags of the Trainer describe, with its devices and plugins in place."""
     plugins = list(plugins) if isinstance(plugins, list | tuple) else [] if plugins is None else [plugins]
@@ -46,6 +48,8 @@ def build_strategy(
         is_single = len(found) == 1 and num_nodes == 1
         chosen = StrategyRegistry.get("single_device" if is_single else "ddp_fork" if is_interactive() else "ddp")
     chosen.accelerator, chosen.sync_batchnorm = accelerator, sync_batchnorm
+    if activation_checkpointing is not None and activation_checkpointing is not False:
+        _set_recomputing(chosen, activation_checkpointing)
     chosen.configure(found, num_nodes, environment)
     own_io = chosen.checkpoint_io if chosen.has_own_checkpoint_io else None
     chosen.checkpoint_io = _only(CheckpointIO, plugins, own_io) or chosen.checkpoint_io
@@ -53,6 +57,17 @@ def build_strategy(
     chosen.precision_plugin = _precision(precision, plugins, chosen)
     chosen.check_precision(chosen.precision_plugin)
     return chosen
+
+
+def _set_recomputing(strategy: Strategy, policy: Any) -> None:
+    if policy is not True:
+        check_policy("activation_checkpointing", policy)
+    if strategy.activation_checkpointing_policy not in (None, policy):
+        raise MisconfigurationException(
+            f"activation_checkpointing={policy!r} is given, but {type(strategy).__name__} has a policy of its own. "
+            "Set it in one place."
+        )
+    strategy.activation_checkpointing_policy = policy
 
 
 def _only(kind: type, plugins: list[Any], of_strategy: Any) -> Any:

@@ -30,6 +30,7 @@ from .sharded.fsdp_options import Dtypes, ShardingOptions
 from .sharded.fsdp_units import check_policy
 from .sharded.mesh import MeshStrategy
 from .sharded.mesh_model import MeshModel
+from .sharded.recomputing import start_recomputing
 
 
 class _FSDPModel(MeshModel):
@@ -47,8 +48,8 @@ class _FSDPModel(MeshModel):
             rank_zero_warn("The module is still sharded from an earlier run, whose FSDP options and precision apply.")
 
     def recompute(self, training: bool) -> None:
-        if self._is_new:
-            self._sharded.checkpoint_activations()
+        if self._is_new:  # it lasts as long as the sharding does
+            start_recomputing(self.module, self._sharded.options.checkpointing_policy)
 
     def shard(self, training: bool) -> None:
         if self._is_new:
@@ -149,7 +150,8 @@ class FSDPStrategy(MeshStrategy):
         self.auto_wrap_policy = auto_wrap_policy
         self.activation_checkpointing_policy = activation_checkpointing or activation_checkpointing_policy
         check_policy("auto_wrap_policy", self.auto_wrap_policy)
-        check_policy("activation_checkpointing_policy", self.activation_checkpointing_policy)
+        if self.activation_checkpointing_policy is not True:
+            check_policy("activation_checkpointing_policy", self.activation_checkpointing_policy)
         self.sharding_strategy = fsdp_options.read_sharding_strategy(sharding_strategy)
         self.cpu_offload, self._pins_memory = fsdp_options.read_offload(cpu_offload)
         self.mixed_precision = mixed_precision

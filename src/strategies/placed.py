@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from ..errors import MisconfigurationException
 from ..utils.replacing import replacing
 from ..utils.shards import gradient_entries
+from .sharded.recomputing import start_recomputing, stop_recomputing
 from .state_dicts import clean_state_dict, load_clean_state_dict
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class PlacedModel:
         self.strategy = strategy
         self.replaced_steps: Mapping[str, Callable[..., Any]] = {}
         self.syncs = True
+        self._recomputed: list[nn.Module] = []
 
     # Stages
 
@@ -63,6 +65,12 @@ class PlacedModel:
 
     def recompute(self, training: bool) -> None:
         """Make layers run again in the backward pass rather than keep their activations."""
+        if training:
+            self._recomputed += start_recomputing(self.module, self.strategy.activation_checkpointing_policy)
+
+    def keep_activations(self) -> None:
+        """Undo `recompute`."""
+        stop_recomputing(self._recomputed)
 
     def shard(self, training: bool) -> None:
         """Bring the module to the device, and wrap or shard it for ranks that read different data."""

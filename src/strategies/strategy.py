@@ -44,6 +44,9 @@ class Strategy(LightningMethods):
     sync_batchnorm = False
     """Whether batch statistics are to be shared between processes. The Trainer sets it."""
 
+    activation_checkpointing_policy: Any = None
+    """Chooses the submodules that run again in the backward pass. The flag `activation_checkpointing` sets it."""
+
     filling: Callable[[Any], None] | None = None
     """Set during a step that only keeps other ranks company. It is told what `all_gather` returns."""
 
@@ -247,6 +250,7 @@ class Strategy(LightningMethods):
         is_away = self.root_device.type != "cpu"
         for placed in self.placed_models:
             placed.release()
+            placed.keep_activations()
             tensors = chain(placed.module.parameters(), placed.module.buffers())
             if is_away and not any(tensor.is_meta for tensor in tensors):  # such a module has never been moved
                 placed.module.cpu()

@@ -87,6 +87,8 @@ class Trainer(TrainerProperties):
         compile: Whether the steps run under `torch.compile`, or that function's arguments.
         cuda_graph: Whether the training step is replayed as a CUDA graph. Where it cannot be, `True` raises, and
             `"auto"` warns and goes on without.
+        activation_checkpointing: The submodules that run again in the backward pass rather than keep their
+            activations: `True` for the repeated blocks, a set of classes, or a function that chooses a module.
     """
 
     @flags.completing_flags
@@ -135,6 +137,7 @@ class Trainer(TrainerProperties):
         enable_autolog_hparams: bool = True,
         compile: bool | dict[str, Any] = False,
         cuda_graph: bool | Literal["auto"] = False,
+        activation_checkpointing: Any = None,
     ) -> None:
         self.barebones: bool = flags.switch("barebones", barebones, False)
         if barebones:
@@ -162,7 +165,9 @@ class Trainer(TrainerProperties):
 
         num_nodes = flags.whole("num_nodes", num_nodes, 1, 1)
         sync_batchnorm = flags.switch("sync_batchnorm", sync_batchnorm, False)
-        self.strategy = build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
+        self.strategy = build_strategy(
+            accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm, activation_checkpointing
+        )
         self._current_run = Run(self)
         self.fit_loop = loop = FitLoop(self._current_run)
         loop.max_epochs, loop.min_epochs = (

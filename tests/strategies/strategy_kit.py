@@ -162,7 +162,11 @@ def loader_for(trainer, rows=ROWS):
 
 
 def whole(state):
-    return {key: value.full_tensor() if hasattr(value, "full_tensor") else value for key, value in state.items()}
+    """A run leaves shards on the host, from where NCCL cannot gather them."""
+    return {
+        key: value.to(value.device_mesh.device_type).full_tensor().cpu() if hasattr(value, "full_tensor") else value
+        for key, value in state.items()
+    }
 
 
 def fit(model, strategy, devices, rows=ROWS, **flags):

@@ -1,6 +1,5 @@
 """Sharding a module with `fully_shard`, and making it whole again."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +21,6 @@ from .fsdp_options import ShardingOptions
 from .fsdp_units import repeated_blocks, select, shared_between
 from .lockstep import is_unit, own_modules, reshard_unit
 from .meta_init import Materialiser, children_first, direct_tensors
-from .recomputing import recomputed
 
 _ATTRIBUTE = "_sharded_model"
 _HOOK_DICTS = [name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)]
@@ -116,15 +114,6 @@ class ShardedModel:
                 raise MisconfigurationException(
                     f"{name} has no shape yet, so it cannot be sharded. Run one batch through the module first."
                 )
-
-    def checkpoint_activations(self) -> None:
-        """Make the submodules that the policy chooses run again in the backward pass."""
-        policy = self.options.checkpointing_policy
-        chosen = set() if policy is None else select(self.module, policy)
-        if policy and not chosen:
-            raise MisconfigurationException(f"activation_checkpointing_policy={policy!r} matches no submodule.")
-        for module in chosen:  # a wrapper would change the names of parameters
-            vars(module)["forward"] = functools.partial(recomputed, module, module.forward)
 
     def _ignored_slots(self) -> list[tuple[nn.Module, str]]:
         """The owner and name of each parameter that stays whole on every rank."""

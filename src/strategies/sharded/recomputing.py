@@ -9,7 +9,46 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ...errors import MisconfigurationException
 from ...utils.replacing import replacing
+from .fsdp_units import repeated_blocks, select
+
+
+def start_recomputing(root: nn.Module, policy: Any) -> list[nn.Module]:
+    """Make the submodules that a policy chooses run again in the backward pass. Returns those that did not before."""
+    chosen = repeated_blocks(root) if policy is True else select(root, policy) if policy else set()
+    if policy is True and not chosen:
+        raise MisconfigurationException(
+            f"activation_checkpointing=True looks for repeated blocks in a ModuleList or Sequential, but "
+            f"{type(root).__name__} has none. Give the classes to run again, as in activation_checkpointing={{Block}}."
+        )
+    if policy and not chosen:
+        raise MisconfigurationException(
+            f"The policy for activation checkpointing, {policy!r}, matches no submodule. Name a class that the module "
+            "holds."
+        )
+    new = [module for module in chosen if not _is_recomputed(module)]
+    for module in new:  # a wrapper would change the names of parameters
+        vars(module)["forward"] = functools.partial(recomputed, module, module.forward)
+    return new
+
+
+def stop_recomputing(modules: list[nn.Module]) -> None:
+    """Undo `start_recomputing`, given what it returned."""
+    for module in filter(_is_recomputed, modules):
+        _, forward = vars(module).pop("forward").args
+        if forward != module.forward:
+            vars(module)["forward"] = forward
+
+
+def bind_to_replica(replica: nn.Module) -> None:
+    """Make a shallow copy of a recomputed module run itself, rather than the original."""
+    if _is_recomputed(replica):
+        vars(replica)["forward"] = functools.partial(recomputed, replica, type(replica).forward.__get__(replica))
+
+
+def _is_recomputed(module: nn.Module) -> bool:
+    return getattr(vars(module).get("forward"), "func", None) is recomputed
 
 
 def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -25,6 +64,8 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
 
     def run(*inputs: Any) -> Any:
         nonlocal has_run
+        if has_run:
+            _refuse_cache(module, (*args, *kwargs.values()))
         with ExitStack() as stack:
             for owner, before in buffers.items() if has_run else ():
                 stack.enter_context(replacing(owner._buffers, **_copied(before)))
@@ -33,6 +74,14 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
             return call(*inputs)
 
     return checkpoint(run, *args, use_reentrant=False)
+
+
+def _refuse_cache(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+    if any(hasattr(argument, "get_seq_length") for argument in arguments):  # as those of transformers have
+        raise MisconfigurationException(
+            f"{type(module).__name__} cannot run again in the backward pass, as it would add to its cache of keys and "
+            "values a second time. Call the model with use_cache=False, or set that in its config."
+        )
 
 
 def _copied(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
