@@ -21,7 +21,7 @@ from ..utils.storage import Path, atomic_write
 from .hparams import HyperparametersMixin
 from .loading import classmethod_only, load_module
 from .module_hooks import CheckpointHooks, DataHooks, ModelHooks
-from .optimizers import LightningOptimizer, check_clipping
+from .optimizers import JointOptimizer, LightningOptimizer, check_clipping
 
 if TYPE_CHECKING:
     from ..loggers.logger import Logger
@@ -366,7 +366,8 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
             settings.append(fixed if given is None else given)
         if settings[0]:
             optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-            trainer.precision_plugin.unscale_gradients(optimizer)
+            stepped = getattr(getattr(trainer.fit_loop, "step", None), "optimizer", None)  # it may stand for several
+            trainer.precision_plugin.unscale_gradients(stepped if isinstance(stepped, JointOptimizer) else optimizer)
             trainer.strategy.clip_gradients(optimizer, settings[0], settings[1] or "norm")
 
     # Manual optimization

@@ -1,11 +1,13 @@
 """Reading what `configure_optimizers` returns, and the optimizer wrapper that user code steps."""
 
+import inspect
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..errors import MisconfigurationException
@@ -86,6 +88,77 @@ def _do_nothing() -> None:
     pass
 
 
+class JointOptimizer(Optimizer):
+    """Several optimizers over separate parameters, as the one that automatic optimization steps and hooks are given.
+
+    So their gradients are clipped by one norm, and an overflow anywhere skips the step of all.
+
+    Attributes:
+        optimizers: The optimizers themselves, which keep their own groups and state.
+    """
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self.optimizers, self._checked_groups = list(optimizers), 0
+        for optimizer in optimizers:
+            closure = inspect.signature(optimizer.step).parameters.get("closure")
+            if isinstance(optimizer, LBFGS) or (closure is not None and closure.default is closure.empty):
+                raise MisconfigurationException(
+                    f"{type(optimizer).__name__} evaluates the loss itself, so it cannot share one backward pass with "
+                    f"other optimizers. {_STEP_THEM_YOURSELF}"
+                )
+        self._check_are_separate()
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """The groups of all optimizers, in order."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def state(self) -> Mapping[Any, Any]:  # type: ignore[override]
+        """The state of each parameter that has one."""
+        return ChainMap(*(dict(optimizer.state) for optimizer in self.optimizers))
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad(*args, **kwargs)
+
+    def step(self, closure: Any = None) -> Any:
+        loss = closure() if closure else None
+        self._check_are_separate()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return loss
+
+    def _for_one_optimizer(self, *_: Any, **__: Any) -> Any:
+        raise MisconfigurationException("This stands for several optimizers. Call that on one of its `optimizers`.")
+
+    state_dict = load_state_dict = add_param_group = _for_one_optimizer
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return JointOptimizer, (self.optimizers,)
+
+    def __repr__(self) -> str:
+        return f"JointOptimizer({self.optimizers})"
+
+    def _check_are_separate(self) -> None:
+        if (count := len(self.param_groups)) == self._checked_groups:  # fine-tuning adds groups on the way
+            return
+        owners: dict[Any, int] = {}
+        for index, optimizer in enumerate(self.optimizers):
+            for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+                if (first := owners.setdefault(parameter, index)) != index:
+                    raise MisconfigurationException(
+                        f"A parameter of shape {tuple(parameter.shape)} is in both optimizer {first} "
+                        f"({type(self.optimizers[first]).__name__}) and optimizer {index} "
+                        f"({type(optimizer).__name__}), so each step would update it twice. Give each parameter to "
+                        f"one of them. {_STEP_THEM_YOURSELF}"
+                    )
+        self._checked_groups = count
+
+
+_STEP_THEM_YOURSELF = "To step them yourself, set `self.automatic_optimization = False` in __init__."
+
+
 class _NoOptimizer(Optimizer):
     """For a module that trains without one, so that steps are still taken and counted."""
 
@@ -131,11 +204,6 @@ def read_optimizers(
             f"configure_optimizers returned {[type(item).__name__ for item in optimizers]} where optimizers belong. "
             "Return "
             "an optimizer, ([optimizers], [schedulers]), {'optimizer': ..., 'lr_scheduler': ...}, or a list of either."
-        )
-    if automatic and len(optimizers) > 1:
-        raise MisconfigurationException(
-            f"configure_optimizers returned {len(optimizers)} optimizers, but automatic optimization steps one. Set "
-            "`self.automatic_optimization = False` in __init__, and step them in training_step."
         )
     for config in configs:
         _check_scheduler(config, optimizers, automatic, steps_own_schedulers)

@@ -104,10 +104,10 @@ class StochasticWeightAveraging(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require_whole_weights(self, pl_module)
         self._max_epochs = trainer.max_epochs or -1
-        if not pl_module.automatic_optimization or len(trainer.lr_scheduler_configs) > 1:
+        if not pl_module.automatic_optimization or len(trainer.optimizers) > 1 or len(trainer.lr_scheduler_configs) > 1:
             raise MisconfigurationException(
-                "StochasticWeightAveraging needs automatic optimization and at most one scheduler. "
-                "WeightAveraging needs neither."
+                "StochasticWeightAveraging needs automatic optimization, one optimizer and at most one scheduler. "
+                "WeightAveraging needs none of these."
             )
         if self.n_averaged:
             self._take_over_schedule(trainer)

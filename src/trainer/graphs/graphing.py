@@ -36,6 +36,8 @@ def _obstacle_in_flags(settings: Settings) -> Obstacle | None:
         return Obstacle(f"it runs on {settings.strategy.root_device.type!r}", "Use accelerator='cuda'.")
     if reason := settings.strategy.capture_obstacle():
         return Obstacle(reason, "Use one device, or strategy='ddp' with its default arguments.")
+    if settings.strategy.activation_checkpointing_policy:
+        return Obstacle("activation_checkpointing sets the random state from the host", "Remove that flag.")
     if settings.detect_anomaly:
         return Obstacle("detect_anomaly=True reads every gradient on the host", "Remove that flag.")
     if options.get("mode") in ("reduce-overhead", "max-autotune") or inductor.get("triton.cudagraphs"):
@@ -65,6 +67,10 @@ class Graphing:
     def new_step(self, run: Run) -> Step:
         """The step for the training loop."""
         self.cases.forget(also_sightings=True)
+        if run.module.automatic_optimization and len(run.optimizers) > 1:
+            if self.is_on:
+                self.give_up([Obstacle("it steps several optimizers", "Use one, with a group for each setting.")])
+            return AutomaticStep(run)
         if run.module.automatic_optimization:
             return GraphedStep(run, self) if self.fuses else AutomaticStep(run)
         if self.is_on:

@@ -1,5 +1,6 @@
 """One optimizer step, top to bottom: forward, scale, backward, sync, unscale, clip, update."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from ...errors import MisconfigurationException
 from ...plugins.precision import Precision, ScaledPrecision
 from ...utils.replacing import replacing
 from ...utils.shards import gradient_entries
-from ..optimizers import LightningOptimizer
+from ..optimizers import JointOptimizer, LightningOptimizer
 from ..profilers.profiler import timed
 from ..run.hooks import positional_range
 from ..run.run import Run
@@ -26,6 +27,9 @@ Closure = Callable[[], Any]
 
 class Step:
     """What automatic and manual optimization share. All that can be looked up once a run is looked up here."""
+
+    optimizer: Any = None
+    """The one that automatic optimization steps."""
 
     def __init__(self, run: Run) -> None:
         self.settings, self.module, self.strategy, self.hooks = run.settings, run.module, run.strategy, run.hooks
@@ -44,8 +48,7 @@ class Step:
             self._optimizer_step = timed(profiler, "optimizer_step", self._update_of_strategy)
 
     def _backward_of_strategy(self, loss: Tensor, module: Any, _: None, *args: Any, **kwargs: Any) -> None:
-        optimizer = self.optimizers[0].optimizer if module.automatic_optimization else None
-        self.strategy.backward(loss, optimizer, *args, **kwargs)
+        self.strategy.backward(loss, self.optimizer, *args, **kwargs)
 
     def _update_of_strategy(self, optimizer: Optimizer, model: Any, closure: Closure | None, **kwargs: Any) -> Any:
         return self.strategy.optimizer_step(optimizer, closure or (lambda: None), **kwargs)
@@ -85,17 +88,24 @@ class Step:
 
 
 class AutomaticStep(Step):
-    """The Trainer calls backward and steps the one optimizer."""
+    """The Trainer calls backward and steps the optimizer, or several as one."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        (self.optimizer,) = run.optimizers
+        has_several = len(run.optimizers) > 1
+        if has_several and "optimizer_idx" in inspect.signature(self.module.training_step).parameters:
+            raise MisconfigurationException(
+                "training_step takes optimizer_idx, but automatic optimization steps all optimizers on one loss. For "
+                "a loss each, set `self.automatic_optimization = False` in __init__, and step them in training_step."
+            )
+        self.optimizer = JointOptimizer(run.optimizers) if has_several else run.optimizers[0]
+        self._wrapped = LightningOptimizer(self.optimizer, self) if has_several else self.optimizers[0]
         self.has_stock_zero_grad = getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
         stock_updates = (Precision.optimizer_step, ScaledPrecision.optimizer_step)
         self.has_stock_update = type(self.precision).optimizer_step in stock_updates
         self.has_stock_update &= not self.strategy.overrides("optimizer_step")
         # torch's own optimizers, LBFGS aside, call a closure once before all else, so they can do without.
-        is_torchs = type(self.optimizer).step.__module__.startswith("torch.optim.")
+        is_torchs = has_several or type(self.optimizer).step.__module__.startswith("torch.optim.")
         can_do_without = is_torchs and not isinstance(self.optimizer, LBFGS) and self.has_stock_update
         self._needs_closure = bool(self.hooks.optimizer_step) or not can_do_without
 
@@ -175,6 +185,14 @@ class AutomaticStep(Step):
             strategy.forward_backward(batch, forward, backward)
         return outputs, part, counted
 
+    def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
+        if optimizer is not self.optimizer and isinstance(self.optimizer, JointOptimizer):
+            raise MisconfigurationException(
+                "Under automatic optimization, several optimizers are stepped together. In optimizer_step, step the "
+                "one that it is given. To step them one by one, set `self.automatic_optimization = False` in __init__."
+            )
+        return super().update(optimizer, closure, **kwargs)
+
     def _zero_grad(self, batch_idx: int) -> None:
         hooks, optimizer = self.hooks, self.optimizer
         if hooks.on_before_zero_grad:
@@ -232,7 +250,7 @@ class AutomaticStep(Step):
             return loss
 
         if self.hooks.optimizer_step:
-            self.hooks.optimizer_step(self.progress.epoch, batch_idx, self.optimizers[0], closure)
+            self.hooks.optimizer_step(self.progress.epoch, batch_idx, self._wrapped, closure)
         else:
             self.update(self.optimizer, closure)
         if not results:
