@@ -211,7 +211,7 @@ def assemble(meta: Any, folder: str, verify: Verify, map_location: Any = None) -
         if value[STORED] not in built:
             stored = StoredTensor(value, folder, verify)
             stored.verify_chunks_in(to_verify)
-            is_large = value[STORED].startswith(("state_dict.", "optimizer_states."))
+            is_large = value[STORED].startswith(("state_dict.", "current_model_state.", "optimizer_states."))
             built[value[STORED]] = stored if share and is_large else _placed(stored.read(), map_location)
         return built[value[STORED]]
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from ...errors import MisconfigurationException
+from ...strategies.sharded.mesh import MeshStrategy
+from ...utils.shards import as_part_of, local_part
 from ..metrics import to_floats
 
 if TYPE_CHECKING:
@@ -53,6 +56,25 @@ def require_logger(callback: object, trainer: Trainer) -> None:
 def is_sharded(module: LightningModule) -> bool:
     """Whether this process holds only a part of some weights."""
     return any(hasattr(parameter, "to_local") for parameter in module.parameters())
+
+
+def require_known_sharding(user: object, module: LightningModule) -> None:
+    """Raise if the weights are sharded, but not by the strategy, which therefore cannot save copies of them."""
+    if not isinstance(module.trainer.strategy, MeshStrategy):
+        require_whole_weights(user, module)
+
+
+def copy_of(tensor: Tensor, device: Any) -> Tensor:
+    """A copy on `device`, or for `None` where the tensor is. That of a sharded tensor is sharded alike."""
+    return as_part_of(tensor, local_part(tensor).detach().to(device, copy=True))
+
+
+def for_saving(trainer: Trainer, tensors: Any) -> Any:
+    """Nested copies of weights as they go into a checkpoint. All ranks have to call this."""
+    strategy = trainer.strategy
+    if not isinstance(strategy, MeshStrategy):
+        return tensors
+    return apply_to_collection(tensors, Tensor, strategy.for_saving)
 
 
 def require_whole_weights(user: object, module: LightningModule) -> None:

@@ -14,9 +14,10 @@ from torch.optim.swa_utils import SWALR, get_swa_avg_fn
 from ...data.source import END
 from ...errors import MisconfigurationException
 from ...utils.messages import unknown_choice
+from ...utils.shards import as_part_of, is_sharded, local_part, shard_like
 from ..optimizers import LRSchedulerConfig
 from .callback import Callback
-from .situation import is_resuming_inside_epoch, require_whole_weights
+from .situation import copy_of, for_saving, is_resuming_inside_epoch, require_known_sharding
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -71,6 +72,10 @@ class StochasticWeightAveraging(Callback):
         return vars(self) | {"_scheduler": None}
 
     @property
+    def _has_shards(self) -> bool:
+        return any(map(is_sharded, self._average))
+
+    @property
     def swa_start(self) -> int:
         """The first epoch that is averaged, counted from 0."""
         start = self._swa_epoch_start
@@ -85,7 +90,7 @@ class StochasticWeightAveraging(Callback):
         scheduler = self._scheduler.state_dict() if self._scheduler else self._scheduler_state
         return {
             "n_averaged": self.n_averaged,
-            "average": list(self._average),
+            "average": None if self._has_shards else list(self._average),  # see `on_save_checkpoint`
             "scheduler_state": {name: value for name, value in scheduler.items() if not callable(value)},
         }
 
@@ -94,7 +99,9 @@ class StochasticWeightAveraging(Callback):
             raise MisconfigurationException(
                 "Lightning saved this checkpoint while it was averaging. Resume from one before swa_epoch_start."
             )
-        self.n_averaged, self._average = int(state_dict["n_averaged"]), list(state_dict.get("average", ()))
+        self.n_averaged = int(state_dict["n_averaged"])
+        if (average := state_dict.get("average", ())) is not None:
+            self._average = list(average)
         self._scheduler_state = state_dict["scheduler_state"] or {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -102,15 +109,24 @@ class StochasticWeightAveraging(Callback):
             self._reset()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        require_whole_weights(self, pl_module)
+        require_known_sharding(self, pl_module)
         self._max_epochs = trainer.max_epochs or -1
         if not pl_module.automatic_optimization or len(trainer.optimizers) > 1 or len(trainer.lr_scheduler_configs) > 1:
             raise MisconfigurationException(
                 "StochasticWeightAveraging needs automatic optimization, one optimizer and at most one scheduler. "
                 "WeightAveraging needs none of these."
             )
+        if self.n_averaged and not self._average:
+            raise MisconfigurationException(
+                "This checkpoint was saved after spawned ranks had ended, and lacks their shards of the average. "
+                "Resume from one that was saved during the run."
+            )
         if self.n_averaged:
             self._take_over_schedule(trainer)
+            self._average = [
+                shard_like(parameter, average, torch.device("cpu")) if is_sharded(parameter) else average
+                for parameter, average in zip(pl_module.parameters(), self._average, strict=True)
+            ]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._max_epochs >= 0:
@@ -127,6 +143,8 @@ class StochasticWeightAveraging(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.n_averaged:  # the scheduler in use is this callback's, and its state would not fit the module's
             checkpoint["lr_schedulers"] = []
+        if self._has_shards:  # gathering them takes all ranks
+            checkpoint["callbacks"][self.state_key]["average"] = for_saving(trainer, self._average)
 
     def _take_over_schedule(self, trainer: Trainer) -> None:
         (optimizer,) = trainer.optimizers
@@ -142,20 +160,22 @@ class StochasticWeightAveraging(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.current_epoch < self.swa_start or is_resuming_inside_epoch(trainer):
             return
-        current = [parameter.detach().to(self._device or pl_module.device) for parameter in pl_module.parameters()]
+        current = [copy_of(parameter, self._device) for parameter in pl_module.parameters()]
         if self.n_averaged:
             average, count = self._avg_fn or get_swa_avg_fn(), torch.tensor(self.n_averaged)
-            self._average = [average(old.to(new), new, count) for old, new in zip(self._average, current, strict=True)]
+            for index, (old, new) in enumerate(zip(self._average, current, strict=True)):
+                part = local_part(new)
+                current[index] = as_part_of(new, average(local_part(old).to(part), part, count))
         else:
-            self._average = [weights.clone() for weights in current]
             self._take_over_schedule(trainer)
+        self._average = current
         self.n_averaged += 1
 
     @torch.no_grad()
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.n_averaged and trainer.current_epoch > self.swa_end:
             for parameter, average in zip(pl_module.parameters(), self._average, strict=True):
-                parameter.copy_(average)
+                local_part(parameter).copy_(local_part(average))
             _measure_batch_norms(trainer, pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -181,8 +201,12 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
     run.metrics.is_muted = True
     try:
         while strategy.reduce_boolean_decision((batch := feed.fetch()) is not END):
-            with trainer.precision_plugin.forward_context():
-                module.training_step(*(transfer(batch, 0), feed.delivered - 1)[: 1 + trainer.fit_loop.step.takes_index])
+            arguments = (transfer(batch, 0), feed.delivered - 1)[: 1 + trainer.fit_loop.step.takes_index]
+            if any(map(is_sharded, module.parameters())):
+                strategy.placed.run("training_step", False, *arguments)
+            else:
+                with trainer.precision_plugin.forward_context():
+                    module.training_step(*arguments)
     finally:
         run.metrics.is_muted = False
         feed.close()

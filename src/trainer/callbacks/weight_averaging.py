@@ -15,8 +15,9 @@ from ...strategies.state_dicts import clean_state_dict, load_clean_state_dict
 from ...strategies.transfer import move_data_to_device
 from ...utils.keywords import takes_keywords
 from ...utils.messages import rank_zero_warn
+from ...utils.shards import local_part
 from .callback import Callback
-from .situation import require_whole_weights
+from .situation import copy_of, for_saving, is_sharded, require_known_sharding
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -25,9 +26,27 @@ if TYPE_CHECKING:
 
 def _copy_of_state(module: nn.Module, device: Any) -> dict[str, Any]:
     return {
-        name: value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
+        name: copy_of(value, device) if isinstance(value, torch.Tensor) else value
         for name, value in clean_state_dict(module).items()
     }
+
+
+class _Shards(nn.Module):
+    """This rank's parts of a module's parameters and buffers, in order. A sharded module cannot itself be copied."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        for index, parameter in enumerate(module.parameters()):
+            self.register_parameter(f"parameter_{index}", nn.Parameter(local_part(parameter).detach(), False))
+        for index, buffer in enumerate(module.buffers()):
+            self.register_buffer(f"buffer_{index}", local_part(buffer).detach())
+
+
+@torch.no_grad()
+def _copy_parts(source: nn.Module, target: nn.Module) -> None:
+    sources, targets = ((*each.parameters(), *each.buffers()) for each in (source, target))
+    for values, tensor in zip(sources, targets, strict=True):
+        local_part(tensor).copy_(local_part(values))
 
 
 class _Average(AveragedModel):
@@ -40,7 +59,8 @@ class _Average(AveragedModel):
     def update_parameters(self, model: nn.Module) -> None:
         alike: dict[Any, list[Any]] = defaultdict(list)
         for kind in ("parameters", "buffers"):
-            for average, current in zip(getattr(self.module, kind)(), getattr(model, kind)(), strict=False):
+            parts = map(local_part, getattr(model, kind)())
+            for average, current in zip(getattr(self.module, kind)(), parts, strict=False):
                 if self.count and (self.use_buffers or kind == "parameters"):
                     alike[average.device, average.dtype].append((average, current.to(average.device)))
                 else:
@@ -64,6 +84,7 @@ class WeightAveraging(Callback):
     """Averages the weights during training, validates the average, and leaves it in the module at the end.
 
     A checkpoint's `state_dict` is the average, and its `current_model_state` the weights that training goes on with.
+    Where weights are sharded, each rank averages its own parts, and those are what `avg_fn` is given.
 
     Args:
         device: Where the average is kept. By default with the module.
@@ -90,15 +111,20 @@ class WeightAveraging(Callback):
         self._latest_update_step = state_dict["latest_update_step"]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        require_whole_weights(self, pl_module)
-        device: Any = pl_module.device if self._device is None else self._device
-        average = self._average_model = _Average(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
+        require_known_sharding(self, pl_module)
+        averaged = _Shards(pl_module) if is_sharded(pl_module) else pl_module
+        device: Any = self._device
+        if device is None:  # offloaded shards are on the host
+            is_offloaded = averaged is not pl_module and any(part.is_cpu for part in averaged.parameters())
+            device = "cpu" if is_offloaded else pl_module.device
+        average = self._average_model = _Average(averaged, device, use_buffers=self._use_buffers, **self._kwargs)
         average.requires_grad_(False)
         if self._saved is not None:
-            load_clean_state_dict(average.module, self._saved["state_dict"], pl_module._loads_strictly)
+            if averaged is pl_module:  # shards were copied from the module, which has loaded the average
+                load_clean_state_dict(average.module, self._saved["state_dict"], pl_module._loads_strictly)
             average.count = int(self._saved["averaging_state"]["n_averaged"])
             average.n_averaged.fill_(average.count)
-            load_clean_state_dict(pl_module, self._saved["current_model_state"], pl_module._loads_strictly)
+            trainer.strategy.placed.load_state_dict(self._saved["current_model_state"], pl_module._loads_strictly)
         self._latest_update_step, self._saved, self._set_aside = trainer.global_step, None, None
         if any(getattr(callback, "save_weights_only", False) for callback in trainer.callbacks):
             rank_zero_warn("With save_weights_only=True, checkpoints hold the trained weights and not their average.")
@@ -126,11 +152,14 @@ class WeightAveraging(Callback):
                 for buffer, values in zip(buffers, of_rank_zero, strict=True):
                     buffer.copy_(values)
             self._set_aside = _copy_of_state(module, next(average.module.parameters()).device)
-            load_clean_state_dict(module, clean_state_dict(average.module), True)
+            if isinstance(average.module, _Shards):
+                _copy_parts(average.module, module)
+            else:
+                load_clean_state_dict(module, clean_state_dict(average.module), True)
 
     def _take_average_out(self, module: LightningModule) -> None:
         if self._set_aside is not None:
-            load_clean_state_dict(module, self._set_aside, True)
+            module.trainer.strategy.placed.load_state_dict(self._set_aside, True)
             self._set_aside = None
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -156,11 +185,19 @@ class WeightAveraging(Callback):
         self._set_aside = move_data_to_device(self._set_aside, "cpu")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._average_model is not None:
-            checkpoint["current_model_state"] = self._set_aside or checkpoint["state_dict"]
-            checkpoint["averaging_state"] = {"n_averaged": self._average_model.n_averaged.clone()}
-            if self._average_model.count and self._set_aside is None:
-                checkpoint["state_dict"] = clean_state_dict(self._average_model.module)
+        if (average := self._average_model) is None:
+            return
+        checkpoint["current_model_state"] = for_saving(trainer, self._set_aside) or checkpoint["state_dict"]
+        checkpoint["averaging_state"] = {"n_averaged": average.n_averaged.clone()}
+        if not average.count or self._set_aside is not None:
+            return
+        if not isinstance(average.module, _Shards):
+            checkpoint["state_dict"] = clean_state_dict(average.module)
+            return
+        self._put_average_in(pl_module)  # only the module knows the names and the layout of its state
+        state = _copy_of_state(pl_module, "cpu")
+        self._take_average_out(pl_module)
+        checkpoint["state_dict"] = for_saving(trainer, state)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and "current_model_state" in checkpoint:

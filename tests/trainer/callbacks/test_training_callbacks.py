@@ -87,10 +87,9 @@ def sharded():
     return {"devices": 2, "strategy": FSDPStrategy(start_method="fork")}
 
 
-@pytest.mark.parametrize("name", ["ema", "swa", "backbone"])
-def test_sharded_weights_are_refused_before_training(name):
+def test_thawing_sharded_weights_is_refused_before_training():
     with pytest.raises(MisconfigurationException, match="needs whole weights"):
-        trainer(callbacks=[MAKERS[name](callbacks)], **sharded()).fit(Model())
+        trainer(callbacks=[MAKERS["backbone"](callbacks)], **sharded()).fit(Model())
 
 
 def test_the_others_work_with_sharded_weights():
