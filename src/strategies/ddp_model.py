@@ -90,9 +90,25 @@ class DDPModel(PlacedModel):
 
     def skip_forward(self) -> None:
         if self._entry is not None:
-            self.wrapper.require_backward_grad_sync = True
+            self.wrapper.require_backward_grad_sync = self.syncs
             self._broadcast_odd_buffers()
             self.wrapper(lambda: None)
+
+    def retry_obstacle(self) -> str | None:
+        if self._entry is None:
+            return super().retry_obstacle()
+        if self.strategy.is_distributed and any(isinstance(each, nn.SyncBatchNorm) for each in self.module.modules()):
+            return "its ranks wait for each other in every SyncBatchNorm"
+        return "static_graph=True forbids passes that are broken off" if self.wrapper.static_graph else None
+
+    def loss_for_sync(self) -> Tensor | None:
+        used = [p for p in self.module.parameters() if p.requires_grad and p.grad is not None]
+        if self._entry is None or not used:
+            self.skip_forward()
+            return None
+        self.wrapper.require_backward_grad_sync = True
+        zero: Tensor = self.wrapper(zero_loss, used, self.module)
+        return zero
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -136,6 +136,10 @@ class PlacedModel:
     def skip_forward(self) -> None:
         """Stand in for a forward pass where there is no batch, but gradients still have to be synced."""
 
+    def retry_obstacle(self) -> str | None:
+        """Why one rank cannot break off a pass under `no_sync` and run it again, or `None` if it can."""
+        return None if self.wrapper is self.module else f"it wraps the module in a {type(self.wrapper).__name__}"
+
     def evaluating(self) -> AbstractContextManager[Any]:
         """The context of a whole validation, test or prediction pass."""
         return nullcontext()
@@ -160,6 +164,10 @@ class PlacedModel:
         if sends_flags:
             self.strategy.step_flags.start_all_reduce()
         return self.join_gathers(loss)
+
+    def loss_for_sync(self) -> Tensor | None:
+        """After passes under `no_sync`: a loss of zero whose backward pass syncs their gradients, if one is needed."""
+        return None
 
     def join_gathers(self, loss: Tensor | None) -> Tensor | None:
         """The loss, made to reach each `all_gather(sync_grads=True)` that another rank's loss reaches."""

@@ -66,6 +66,11 @@ _REDUCTIONS: dict[str, Callable[[Sequence[Any]], Any]] = {
 }
 
 
+def merge_values(values: Sequence[Any], weights: Sequence[Any], reduction: str) -> Any:
+    """The weighted mean of numbers or 0-dim tensors, or their `"sum"`, `"max"` or `"min"`."""
+    return _REDUCTIONS[reduction](values) if reduction in _REDUCTIONS else _mean(values, weights)
+
+
 def merge_outputs(outputs: list[Any], sizes: list[int]) -> Any:
     """Join rows in order, average floats by `sizes`, and sum integer tensors. The rest is the first replica's."""
     present = [(output, size) for output, size in zip(outputs, sizes, strict=True) if output is not None]
@@ -151,9 +156,8 @@ def replay_logs(module: Any, recorders: list[LogRecorder], sizes: list[int], dev
     for (name, _), calls in by_name.items():
         values, weights, (arguments, *_) = zip(*calls, strict=True)
         logged, reduce_fx = arguments.pop(""), arguments.get("reduce_fx", "mean")
-        reduce = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
         if all(isinstance(value, Tensor | int | float | np.number) for value in values):
-            merged = reduce(values) if reduce else _mean(values, weights)
+            merged = merge_values(values, weights, str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
             if is_metric(logged):
                 logged._forward_cache = merged
             else:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
 from ..strategies.transfer import move_data_to_device
+from ..utils import splitting
 
 
 class DataHooks:
@@ -55,6 +56,14 @@ class DataHooks:
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Return the batch, changed as needed on the device."""
         return batch
+
+    def count_samples(self, batch: Any) -> int:
+        """Under `micro_batch_size`, return the number of samples in a training batch."""
+        return splitting.count_samples(batch)
+
+    def slice_batch(self, batch: Any, start: int, stop: int) -> Any:
+        """Under `micro_batch_size`, return a batch of the samples from `start` up to, but not including, `stop`."""
+        return splitting.slice_batch(batch, start, stop)
 
     def _missing(self, hook: str) -> MisconfigurationException:
         return MisconfigurationException(

@@ -89,6 +89,8 @@ class Trainer(TrainerProperties):
             `"auto"` warns and goes on without.
         activation_checkpointing: The submodules that run again in the backward pass rather than keep their
             activations: `True` for the repeated blocks, a set of classes, or a function that chooses a module.
+        micro_batch_size: Run each training batch in pieces of at most this many samples. `"auto"` halves the pieces
+            whenever the device's memory runs out.
     """
 
     @flags.completing_flags
@@ -138,6 +140,7 @@ class Trainer(TrainerProperties):
         compile: bool | dict[str, Any] = False,
         cuda_graph: bool | Literal["auto"] = False,
         activation_checkpointing: Any = None,
+        micro_batch_size: int | Literal["auto"] | None = None,
     ) -> None:
         self.barebones: bool = flags.switch("barebones", barebones, False)
         if barebones:
@@ -188,6 +191,7 @@ class Trainer(TrainerProperties):
         self.num_sanity_val_steps = math.inf if sanity_steps == -1 else sanity_steps
         self.log_every_n_steps: int = flags.whole("log_every_n_steps", log_every_n_steps, 0, 50)
         self.accumulate_grad_batches = flags.whole("accumulate_grad_batches", accumulate_grad_batches, 1, 1)
+        self.micro_batch_size = flags.micro_batch_size(micro_batch_size)
         self.reload_dataloaders_every_n_epochs: int = flags.whole(
             "reload_dataloaders_every_n_epochs", reload_dataloaders_every_n_epochs, 0, 0
         )

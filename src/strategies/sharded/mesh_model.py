@@ -113,6 +113,9 @@ class MeshModel(PlacedModel):
                     self.enter(lambda: None)
             self._lockstep.end_training_step()
 
+    def retry_obstacle(self) -> str:
+        return "its ranks wait for each other in every layer"
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         for buffer in self.module.buffers() if self.strategy.is_distributed else ():

@@ -38,6 +38,8 @@ def _obstacle_in_flags(settings: Settings) -> Obstacle | None:
         return Obstacle(reason, "Use one device, or strategy='ddp' with its default arguments.")
     if settings.strategy.activation_checkpointing_policy:
         return Obstacle("activation_checkpointing sets the random state from the host", "Remove that flag.")
+    if settings.micro_batch_size is not None:
+        return Obstacle("micro_batch_size splits each batch on the host", "Use accumulate_grad_batches.")
     if settings.detect_anomaly:
         return Obstacle("detect_anomaly=True reads every gradient on the host", "Remove that flag.")
     if options.get("mode") in ("reduce-overhead", "max-autotune") or inductor.get("triton.cudagraphs"):

@@ -18,7 +18,9 @@ from . import doubts
 from .epoch_end import EpochEnd
 from .evaluation import EvaluationPass, sanity_check
 from .lightning_names import LightningNames
+from .micro_batches import MicroBatchStep
 from .preemption import preempt
+from .retrying import RetryingStep
 from .schedulers import step_schedulers
 from .step import NO_BATCH, AutomaticStep, ManualStep, Step
 from .transfer import batch_transfer
@@ -29,7 +31,10 @@ _MOST_EMPTY_EPOCHS = 10
 
 def new_step(run: Run) -> Step:
     """The step for the module's kind of optimization."""
-    return AutomaticStep(run) if run.module.automatic_optimization else ManualStep(run)
+    if not run.module.automatic_optimization:
+        return ManualStep(run)
+    size = run.settings.micro_batch_size
+    return AutomaticStep(run) if size is None else RetryingStep(run) if size == "auto" else MicroBatchStep(run)
 
 
 class FitLoop(LightningNames):

@@ -55,9 +55,11 @@ class LossWeights:
 
     Attributes:
         are_used: Whether the steps return one. Until a first loss has shown that, each step costs a small collective.
+        reads: The calls of `read` so far, which all ranks have to make equally often.
     """
 
     are_used: bool | None = None
+    reads = 0
 
     def read(self, strategy: Strategy, loss: Tensor | None, given: Any) -> tuple[Any, Any] | None:
         """This rank's weight and the ranks' mean, or `None` if there are no weights."""
@@ -69,6 +71,7 @@ class LossWeights:
             )
         if strategy.is_distributed and self.are_used is not False:
             mean, has_weight, lacks_weight = _over_ranks(strategy, own, has_weight, lacks_weight)
+        self.reads += 1
         if self.are_used is None and has_weight != lacks_weight:
             self.are_used = has_weight
         if (has_weight and not self.are_used) or (lacks_weight and self.are_used):

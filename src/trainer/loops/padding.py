@@ -22,9 +22,8 @@ _TORCH_ATTRIBUTES = set(vars(nn.Module())) - {"_buffers"}
 @contextmanager
 def padding_batch(run: Run) -> Iterator[None]:
     """Drop what the block logs, and undo what it adds to the attributes of the module and the callbacks."""
-    module = run.module
     shared = _Gathered()
-    undo = [step for owner in (*module.modules(), *run.settings.callbacks) for step in _undoing(owner, shared)]
+    undo = attribute_undo(run, shared)
     with ExitStack() as stack:
 
         def note(gathered: Any) -> None:
@@ -37,8 +36,19 @@ def padding_batch(run: Run) -> Iterator[None]:
             yield
         finally:
             run.metrics.is_muted, run.strategy.filling = False, None
-    for step in undo:
-        step()
+    undo()
+
+
+def attribute_undo(run: Run, shared: "_Gathered | None" = None) -> Callable[[], None]:
+    """A function that puts back what the module and the callbacks have counted or collected from now on."""
+    shared = shared or _Gathered()
+    steps = [step for owner in (*run.module.modules(), *run.settings.callbacks) for step in _undoing(owner, shared)]
+
+    def undo() -> None:
+        for step in steps:
+            step()
+
+    return undo
 
 
 class _Gathered(torch.overrides.TorchFunctionMode):

@@ -132,9 +132,12 @@ class AutomaticStep(Step):
         return outputs, part
 
     def _add_gradients(
-        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool
+        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool, size: float = 1.0
     ) -> tuple[Any, Window, Tensor | None]:
-        """Forward and backward. Returns what `compute` does, and the loss as it counts in the window."""
+        """Forward and backward. Returns what `compute` does, and the loss as it counts in the window.
+
+        Without `loss_weight`, the batch counts as `size` of the `planned` ones.
+        """
         strategy, metrics, is_shared = self.strategy, self.metrics, self.agreement.is_shared
         outputs: dict[str, Any] = {}
         part, counted, is_first = _NO_LOSS, None, not window.batches
@@ -163,8 +166,8 @@ class AutomaticStep(Step):
                 known = window if window.divisor is not None else part
                 loss, weighed = known.weigh(loss, *weights, planned / fraction)
                 part = part.plus(weighed)
-            elif loss is not None and planned != fraction:
-                loss = loss / (planned / fraction)
+            elif loss is not None and planned != fraction * size:
+                loss = loss / (planned / (fraction * size))
             if loss is not None:
                 part, counted = _WITH_LOSS if part is _NO_LOSS else part._replace(absent=0), loss
             return loss
@@ -172,7 +175,7 @@ class AutomaticStep(Step):
         def backward(loss: Tensor | None, is_last: bool = True) -> None:
             self.progress.in_backward, sends_flags = True, is_shared and closes and is_last
             if sends_flags:
-                self.agreement.set_flags(window.absent + part.absent)
+                self.agreement.set_flags(int(window.absent + part.absent))
             if loss is not None:
                 self.backward(loss, sends_flags=sends_flags)
             elif is_shared and (zero := strategy.join_backward(None, sends_flags)) is not None:
@@ -209,11 +212,7 @@ class AutomaticStep(Step):
     def _finish_gradients(self, window: Window, planned: int) -> None:
         """Turn a full window's gradients into their mean over batches and ranks, unscale them, and clip them."""
         hooks, optimizer, settings = self.hooks, self.optimizer, self.settings
-        absent: float = window.absent
-        if self.agreement.is_shared:
-            self.strategy.placed.finish_backward()  # first, as the step flags may come in with the gradients
-            absent = self.agreement.read_flags()
-        factor = window.correction(planned, absent)
+        factor = window.correction(planned, self._join_ranks(window) if self.agreement.is_shared else window.absent)
         if factor is None:
             optimizer.zero_grad()  # with no loss at all, not even momentum or weight decay may act
         elif isinstance(factor, Tensor) or factor != 1:
@@ -232,6 +231,11 @@ class AutomaticStep(Step):
             )
         elif settings.gradient_clip_val:
             self.module.clip_gradients(optimizer)
+
+    def _join_ranks(self, window: Window) -> float:
+        """Wait for the other ranks' gradients and step flags. Returns the ranks' mean of `window.absent`."""
+        self.strategy.placed.finish_backward()  # first, as the step flags may come in with the gradients
+        return self.agreement.read_flags()
 
     def _update_with_closure(self, batch: Any, batch_idx: int, window: Window, planned: int) -> tuple[Any, Window]:
         """The same steps for LBFGS, optimizers from elsewhere, and an overridden `optimizer_step`."""

@@ -9,19 +9,20 @@ from ..run.hooks import Hook, is_overridden
 from ..run.run import Run
 
 
+def data_hook(run: Run, name: str) -> Hook | None:
+    """The data module's override of a hook, or else the module's."""
+    for owner in (run.datamodule, run.module):
+        if is_overridden(name, owner, DataHooks):
+            return run.hook(name, owner)
+    return None
+
+
 def batch_transfer(run: Run) -> Callable[[Any, int], Any]:
     """The function that takes a batch and its loader's index, and returns the batch ready for the step."""
     strategy, convert = run.strategy, run.strategy.precision_plugin.convert_batch
 
-    def overriding(name: str) -> Hook | None:
-        for owner in (run.datamodule, run.module):
-            if is_overridden(name, owner, DataHooks):
-                return run.hook(name, owner)
-        return None
-
-    before, move, after = map(
-        overriding, ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-    )
+    names = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    before, move, after = (data_hook(run, name) for name in names)
     device, to_device = strategy.root_device, strategy.batch_to_device
 
     def transfer(batch: Any, dataloader_idx: int) -> Any:

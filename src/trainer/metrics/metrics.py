@@ -54,7 +54,7 @@ class Metrics:
             return
         series = self._series.get((self.hook, name, self.dataloader_idx)) if type(name) is str else None
         if series is None or series.arguments != arguments:
-            series = self._find_series(name, value, arguments)
+            series = self.find_series(name, value, arguments)
             if series is None:
                 return
         series.is_new = True
@@ -74,7 +74,8 @@ class Metrics:
                 series.latest_weight = weight
                 series.is_unsynced = self.has_unsynced_steps = True
 
-    def _find_series(self, name: str, value: Any, arguments: tuple[Any, ...]) -> Series | None:
+    def find_series(self, name: str, value: Any, arguments: tuple[Any, ...]) -> Series | None:
+        """Check a call of `self.log`. Returns the series that it adds to, or `None` if it records nothing."""
         if self.hook is None or self._settings.barebones:
             why = "of barebones=True" if self._settings.barebones else "the Trainer is not running this step"
             rank_zero_warn(f"self.log({name!r}) records nothing, because {why}.")

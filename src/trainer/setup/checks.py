@@ -79,6 +79,11 @@ def _check_fit(run: Run, has_validation_step: bool) -> None:
             f"gradient_clip_val={run.settings.gradient_clip_val} has no effect under manual optimization. "
             "Remove it, and call self.clip_gradients(optimizer, ...) before optimizer.step()."
         )
+    if run.settings.micro_batch_size is not None:
+        raise MisconfigurationException(
+            "micro_batch_size needs automatic optimization, as each piece would step the optimizers. Remove it, and "
+            "split the batch in training_step."
+        )
     if run.settings.accumulate_grad_batches != 1:
         raise MisconfigurationException(
             f"accumulate_grad_batches={run.settings.accumulate_grad_batches} has no effect under manual optimization. "

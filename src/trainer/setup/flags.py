@@ -80,6 +80,14 @@ def share_or_count(flag: str, value: Any, default: float = 1.0) -> int | float:
     )
 
 
+def micro_batch_size(value: Any) -> int | str | None:
+    """A number of samples, `"auto"` or `None`."""
+    if isinstance(value, str) and value != "auto":
+        raise MisconfigurationException(f"micro_batch_size={value!r} is not valid. Give a whole number, or 'auto'.")
+    size: int | str | None = value if value == "auto" else whole("micro_batch_size", value, 1)
+    return size
+
+
 def validation_interval(value: Any, every_n_epoch: int | None) -> int | float | timedelta:
     """`val_check_interval` as a fraction of an epoch, a number of batches or a time."""
     if isinstance(value, str | dict | timedelta):

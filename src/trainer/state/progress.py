@@ -52,6 +52,9 @@ class Progress:
     in_backward: bool = False
     """Whether the gradients hold some of a batch that `window` does not count yet."""
 
+    micro_batch_size: int | None = None
+    """What `micro_batch_size="auto"` has come down to, if memory has run out."""
+
     evaluation_steps: dict[str, int] = field(default_factory=dict)
     """For each stage and loader, the batches so far. These are the steps of values that evaluation logs per step."""
 
@@ -71,6 +74,7 @@ class Progress:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
+        state = {"micro_batch_size": None, **state}  # older checkpoints lack it
         for name in _COUNTERS:
             setattr(self, name, copy(state[name]))
         self.window = Window(*(state[f"window_{name}"] for name in Window._fields))

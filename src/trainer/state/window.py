@@ -14,13 +14,13 @@ class Window(NamedTuple):
 
     Attributes:
         batches: How many there are.
-        absent: How many of them gave this rank no loss.
+        absent: How many of them gave this rank no loss. A micro-batch counts as its share of a batch.
         weight: Their summed `loss_weight`, averaged over ranks: a number, or a tensor on the device.
         divisor: What their weighted losses were divided by, or `None` without weights.
     """
 
     batches: int = 0
-    absent: int = 0
+    absent: float = 0
     weight: Any = 0.0
     divisor: Any = None
 

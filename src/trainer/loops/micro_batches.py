@@ -1,0 +1,147 @@
+"""`micro_batch_size`: running a batch in pieces, with the update and the logged values of the whole."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import OutOfMemoryError, Tensor
+
+from ...errors import MisconfigurationException
+from ...strategies.replica_results import merge_training_outputs
+from ...utils import splitting
+from ...utils.metric_objects import is_metric
+from ...utils.nesting import map_nested
+from ...utils.replacing import replacing
+from ..metrics.pieces import PieceLogs
+from ..run.run import Run
+from ..state.window import EMPTY, Window
+from .padding import padding_batch
+from .step import NO_BATCH, AutomaticStep
+from .transfer import data_hook
+
+
+@dataclass
+class Pieces:
+    """One batch on its way through the step.
+
+    Attributes:
+        spans: Where this rank's pieces start and stop.
+        count: The pieces of the rank that has most. Every rank runs that many, so that their collectives meet.
+        part: The batch's part of the accumulation window so far.
+        absent: The samples whose pieces gave no loss.
+        loss: The sum of the pieces' losses, as they count in the window.
+    """
+
+    batch: Any
+    samples: int
+    spans: list[tuple[int, int]]
+    count: int
+    logs: PieceLogs
+    part: Window = EMPTY
+    absent: int = 0
+    loss: Tensor | None = None
+    outputs: list[Any] = field(default_factory=list)
+
+
+class MicroBatchStep(AutomaticStep):
+    """Runs each piece as a batch of a longer accumulation window, and counts them as one."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._run = run
+        self._count_samples = data_hook(run, "count_samples") or splitting.count_samples
+        self._slice_batch = data_hook(run, "slice_batch") or splitting.slice_batch
+        self._metric_objects = list(filter(is_metric, self.module.modules()))
+
+    def _add_gradients(
+        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool, size: float = 1.0
+    ) -> tuple[Any, Window, Tensor | None]:
+        if not window.batches:
+            self._zero_grad(batch_idx)
+        pieces = self._run_batch(batch, batch_idx, window, planned, closes)
+        pieces.logs.log_whole()
+        absent = 1 if pieces.loss is None else pieces.absent and pieces.absent / pieces.samples
+        return _merged_outputs(pieces), pieces.part._replace(batches=1, absent=absent), pieces.loss
+
+    def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> Pieces:
+        pieces = self._cut(batch, self.settings.micro_batch_size)
+        self._run_pieces(pieces, batch_idx, window, planned, closes)
+        return pieces
+
+    def _cut(self, batch: Any, size: Any) -> Pieces:
+        samples = 0 if batch is NO_BATCH else self._count_samples(batch)
+        if not isinstance(samples, int) or samples < 0:
+            raise MisconfigurationException(f"count_samples returned {samples!r}. Return an int that is at least 0.")
+        spans = [] if batch is NO_BATCH else splitting.spans(samples, size or samples or 1)
+        return Pieces(batch, samples, spans, max(1, *self._of_all_ranks(len(spans))), PieceLogs(self.metrics))
+
+    def _of_all_ranks(self, number: int) -> list[int]:
+        strategy = self.strategy
+        if not self.agreement.is_shared:
+            return [number]
+        own = (number * (rank == strategy.global_rank) for rank in range(strategy.world_size))
+        return [round(each) for each in strategy.sum_on_host(*own)]
+
+    def _run_pieces(self, pieces: Pieces, batch_idx: int, window: Window, planned: int, closes: bool) -> None:
+        # The window has begun, and `_join_ranks` rather than the step flags tells what is absent from it.
+        window = window._replace(batches=1, absent=0)
+        with pieces.logs.holding(self._metric_objects if len(pieces.spans) > 1 else []):
+            for index in range(len(pieces.spans) - pieces.count, len(pieces.spans)):  # padding first
+                syncs = closes and index == len(pieces.spans) - 1
+                position = (batch_idx, window.plus(pieces.part._replace(absent=0)), planned * pieces.count, syncs)
+                with nullcontext() if syncs else self.strategy.block_backward_sync():
+                    part = self._run_piece(pieces, index, position) if index >= 0 else self._pad(pieces, position)
+                pieces.part = pieces.part.plus(part)
+
+    def _run_piece(self, pieces: Pieces, index: int, position: tuple[int, Window, int, bool]) -> Window:
+        start, stop = pieces.spans[index]
+        pieces.logs.begin_piece(stop - start)
+        size = pieces.count * (stop - start) / pieces.samples if pieces.samples else pieces.count
+        step = self._training_step
+
+        def noting_loss(*args: Any) -> Any:
+            pieces.logs.end_piece(output := step(*args))
+            return output
+
+        with replacing(vars(self), _training_step=noting_loss):
+            outputs, part, loss = super()._add_gradients(self._piece(pieces, index), *position, size)
+        pieces.outputs.append(map_nested(outputs, Tensor, Tensor.detach) or None)
+        if loss is None:
+            pieces.absent += stop - start
+        else:
+            pieces.loss = loss.detach() if pieces.loss is None else pieces.loss + loss.detach()
+        return part
+
+    def _piece(self, pieces: Pieces, index: int) -> Any:
+        return pieces.batch if len(pieces.spans) == 1 else self._slice_batch(pieces.batch, *pieces.spans[index])
+
+    def _pad(self, pieces: Pieces, position: tuple[int, Window, int, bool]) -> Window:
+        """Keep ranks with more pieces company, by running the first one for nothing."""
+        if not pieces.spans:
+            return super()._add_gradients(NO_BATCH, *position)[1]
+        step = self._training_step
+
+        def without_loss(*args: Any) -> None:
+            with padding_batch(self._run):
+                step(*args)
+
+        with replacing(vars(self), _training_step=without_loss):
+            return super()._add_gradients(self._piece(pieces, 0), *position)[1]
+
+    def _join_ranks(self, window: Window) -> float:
+        super()._join_ranks(window)
+        return self.strategy.sum_on_host(window.absent)[0] / self.strategy.world_size
+
+
+def _merged_outputs(pieces: Pieces) -> dict[str, Any]:
+    if len(pieces.outputs) < 2:
+        return next(iter(pieces.outputs), None) or {}
+    try:
+        return merge_training_outputs(pieces.outputs, [stop - start for start, stop in pieces.spans]) or {}
+    except (RuntimeError, ValueError) as error:
+        if isinstance(error, OutOfMemoryError):
+            raise
+        raise MisconfigurationException(
+            f"What training_step returned for the pieces of a batch cannot be joined for on_train_batch_end: {error} "
+            "Return only scalars, and tensors with a row for each sample."
+        ) from error

@@ -1,0 +1,109 @@
+"""`micro_batch_size="auto"`: when memory runs out, throw the attempt away and run the batch in smaller pieces."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import MisconfigurationException
+from ...utils.helpers import garbage_collection_cuda, is_oom_error
+from ...utils.messages import rank_zero_info
+from ...utils.random_state import RandomState, generators_in
+from ...utils.replacing import replacing
+from ..run.run import Run
+from ..state.window import Window
+from .micro_batches import MicroBatchStep, Pieces
+from .padding import attribute_undo
+
+
+class RetryingStep(MicroBatchStep):
+    """An attempt syncs no gradients, so that any rank can break it off. The ranks then decide together."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        if reason := self.strategy.placed.retry_obstacle():
+            raise MisconfigurationException(
+                f"micro_batch_size='auto' cannot work under {type(self.strategy).__name__}, as {reason}. "
+                "Give a number of samples."
+            )
+
+    def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> Pieces:
+        parameters = dict.fromkeys((*self.module.parameters(), *self.precision.main_params(self.optimizer)))
+        earlier = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+        while True:
+            for parameter in parameters:
+                parameter.grad = None
+            pieces, undo = self._cut(batch, self.progress.micro_batch_size), self._undo()
+            self.progress.in_backward = True  # the window's gradients are not in their place
+            failure = self._attempt(pieces, batch_idx, window, planned)
+            longest = max([stop - start for start, stop in pieces.spans] + [1])
+            if not any(too_long := self._of_all_ranks(0 if failure is None else longest)):
+                break
+            self._shrink(min(filter(None, too_long)), failure)
+            for parameter in parameters:
+                parameter.grad = None
+            del pieces
+            garbage_collection_cuda()
+            undo()
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+        if closes and self.agreement.is_shared:
+            self._sync_gradients()
+        return pieces
+
+    def _undo(self) -> Callable[[], None]:
+        strategy, own = self.strategy, generators_in(*self.module.modules())
+        host_state, random_state = strategy.host_state, RandomState(own, strategy.root_device)
+        undo_attributes = attribute_undo(self._run)
+
+        def undo() -> None:
+            undo_attributes()
+            random_state.restore(own, strategy.root_device)
+            if host_state is not None:
+                strategy.host_state = host_state
+
+        return undo
+
+    def _attempt(self, pieces: Pieces, batch_idx: int, window: Window, planned: int) -> str | None:
+        """Returns the error's message if memory ran out. The error itself would keep the activations alive."""
+        weights, hook, reads_before = self.weights, self.metrics.hook, self.weights.reads
+        guards = {"all_gather": _refuse_gather} if self.agreement.is_shared else {}
+        try:
+            with replacing(vars(self.strategy), **guards):
+                self._run_pieces(pieces, batch_idx, window, planned, closes=False)
+            return None
+        except RuntimeError as error:
+            if not is_oom_error(error):
+                raise
+            failure, self.metrics.hook = str(error), hook
+        gc.collect()
+        for _ in range(pieces.count - (weights.reads - reads_before)):  # the other ranks wait for each piece's weight
+            if weights.are_used is not False:
+                weights.read(self.strategy, None, None)
+        return failure
+
+    def _shrink(self, too_long: int, failure: str | None) -> None:
+        if too_long == 1:
+            raise torch.OutOfMemoryError(
+                "Memory runs out even for one sample at a time. Use activation_checkpointing, a lower precision, or a "
+                f"strategy that shards the model. {failure or 'It ran out on another rank.'}"
+            )
+        size = self.progress.micro_batch_size = (too_long + 1) // 2
+        rank_zero_info(
+            f"Memory ran out for {too_long} samples at a time, so training goes on with micro-batches of {size}."
+        )
+
+    def _sync_gradients(self) -> None:
+        self.agreement.set_flags()
+        zero: Tensor | None = self.strategy.join_backward(self.strategy.placed.loss_for_sync(), True)
+        if zero is not None:
+            self._backward(self.precision.pre_backward(zero, self.module), self.module, None)
+
+
+def _refuse_gather(*_: Any, **__: Any) -> None:
+    raise MisconfigurationException(
+        "training_step calls all_gather, which would wait for ever for a rank whose memory has run out. Give "
+        "micro_batch_size a number in place of 'auto'."
+    )

@@ -1,0 +1,120 @@
+"""Turning what the pieces of one batch log into what the whole batch would have logged."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...strategies.replica_results import merge_values
+from ...utils.metric_objects import is_metric
+from ...utils.nesting import tensors_by_place
+from ...utils.replacing import replacing
+from .metrics import Metrics
+from .series import Series, scalar
+
+
+class _Piece:
+    """Its number of samples, and once it has run its loss and `loss_weight`."""
+
+    def __init__(self, samples: int) -> None:
+        self.samples = samples
+        self.loss: Any = None
+        self.loss_weight: Any = None
+        self.repeats: Counter[tuple[str | None, str]] = Counter()
+
+
+class _Logged(NamedTuple):
+    value: Any
+    batch_size: Any
+    series: Series
+    piece: _Piece
+
+
+class PieceLogs:
+    """Holds back the calls of `self.log` while a batch runs in pieces. Without `log_whole` they are dropped."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics, self._piece = metrics, _Piece(0)
+        self._calls: dict[tuple[str | None, str, int], list[_Logged]] = defaultdict(list)
+        self._of_this_batch: dict[int, Any] = {}  # by id, as a metric's hash follows its state
+
+    @contextmanager
+    def holding(self, metric_objects: list[nn.Module]) -> Iterator[None]:
+        """The context of all pieces. The step value of each of these torchmetrics objects will be the whole batch's."""
+        with ExitStack() as stack:
+            stack.enter_context(replacing(vars(self._metrics), log=self._hold))
+            for metric in metric_objects:
+                hook = torch.compiler.disable(lambda *call: self._update_twin(*call))
+                stack.enter_context(metric.register_forward_hook(hook, with_kwargs=True))
+            yield
+
+    def begin_piece(self, samples: int) -> None:
+        self._piece = _Piece(samples)
+
+    def end_piece(self, output: Any) -> None:
+        """Note what `training_step` has returned."""
+        loss, loss_weight = map(output.get, ("loss", "loss_weight")) if isinstance(output, Mapping) else (None, None)
+        if isinstance(loss, Tensor) and loss.numel() == 1 and loss_weight is not None:
+            self._piece.loss, self._piece.loss_weight = scalar("loss", loss), scalar("loss_weight", loss_weight)
+
+    def _hold(self, name: str, value: Any, batch_size: Any, arguments: tuple[Any, ...]) -> None:
+        metrics, piece = self._metrics, self._piece
+        if metrics.is_muted or (series := metrics.find_series(name, value, arguments)) is None:
+            return
+        metrics.has_unsynced_steps |= series.syncs_steps  # the step flags leave before `log_whole`
+        value = value if is_metric(value) else scalar(name, value, series.keeps_graph)
+        batch_size = None if batch_size is None else scalar(f"{name}: batch_size", batch_size)
+        piece.repeats[metrics.hook, name] += 1
+        self._calls[metrics.hook, name, piece.repeats[metrics.hook, name]].append(
+            _Logged(value, batch_size, series, piece)
+        )
+
+    def _update_twin(self, metric: Any, args: Any, kwargs: Any, _: Any) -> None:
+        """A score such as F1 is no mean of the pieces' scores, so a copy collects the state of this batch alone."""
+        if self._metrics.is_muted:
+            return
+        if id(metric) not in self._of_this_batch:
+            shared = {id(tensor): tensor for part in metric.modules() for _, tensor in tensors_by_place(vars(part))}
+            self._of_this_batch[id(metric)] = twin = copy.deepcopy(metric, shared)
+            twin.reset()
+            for part in filter(is_metric, twin.modules()):
+                part._forward_hooks.clear()
+                part._to_sync = part.dist_sync_on_step
+        with torch.no_grad():
+            self._of_this_batch[id(metric)].update(*args, **kwargs)
+
+    def log_whole(self) -> None:
+        """Log each name once."""
+        metrics, outer = self._metrics, self._metrics.hook
+        for (metrics.hook, name, _), calls in self._calls.items():
+            value, _, series, _ = calls[-1]
+            if not is_metric(value):
+                value = _merged(calls)
+            elif series.on_step and id(value) in self._of_this_batch:
+                value._forward_cache = self._of_this_batch[id(value)].compute()
+            sizes = [call.batch_size for call in calls if call.batch_size is not None]
+            metrics.log(name, value, sum(sizes) if sizes else None, series.arguments or ())
+        metrics.hook = outer
+
+
+def _merged(calls: list[_Logged]) -> Any:
+    values, reduction = [call.value for call in calls], calls[0].series.reduction
+    if len(calls) == 1:
+        return values[0]
+    sizes = [call.piece.samples if call.batch_size is None else call.batch_size for call in calls]
+    by_samples = merge_values(values, sizes, reduction)
+    if reduction != "mean" or any(call.batch_size is not None or call.piece.loss is None for call in calls):
+        return by_samples
+    # The step's own loss is a mean over what `loss_weight` counts. On a device, telling it must not make the host wait.
+    is_loss: Any = True
+    for call in calls:
+        is_loss = is_loss & ((call.piece.loss == call.value) | (call.piece.loss_weight == 0))
+    by_weight = merge_values(values, [call.piece.loss_weight for call in calls], reduction)
+    if not isinstance(is_loss, Tensor):
+        return by_weight if is_loss else by_samples
+    zero = is_loss.new_zeros((), dtype=torch.float32 if is_loss.is_mps else torch.float64)
+    return torch.where(is_loss, zero + by_weight, zero + by_samples)
