@@ -9,13 +9,24 @@ from .compat.moved import serve_old_paths
 from .version import __version__
 
 if TYPE_CHECKING:
+    from .strategies.weights.loading import load_weights
+    from .strategies.weights.saving import save_weights
     from .trainer.callbacks.callback import Callback
     from .trainer.datamodule import LightningDataModule
     from .trainer.module import LightningModule
     from .trainer.trainer import Trainer
     from .utils.random_state import seed_everything
 
-__all__ = ["Callback", "LightningDataModule", "LightningModule", "Trainer", "__version__", "seed_everything"]
+__all__ = [
+    "Callback",
+    "LightningDataModule",
+    "LightningModule",
+    "Trainer",
+    "__version__",
+    "load_weights",
+    "save_weights",
+    "seed_everything",
+]
 
 # Or else `torch.cuda.is_available()`, which a gradient scaler calls too, starts CUDA, and forked ranks cannot use it.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -25,6 +36,8 @@ _HOMES = {
     "LightningDataModule": ".trainer.datamodule",
     "LightningModule": ".trainer.module",
     "Trainer": ".trainer.trainer",
+    "load_weights": ".strategies.weights.loading",
+    "save_weights": ".strategies.weights.saving",
     "seed_everything": ".utils.random_state",
 }
 _MODULES = (

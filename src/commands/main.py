@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from ..errors import CheckpointError, MisconfigurationException
+from ..utils.sizes import byte_count
 from ..version import __version__
 
 _TRAINER_CALLS = {
@@ -57,10 +58,18 @@ def _parser() -> argparse.ArgumentParser:
     inspect.set_defaults(action=_inspect)
     consolidate = commands.add_parser("consolidate", help="turn a sharded checkpoint into one file")
     consolidate.set_defaults(action=_consolidate)
-    for command in (inspect, consolidate):
+    export = commands.add_parser("export", help="write a checkpoint's weights as a folder of safetensors files")
+    export.set_defaults(action=_export)
+    for command in (inspect, consolidate, export):
         command.add_argument("checkpoint", help="a path or an fsspec URL")
         command.add_argument("--trust", action="store_true", help="load objects of any class, which can run code")
     consolidate.add_argument("output", nargs="?", help="the new file; by default CHECKPOINT.consolidated")
+    export.add_argument("output", help="the folder")
+    export.add_argument("--module", metavar="NAME", help="a submodule (default: the Hugging Face model, or else all)")
+    export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="convert floats to this")
+    export.add_argument("--max-file-size", type=byte_count, default="2GB", metavar="SIZE", help="default: %(default)s")
+    export.add_argument("--merge", action="store_true", help="write the base with its LoRA added in")
+    export.add_argument("--base", metavar="SOURCE", help="the pretrained weights that the checkpoint leaves out")
 
     plot = commands.add_parser("plot", help="draw the logged curves of runs to an image")
     plot.add_argument(
@@ -85,6 +94,17 @@ def _consolidate(args: argparse.Namespace) -> None:
     from ..trainer.checkpoints.tools import consolidate
 
     print(consolidate(args.checkpoint, args.output, weights_only=not args.trust))
+
+
+def _export(args: argparse.Namespace) -> None:
+    import torch
+
+    from ..trainer.checkpoints.export import export
+
+    options = {name: vars(args)[name] for name in ("max_file_size", "merge", "base")}
+    dtype = args.dtype and getattr(torch, args.dtype)
+    layout = export(args.checkpoint, args.output, args.module, dtype=dtype, weights_only=not args.trust, **options)
+    print(f"{args.output}: {len(layout.names)} tensors, {' and '.join(layout.texts) or 'no config'}")
 
 
 def _plot(args: argparse.Namespace) -> None:

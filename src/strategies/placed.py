@@ -15,6 +15,7 @@ from ..utils.replacing import replacing
 from ..utils.shards import gradient_entries
 from .sharded.recomputing import start_recomputing, stop_recomputing
 from .state_dicts import clean_state_dict, load_clean_state_dict
+from .weights.placing import fill_whole, loading_planned
 
 if TYPE_CHECKING:
     from .strategy import Strategy
@@ -51,8 +52,9 @@ class PlacedModel:
 
     def prepare(self, training: bool) -> None:
         """Take the module through the stages. A subclass supplies those that it needs; this order is everyone's."""
-        for stage in (self.convert, self.split, self.recompute, self.shard, self.fill):
-            stage(training)
+        with loading_planned(self.module, self.strategy):
+            for stage in (self.convert, self.split, self.recompute, self.shard, self.fill):
+                stage(training)
 
     def convert(self, training: bool) -> None:
         """Give the module its dtype and its kinds of layers."""
@@ -79,6 +81,7 @@ class PlacedModel:
 
     def to_device(self) -> None:
         """Move the whole module. If that fails for want of values on one rank, all raise."""
+        fill_whole(self.module, self.strategy)
         empty = None
         try:
             if self is self.strategy.placed:

@@ -25,6 +25,7 @@ from .placed import PlacedModel
 from .step_flags import StepFlags
 from .topology import DATA, Topology
 from .transfer import move_batch, move_data_to_device
+from .weights.unfilled import SkipInitialisers
 
 T = TypeVar("T")
 
@@ -405,13 +406,4 @@ def _nested(*contexts: AbstractContextManager[Any]) -> Iterator[None]:
 
 
 def _skipping_init(skips: bool) -> AbstractContextManager[Any]:
-    return _SkipInitialisers() if skips else nullcontext()
-
-
-class _SkipInitialisers(torch.overrides.TorchFunctionMode):
-    """Leaves new weights unfilled, for a model that is about to be loaded anyway."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__module__", None) == "torch.nn.init":
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **(kwargs or {}))
+    return SkipInitialisers() if skips else nullcontext()

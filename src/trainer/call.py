@@ -11,6 +11,7 @@ import torch
 
 from ..errors import MisconfigurationException, PossibleUserWarning
 from ..loggers.folder import FolderLogger
+from ..strategies.weights.placing import restoring
 from ..utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
 from ..utils.random_state import isolate_rng
 from ..utils.storage import Path
@@ -36,6 +37,7 @@ from .setup.compiling import compiled, without_compile_wrapper
 from .setup.defaults import with_module_callbacks
 from .setup.identify import identified
 from .setup.locate import find_checkpoint
+from .state import trained_only
 from .state.states import TrainerFn, TrainerStatus
 
 if TYPE_CHECKING:
@@ -245,12 +247,14 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
         and any(isinstance(each, ModelCheckpoint) for each in run.settings.callbacks)
     ):
         strategy.on_rank_zero(lambda: [logger.mark_start() for logger in _folder_loggers(run)])
-    if strategy.restores_after_prepare:
-        strategy.prepare(run.module, trains)
-    elif found and strategy.precision_plugin.precision == "64-true":
+    if found and not strategy.restores_after_prepare and strategy.precision_plugin.precision == "64-true":
         strategy.precision_plugin.convert_module(run.module)  # float32 weights would round what is loaded into them
+    with restoring(run.module, strategy, checkpoint):
+        if strategy.restores_after_prepare:
+            strategy.prepare(run.module, trains)
+        if found:
+            contents.restore_module(run, checkpoint, path)
     if found:
-        contents.restore_module(run, checkpoint, path)
         contents.restore_callbacks(run, checkpoint, path, trains)
     if found and trains:  # before the optimizers are built, which may ask for the data as it was saved
         loop.saved = SavedRun(run, loop.resume_point, checkpoint, untouched)
@@ -259,6 +263,7 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
         strategy.prepare(run.module, trains)
     if trains:
         strategy.setup_optimizers(run.settings)
+        trained_only.note_base(run.module, strategy.all_gather_object)
     if trains and loop.saved is not None:
         contents.restore_optimizers(run, checkpoint, path)
         loop.saved.restore_progress()

@@ -17,6 +17,7 @@ from ..utils.instantiation import check_harmless, class_paths, instantiate_modul
 from ..utils.messages import nearest, rank_zero_warn
 from ..utils.storage import Path, get_filesystem
 from .hparams import building_from_config
+from .state import trained_only
 from .state.format import OWN_KEY, checked, mismatch
 
 Source = Path | IO[bytes]
@@ -63,6 +64,7 @@ def load_module(
             f"strict={strict} contradicts the module's strict_loading. Set only one of them."
         )
     module.configure_model()
+    trained_only.complete(module, checkpoint, source, lambda own: [own])
     module.on_load_checkpoint(checkpoint)
     state = checkpoint["state_dict"]
     try:

@@ -61,6 +61,9 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     strict_loading: bool | None = True
     """Set it to false if a checkpoint need not have exactly this module's keys."""
 
+    save_trained_only = False
+    """Set it to true to leave frozen weights out of checkpoints. They then load only on the same frozen weights."""
+
     example_input_array: Any = None
     """An input of `forward`, for the model summary, loggers' graphs and export."""
 

@@ -28,6 +28,13 @@ def on_ranks(count, function, *args):
     return SpawnLauncher("forkserver", count, environment).launch(_in_rank, function, *args)
 
 
+def on_forked_ranks(count, function):
+    """As `on_ranks`, for closures and for libraries that are slow to import. Not once CUDA has started."""
+    environment = LightningEnvironment()
+    environment.set_world_size(count)
+    return SpawnLauncher("fork", count, environment).launch(_in_rank, function)
+
+
 def ranks(count):
     """Run a test in that many ranks."""
 

@@ -28,7 +28,7 @@ from ...utils.storage import SHARDED_META, Path
 STORED, FILES = "fulmen-stored-tensor", "fulmen-shard-files"
 _SHARD_SUFFIX = ".distcp"
 _HOST = torch.device("cpu")
-_share: ContextVar[tuple[int, int] | None] = ContextVar("share", default=None)
+_share: ContextVar[slice | None] = ContextVar("share", default=None)
 
 Verify = Callable[[Any, str], Any]
 
@@ -180,9 +180,9 @@ def _names(filesystem: Any, folder: str) -> set[str]:
 
 
 @contextmanager
-def reading_lazily(rank: int = 0, world_size: int = 1) -> Iterator[None]:
-    """Inside the block, sharded checkpoints load with `StoredTensor`s, and only this rank's share is verified."""
-    token = _share.set((rank, world_size))
+def reading_lazily(rank: int = 0, world_size: int = 1, verifies: bool = True) -> Iterator[None]:
+    """Inside the block, sharded checkpoints load with `StoredTensor`s. It `verifies` this rank's share at once."""
+    token = _share.set(slice(rank, None if verifies else 0, world_size))
     try:
         yield
     finally:
@@ -202,7 +202,7 @@ def assemble(meta: Any, folder: str, verify: Verify, map_location: Any = None) -
         if found != size:
             fault = "is missing" if found is None else f"has {found} bytes instead of {size}"
             raise DamagedCheckpointError(f"{folder} is incomplete: its shard {name} {fault}.")
-    to_verify = sorted(files)[share[0] :: share[1]] if share else []
+    to_verify = sorted(files)[share] if share else []
     built: dict[str, Tensor] = {}
 
     def build(value: Any, _: str) -> Any:

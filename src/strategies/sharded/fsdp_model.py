@@ -17,6 +17,7 @@ from ...utils.shards import broadcast_part, gather_whole, is_sharded
 from ..placed import runs_own_backward
 from ..sparse import sparse_parameters
 from ..strategy import Strategy
+from ..weights.plan import planned_for
 from .fsdp_options import ShardingOptions
 from .fsdp_units import repeated_blocks, select, shared_between
 from .lockstep import is_unit, own_modules, reshard_unit
@@ -190,10 +191,10 @@ class ShardedModel:
     def _bring_in(self, unit: nn.Module) -> list[Tensor]:
         """Bring a unit's whole tensors to the device, with rank zero's values. Returns its parameters."""
         for owner in own_modules(unit):
-            for _, _, tensor in direct_tensors(owner):
+            for _, name, tensor in direct_tensors(owner):
                 if not is_sharded(tensor):
                     tensor.data = tensor.data.to(self.options.device).contiguous()
-                    if self.options.synchronises:
+                    if self.options.synchronises and name not in planned_for(owner):
                         broadcast_part(tensor, self.options.device)
         return [parameter for owner in own_modules(unit) for parameter in owner.parameters(recurse=False)]
 

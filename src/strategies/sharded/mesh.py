@@ -25,6 +25,7 @@ from ...utils.shards import (
 from ...utils.storage import Path
 from ..optimizer_rules import GroupAgreement, check_takes_hooks
 from ..parallel import ParallelStrategy
+from ..weights.built_buffers import on_meta_device
 from .explanations import EXPLANATIONS
 from .mesh_model import MeshModel, laid_out_like
 
@@ -81,7 +82,7 @@ class MeshStrategy(ParallelStrategy):
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with torch.device("meta" if empty_init else "cpu"), self.precision_plugin.tensor_init_context():
+        with on_meta_device() if empty_init else torch.device("cpu"), self.precision_plugin.tensor_init_context():
             yield
 
     def watch(self, data_group: Any, entry: nn.Module | None = None) -> None:

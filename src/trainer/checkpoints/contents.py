@@ -20,7 +20,9 @@ from ...utils.storage import Path
 from ...version import LIGHTNING_API_VERSION, __version__
 from ..callbacks.callback import Callback, Checkpoint
 from ..run.run import Run
+from ..state import trained_only
 from ..state.format import FORMAT_VERSION, OWN_KEY, STAMP_PREFIX, checked, mismatch
+from .export import LAYOUTS_KEY, layouts_in
 from .lightning_format import to_loops
 
 _LARGEST_COPY = 1 << 14
@@ -34,12 +36,16 @@ def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
     """
     module, datamodule, strategy = run.module, run.settings.datamodule, run.strategy
     own = {"format": FORMAT_VERSION, "release": __version__, "module": type(module).__qualname__}
+    with trained_only.leaving_out_base(module, strategy.all_gather_object) as base:
+        state_dict = strategy.lightning_module_state_dict()
+    optional = {trained_only.BASE_KEY: base, LAYOUTS_KEY: layouts_in(module)}
+    own |= {key: value for key, value in optional.items() if value}
     checkpoint: dict[str, Any] = {
         OWN_KEY: {**own, "stamp": f"{STAMP_PREFIX}{time.time_ns()}", "run": run.identity.as_text()},
         "epoch": run.progress.epoch,
         "global_step": run.progress.global_step,
         "pytorch-lightning_version": LIGHTNING_API_VERSION,
-        "state_dict": strategy.lightning_module_state_dict(),
+        "state_dict": state_dict,
         "loops": to_loops(run.progress, module.automatic_optimization),
     }
     if point is not None:
@@ -120,6 +126,7 @@ def load_callback_states(run: Run, states: Mapping[str, Any]) -> None:
 def restore_module(run: Run, checkpoint: dict[str, Any], path: str) -> None:
     """Load the weights and the data module's state."""
     module, datamodule = run.module, run.settings.datamodule
+    trained_only.complete(module, checkpoint, path, run.strategy.all_gather_object)
     run.hooks.only_module("on_load_checkpoint")(checkpoint)
     try:
         run.strategy.load_model_state_dict(checkpoint, strict=module._loads_strictly)

@@ -13,6 +13,7 @@ from ...plugins.io.sharded_checkpoint import reading_lazily
 from ...utils import storage
 from ...utils.storage import Path
 from ..state.format import OWN_KEY, checked
+from ..state.trained_only import BASE_KEY
 
 
 def consolidate(path: Path, output: Path | None = None, weights_only: bool | None = None) -> str:
@@ -43,6 +44,7 @@ def describe(path: Path, weights_only: bool | None = None) -> str:
         "Epoch": checkpoint.get("epoch"),
         "Global step": checkpoint.get("global_step"),
         "Weights": _weights(checkpoint["state_dict"]),
+        "Left out": f"{len(own[BASE_KEY])} frozen tensors" if BASE_KEY in own else None,
         "Optimizers": "; ".join(map(_optimizer, checkpoint.get("optimizer_states", []))) or "none",
         "Schedulers": len(checkpoint.get("lr_schedulers", [])),
         "Callbacks": ", ".join(map(str, checkpoint.get("callbacks", {}))) or "none",
