@@ -57,7 +57,7 @@ bench: $(NEEDS)
 kills: $(NEEDS)
 	$(RUN) benchmarks/kills.py --kills 1000 $(ARGS)
 
-PUBLIC := accelerators callbacks cli compat demos errors loggers plugins profilers strategies tuner utilities
+PUBLIC := accelerators callbacks cli compat demos errors fabric loggers plugins profilers strategies tuner utilities
 
 docs: $(READY)
 	$(BIN)/pdoc --docformat google --output-directory site fulmen $(addprefix fulmen.,$(PUBLIC))

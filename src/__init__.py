@@ -9,6 +9,7 @@ from .compat.moved import serve_old_paths
 from .version import __version__
 
 if TYPE_CHECKING:
+    from .fabric import Fabric
     from .strategies.weights.loading import load_weights
     from .strategies.weights.saving import save_weights
     from .trainer.callbacks.callback import Callback
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Callback",
+    "Fabric",
     "LightningDataModule",
     "LightningModule",
     "Trainer",
@@ -33,6 +35,7 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 _HOMES = {
     "Callback": ".trainer.callbacks.callback",
+    "Fabric": ".fabric",
     "LightningDataModule": ".trainer.datamodule",
     "LightningModule": ".trainer.module",
     "Trainer": ".trainer.trainer",
@@ -47,6 +50,7 @@ _MODULES = (
     "compat",
     "demos",
     "errors",
+    "fabric",
     "loggers",
     "plugins",
     "profilers",

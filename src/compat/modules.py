@@ -10,7 +10,7 @@ from .table import ABSENT, PYTORCH, ROOTS
 
 _PACKAGE = __name__.partition(".")[0]
 _HOMES = ("utilities", "callbacks", "loggers", "strategies", "plugins", "accelerators", "tuner", "profilers")
-_CORE = ("Callback", "LightningDataModule", "LightningModule", "Trainer", "seed_everything")
+_CORE = ("Callback", "Fabric", "LightningDataModule", "LightningModule", "Trainer", "seed_everything")
 
 PATHS = {f"{root}.{path}".rstrip("."): (path, names) for root, paths in ROOTS.items() for path, names in paths.items()}
 

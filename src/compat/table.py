@@ -173,21 +173,42 @@ PYTORCH = _SHARED | {
     ),
 }
 
+_FABRIC_LOGGERS = _from("compat.fabric", "CSVLogger TensorBoardLogger")
+
 FABRIC = _SHARED | {
-    "": f"Fabric seed_everything {_TOP}",
+    "": f"Fabric is_wrapped=compat.fabric: seed_everything {_TOP}",
     "fabric": "Fabric",
-    "utilities.apply_func": "move_data_to_device",
-    "utilities.cloud_io": "_load get_filesystem",
+    "loggers": f"Logger {_FABRIC_LOGGERS}",
+    "loggers.csv_logs": "CSVLogger=compat.fabric: _ExperimentWriter=loggers.csv_logs:ExperimentWriter",
+    "loggers.logger": "Logger rank_zero_experiment _DummyExperiment=loggers.logger:DummyExperiment",
+    "loggers.tensorboard": "TensorBoardLogger=compat.fabric:",
+    "plugins.collectives": "TorchCollective=compat.collectives: Collective=compat.collectives:TorchCollective",
+    "plugins.collectives.collective": "CollectibleGroup=compat.collectives: "
+    "Collective=compat.collectives:TorchCollective",
+    "plugins.collectives.torch_collective": "TorchCollective=compat.collectives:",
+    "plugins.precision.bitsandbytes": "BitsandbytesPrecision",
+    "strategies": f"{_SHARED['strategies']} XLAFSDPStrategy STRATEGY_REGISTRY=strategies:StrategyRegistry",
+    "strategies.dp": "DataParallelStrategy",
+    "utilities": f"{_SHARED['utilities']} ThroughputMonitor=fabric: is_wrapped=compat.fabric:",
+    "utilities.apply_func": "move_data_to_device "
+    + _from("compat.fabric", "convert_to_tensors convert_tensors_to_scalars"),
+    "utilities.cloud_io": "_load get_filesystem _is_dir=compat.fabric:",
     "utilities.distributed": _from(
         "compat.distributed",
         "DistributedSamplerWrapper is_shared_filesystem _distributed_is_initialized _sync_ddp_if_available "
         "_all_gather_ddp_if_available",
     ),
-    "utilities.load": "_lazy_load _materialize_tensors _load_distributed_checkpoint=compat.extras:_load",
+    "utilities.init": "_materialize_meta_tensors=compat.fabric:",
+    "utilities.load": "_lazy_load _materialize_tensors _load_distributed_checkpoint=compat.extras:_load "
+    "_NotYetLoadedTensor=compat.fabric:",
     "utilities.logger": "_add_prefix=loggers.values:prefixed _convert_params=loggers.values:as_dict",
-    "utilities.spike": "SpikeDetection TrainingSpikeException",
-    "utilities.throughput": "Throughput get_available_flops=utils.throughput: measure_flops",
-    "utilities.types": _types("_DEVICE _MAP_LOCATION_TYPE _PATH LRScheduler ReduceLROnPlateau"),
+    "utilities.spike": "SpikeDetection=fabric: TrainingSpikeException",
+    "utilities.testing": "_runif_reasons=compat.fabric:",
+    "utilities.throughput": "Throughput ThroughputMonitor=fabric: get_available_flops=utils.throughput: measure_flops",
+    "utilities.types": _types("_DEVICE _MAP_LOCATION_TYPE _PATH LRScheduler ReduceLROnPlateau")
+    + " CollectibleGroup=compat.collectives:",
+    "wrappers": "_FabricModule=fabric:FabricModule _FabricOptimizer=fabric:FabricOptimizer "
+    "_FabricDataLoader=fabric:FabricDataLoader " + _from("compat.fabric", "_unwrap_objects is_wrapped"),
 }
 
 ROOTS = {
@@ -202,12 +223,10 @@ ROOTS = {
 ABSENT = {
     name: advice
     for names, advice in {
-        "Fabric": "Use the Trainer with manual optimization, or a fulmen.strategies.Strategy in your own loop.",
         "DeepSpeedStrategy DeepSpeedPrecision": "Use strategy='fsdp', which shards weights and optimizer state.",
         "convert_zero_checkpoint_to_fp32_state_dict": "The checkpoints of strategy='fsdp' load as they are.",
-        "XLAAccelerator XLAStrategy SingleDeviceXLAStrategy XLAPrecision XLACheckpointIO XLAEnvironment XLAProfiler": (
-            "Use accelerator='cuda' or 'cpu', with strategy='ddp' or 'fsdp'."
-        ),
+        "XLAAccelerator XLAStrategy XLAFSDPStrategy SingleDeviceXLAStrategy XLAPrecision XLACheckpointIO "
+        "XLAEnvironment XLAProfiler": ("Use accelerator='cuda' or 'cpu', with strategy='ddp' or 'fsdp'."),
         "BitsandbytesPrecision TransformerEnginePrecision FSDPPrecision": "Use precision='bf16-mixed' or 'bf16-true'.",
         "KubeflowEnvironment LSFEnvironment MPIEnvironment": "Use torchrun, SLURM or your own ClusterEnvironment.",
         "LayerSync TorchSyncBatchNorm": "Use Trainer(sync_batchnorm=True).",

@@ -80,6 +80,13 @@ class Source:
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu")
         self._moments: dict[str, RandomState] = {}
 
+    def another(self) -> "Source":
+        """A source for the next pass, which can run while this one's is still open."""
+        following = copy.copy(self)
+        following._moments, following.has_ended = dict(self._moments), False
+        following.close()
+        return following
+
     # Iterating
 
     def measure(self) -> None:

@@ -85,17 +85,17 @@ class FolderLogger(Logger):
     def version(self) -> int | str:
         """The version that was given, or else the first number above those in `root_dir`."""
         if self._version is None:
-            matches = (re.fullmatch(r"version_(\d+)", name) for name in storage.names_in(self.root_dir or "."))
+            matches = (re.fullmatch(r"version_(\d+)", name) for name in storage.names_in(self._runs_dir or "."))
             self._version = max((int(match[1]) for match in matches if match), default=-1) + 1
         return self._version
 
     def claim_version(self) -> None:
         """Settle an open version by making its folder, so that runs which start together get one each."""
-        while self._version is None and storage.is_local(self.root_dir):
+        while self._version is None and storage.is_local(self._runs_dir):
             version = self.version
             if self._version is None:  # a subclass chooses it
                 return
-            os.makedirs(root := storage.absolute(self.root_dir), exist_ok=True)
+            os.makedirs(root := storage.absolute(self._runs_dir), exist_ok=True)
             try:
                 os.mkdir(os.path.join(root, f"version_{version}"))
             except FileExistsError:
@@ -110,9 +110,13 @@ class FolderLogger(Logger):
         return os.path.join(self.save_dir, self.name)
 
     @property
+    def _runs_dir(self) -> str:
+        return self.root_dir
+
+    @property
     def log_dir(self) -> str:
         version = self.version
-        return os.path.join(self.root_dir, version if isinstance(version, str) else f"version_{version}")
+        return os.path.join(self._runs_dir, version if isinstance(version, str) else f"version_{version}")
 
     def _working_copy(self) -> WorkingCopy:
         if self._copy is None or self._copy.pid != os.getpid():  # a forked rank must not share its parent's writer

@@ -66,6 +66,8 @@ class DDPStrategy(ParallelStrategy):
         process_group_backend: str | None = None,
         timeout: timedelta | None = DEFAULT_TIMEOUT,
         start_method: str = "popen",
+        *,
+        precision: Precision | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -77,6 +79,7 @@ class DDPStrategy(ParallelStrategy):
             process_group_backend,
             timeout,
             start_method,
+            precision=precision,
         )
         known = [*inspect.signature(DistributedDataParallel).parameters, *inspect.signature(DDPStrategy).parameters]
         for name in kwargs.keys() - known:
@@ -161,7 +164,7 @@ class DDPStrategy(ParallelStrategy):
         return {  # between two averagings, each rank has weights of its own
             "averaged": [each.step for each in self._averagers],
             "reduced": getattr(self._comm_state, "iter", 0),
-            "weights": [parameter.detach().clone() for parameter in self.lightning_module.parameters()],
+            "weights": [parameter.detach().clone() for parameter in self._placed_parameters()],
             "optimizers": [copy.deepcopy(optimizer.state_dict()["state"]) for optimizer in self.optimizers],
         }
 
@@ -171,10 +174,13 @@ class DDPStrategy(ParallelStrategy):
         self._comm_state.iter = state_dict["reduced"]
         for averager, step in zip(self._averagers, state_dict["averaged"], strict=False):
             averager.step = step
-        for parameter, values in zip(self.lightning_module.parameters(), state_dict["weights"], strict=True):
+        for parameter, values in zip(self._placed_parameters(), state_dict["weights"], strict=True):
             parameter.detach().copy_(values)
         for optimizer, state in zip(self.optimizers, state_dict["optimizers"], strict=False):
             optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+
+    def _placed_parameters(self) -> list[nn.Parameter]:
+        return [parameter for placed in self.placed_models for parameter in placed.module.parameters()]
 
     def connect(self, model: nn.Module) -> None:
         super().connect(model)

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import MisconfigurationException
 from ..utils.shards import SENDABLE_DTYPES, broadcast_part
-from .placed import PlacedModel, runs_own_backward
+from .gathering import reached_nodes
+from .placed import PlacedModel, call_or_forward, runs_own_backward
 from .sparse import average_sparse, sparse_parameters
 from .step_flags import FLAG_COUNT
 
@@ -27,6 +28,7 @@ class DDPModel(PlacedModel):
     _entry: "DDPEntry | None" = None
     """It stays `None` under a wrapper that a subclass of the strategy has made without ours."""
     _name = _synced_steps = _finished_passes = 0
+    _is_armed = _awaits_wrapper = False
     strategy: Any
 
     @property
@@ -52,14 +54,17 @@ class DDPModel(PlacedModel):
         self.wrapper.require_forward_param_sync = syncs_buffers
 
     def shard(self, training: bool) -> None:
-        if training:
-            self._name = next(_names)
+        self._name = next(_names)
+        self._awaits_wrapper = training and not (self.is_connected or _has_trainable(self.module))  # DDP takes none
+        if training and not self._awaits_wrapper:
             super().shard(training)
         else:
             self.to_device()
 
     def fill(self, training: bool) -> None:
-        if not training:  # else DDP has done so
+        if self._awaits_wrapper:
+            self._broadcast((*self.module.named_parameters(), *self.module.named_buffers()))
+        elif not training:  # else DDP has done so
             self._broadcast(self.module.named_parameters())
         elif self._entry is not None:
             self._broadcast(item for item in self.module.named_parameters() if item[1] in self._entry.sparse)
@@ -70,23 +75,28 @@ class DDPModel(PlacedModel):
             self.wrapper._remove_autograd_hooks()
         super().release()
 
-    def run(self, method: str, trains: bool, *args: Any) -> Any:
+    def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
+        if trains and self._awaits_wrapper and _has_trainable(self.module):
+            self.wrapper, self._awaits_wrapper = self.strategy.setup_module(self.module), False
         if not trains or self._entry is None:
-            return super().run(method, trains, *args)
+            return super().run(method, trains, *args, **kwargs)
         if self._entry.has_other_trainable_parameters():
+            if not (self.is_connected or _has_trainable(self.module)):  # frozen while another model has its turn
+                return super().run(method, trains, *args, **kwargs)
             # DDP knows only the parameters that were trainable when it was built, and would leave the rest unsynced.
             self.release()
             self.wrapper = self.strategy.setup_module(self.module)
         # Where backward runs inside the step, `join_backward` arms DDP instead.
-        wrapper, is_armed_later = self._wrapper, runs_own_backward(self.module)
-        wrapper.require_backward_grad_sync = self.syncs and not is_armed_later
+        wrapper = self._wrapper
+        is_armed_later = runs_own_backward(self.module) or (self._entry.anchor is not None and not self.is_connected)
+        wrapper.require_backward_grad_sync = self._is_armed = self.syncs and not is_armed_later
         wrapper.require_forward_param_sync |= is_armed_later
         self._synced_steps += self.syncs
         self._broadcast_odd_buffers()
-        return wrapper(super().run, method, trains, *args)
+        return wrapper(super().run, method, trains, *args, **kwargs)
 
-    def enter(self, step: Callable[..., Any], *args: Any) -> Any:
-        return super().enter(step, *args) if self._entry is None else step(*args)
+    def enter(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return super().enter(step, *args, **kwargs) if self._entry is None else step(*args, **kwargs)
 
     def skip_forward(self) -> None:
         if self._entry is not None:
@@ -134,9 +144,14 @@ class DDPModel(PlacedModel):
             zero = zero_loss(known[: 1 if wrapper.find_unused_parameters else None], self.module)
             loss = zero if loss is None else loss + zero
         assert loss is not None
-        if entry is not None and entry.anchor is not None:
+        if entry is not None and entry.anchor is not None and (self.is_connected or self._is_reached_by(loss)):
             loss = loss + zero_loss([entry.anchor], self.module)
-        if given is None or runs_own_backward(self.module) or (loss is not given and wrapper.find_unused_parameters):
+        # A user's loop may run several passes after one forward pass, or call submodules past the wrapper.
+        is_free = not (self.is_connected or wrapper.static_graph) and (
+            not self._is_armed or wrapper.find_unused_parameters
+        )
+        is_changed = given is None or (loss is not given and wrapper.find_unused_parameters)
+        if is_free or is_changed or runs_own_backward(self.module):
             wrapper.reducer.prepare_for_backward([loss])
         if self._entry is None or self._entry.step_flags is None:
             if sends_flags:
@@ -146,7 +161,19 @@ class DDPModel(PlacedModel):
         joined: Tensor = _WithCounts.apply(loss, self._entry.step_flags, counts)  # type: ignore[no-untyped-call]
         return joined
 
+    def _is_reached_by(self, loss: Tensor) -> bool:
+        trainable = (each for each in self.module.parameters() if each.requires_grad)
+        return bool(reached_nodes(loss, {torch.autograd.graph.get_gradient_edge(each).node for each in trainable}))
+
+    def sync_late(self) -> None:
+        if self._entry is not None and not self._is_armed:
+            used = [each for each in self.module.parameters() if each.grad is not None and each.requires_grad]
+            if used:  # a pass that adds nothing averages what is there
+                cast(Tensor, self.join_backward(zero_loss(used, self.module))).backward()
+        super().sync_late()
+
     def finish_backward(self) -> None:
+        self._is_armed = False
         if self._entry is not None and not (runs_own_backward(self.module) and self._wrapper.find_unused_parameters):
             self._check_all_were_reduced()
             flags = self._entry.step_flags
@@ -213,8 +240,14 @@ class DDPModel(PlacedModel):
                 broadcast_part(tensor, tensor.device)
 
 
+def _has_trainable(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
 class DDPEntry(nn.Module):
     """What DDP wraps. Its `forward` calls any function, and its other attributes are the user's module's."""
+
+    stands_for_module = True
 
     def __init__(self, module: nn.Module, carries_flags: bool) -> None:
         super().__init__()
@@ -241,8 +274,8 @@ class DDPEntry(nn.Module):
             if parameter.requires_grad and name not in self._ddp_params_and_buffers_to_ignore
         ]
 
-    def forward(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(*args)
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call_or_forward(self.module, args, kwargs)
 
     def has_other_trainable_parameters(self) -> bool:
         return [parameter.requires_grad for parameter in self._watched] != self._trainable

@@ -40,12 +40,13 @@ class _Replicas(PlacedModel):
             )
         super().shard(training)
 
-    def run(self, method: str, trains: bool, *args: Any) -> Any:
-        parts, sizes = split_batch(args[0], len(self.strategy.parallel_devices))
+    def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
+        count = 1 if self.is_connected else len(args)  # a step's other arguments are indices
+        parts, sizes = split_batch({"args": args[:count], "kwargs": kwargs}, len(self.strategy.parallel_devices))
         if len(parts) == 1:
-            return super().run(method, trains, *args)
+            return super().run(method, trains, *args, **kwargs)
         recorders = [LogRecorder() for _ in parts]
-        jobs = [functools.partial(self._run_part, method, recorder, args[1:]) for recorder in recorders]
+        jobs = [functools.partial(self._run_part, method, recorder, args[count:]) for recorder in recorders]
         with self.strategy.precision_plugin.forward_context():
             if self.strategy.root_device.type == "cuda":
                 outputs = self._run_side_by_side(jobs, parts)
@@ -60,7 +61,7 @@ class _Replicas(PlacedModel):
             recorder.standing_in(replica),
             self.strategy.precision_plugin.forward_context(),
         ):  # threads do not inherit it
-            return getattr(replica, method)(part, *rest)
+            return getattr(replica, method)(*part["args"], *rest, **part["kwargs"])
 
     def _run_in_turn(self, jobs: Sequence[Callable[..., Any]], parts: list[Any]) -> list[Any]:
         """As on CUDA, all parts start from the same weights and buffers, and the first one's changes to them last."""
@@ -154,8 +155,10 @@ class DataParallelStrategy(Strategy):
         parallel_devices: list[torch.device] | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
+        *,
+        precision: Precision | None = None,
     ) -> None:
-        super().__init__(accelerator, checkpoint_io, precision_plugin)
+        super().__init__(accelerator, checkpoint_io, precision_plugin, precision=precision)
         self.parallel_devices = [torch.device(device) for device in parallel_devices or []]
 
     @classmethod

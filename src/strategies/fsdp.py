@@ -28,6 +28,7 @@ from .sharded import fsdp_options
 from .sharded.fsdp_model import ShardedModel
 from .sharded.fsdp_options import Dtypes, ShardingOptions
 from .sharded.fsdp_units import check_policy
+from .sharded.in_place import Gathered
 from .sharded.mesh import MeshStrategy
 from .sharded.mesh_model import MeshModel
 from .sharded.recomputing import start_recomputing
@@ -37,7 +38,7 @@ class _FSDPModel(MeshModel):
     """A module under `fully_shard`. One that an earlier run has left sharded is taken as it is."""
 
     _sharded: ShardedModel
-    _is_new = True
+    _is_new = hides_shards = True
 
     def convert(self, training: bool) -> None:
         self._is_new = ShardedModel.of(self.module) is None
@@ -55,7 +56,7 @@ class _FSDPModel(MeshModel):
         if self._is_new:
             self._sharded.shard()
         self._sharded.place()
-        if self is self.strategy.placed:
+        if self.is_connected:
             self.strategy.model_to_device()
         self.wrapper = self._sharded.root
         self.watch(dist.group.WORLD, None if self.wrapper is self.module else self.wrapper)
@@ -66,14 +67,16 @@ class _FSDPModel(MeshModel):
         if (sharded := ShardedModel.of(self.module)) and sharded.was_whole:
             sharded.make_whole()
 
-    def enter(self, step: Callable[..., Any], *args: Any) -> Any:
-        return super().enter(step, *args) if self.wrapper is self.module else self.wrapper(lambda: step(*args))
+    def enter(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.wrapper is self.module:
+            return super().enter(step, *args, **kwargs)
+        return self.wrapper(lambda: step(*args, **kwargs))
 
-    def run(self, method: str, trains: bool, *args: Any) -> Any:
+    def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
         dtypes = self._sharded.options.dtypes if "_sharded" in vars(self) else Dtypes()
         if dtypes.casts_batch and dtypes.parameters:
-            args = cast_floats(args, dtypes.parameters)
-        output = super().run(method, trains, *args)
+            args, kwargs = cast_floats((args, kwargs), dtypes.parameters)
+        output = super().run(method, trains, *args, **kwargs)
         if trains and is_sharded(output.get("loss") if isinstance(output, Mapping) else output):
             raise MisconfigurationException(
                 "The loss is computed from shards of parameters, as by a penalty over self.parameters(). Use the "
@@ -126,6 +129,8 @@ class FSDPStrategy(MeshStrategy):
         state_dict_type: str = "full",
         device_mesh: Any = None,
         start_method: str = "popen",
+        *,
+        precision: Precision | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -137,6 +142,7 @@ class FSDPStrategy(MeshStrategy):
             process_group_backend,
             timeout,
             start_method,
+            precision=precision,
         )
         self.kwargs = fsdp_options.read_keywords(kwargs, inspect.signature(FSDPStrategy).parameters)
         if state_dict_type not in ("full", "sharded"):
@@ -241,17 +247,21 @@ class FSDPStrategy(MeshStrategy):
                 _while_sharded, optimizer, name, [(each.module, weakref.ref(each)) for each in shardings]
             )
         successors = {old: new for each in shardings for old, new in each.successors.items()}
+        self.reshard()
         present = {parameter for each in shardings for parameter in each.module.parameters()}
         for group in optimizer.param_groups:
             for index, parameter in enumerate(group["params"]):
                 if parameter in successors and parameter not in optimizer.state:  # it was built before sharding
                     group["params"][index] = successors[parameter]
                 elif parameter not in present and (
-                    parameter in successors or parameter.is_meta or is_sharded(parameter)
+                    parameter in successors
+                    or parameter.is_meta
+                    or is_sharded(parameter)
+                    or isinstance(parameter, Gathered)
                 ):
                     raise MisconfigurationException(
                         "The optimizer holds parameters that sharding has since replaced, so it would train nothing. "
-                        "Build it inside configure_optimizers."
+                        "Build it inside configure_optimizers, or under Fabric right after setup_module."
                     )
 
 

@@ -29,7 +29,7 @@ class SyncedGathers:
 
     def missed_by(self, loss: Tensor | None) -> Tensor | None:
         """A zero that leads to those which only other ranks' losses reach. Every rank has to call this."""
-        own = _reached(loss, {rows.grad_fn for rows, _ in self.waiting})
+        own = reached_nodes(loss, {rows.grad_fn for rows, _ in self.waiting})
         waiting, self.waiting, missed = self.waiting, [], []
         for rows, host_group in waiting:
             everyone = [False] * dist.get_world_size(host_group)
@@ -41,7 +41,7 @@ class SyncedGathers:
         return torch.stack(missed).sum() if missed else None
 
 
-def _reached(loss: Tensor | None, nodes: set[Any]) -> set[Any]:
+def reached_nodes(loss: Tensor | None, nodes: set[Any]) -> set[Any]:
     """Those of the nodes that a backward pass from `loss` would run."""
     queue: list[Any] = [] if loss is None or loss.grad_fn is None else [loss.grad_fn]
     seen, left = set(queue), set(nodes)

@@ -1,9 +1,10 @@
 """Tensor parallelism and FSDP together, on a two-dimensional device mesh."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch import nn
 
 from ..errors import MisconfigurationException
 from ..plugins.environments import ClusterEnvironment
+from ..plugins.precision import Precision
 from ..utils.metric_objects import is_metric
 from ..utils.random_state import RandomState
 from ..utils.shards import broadcast_part, is_sharded
@@ -21,6 +23,8 @@ from .sharded.mesh_model import MeshModel
 from .sharded.meta_init import Materialiser, children_first
 from .topology import DATA, TENSOR, Topology
 
+F = TypeVar("F", bound=Callable[..., None])
+
 
 class _SplitByUser(MeshModel):
     """A module that its `configure_model` has split and sharded."""
@@ -28,10 +32,17 @@ class _SplitByUser(MeshModel):
     _metrics: tuple[Any, ...] = ()
 
     def split(self, training: bool) -> None:
+        if self.strategy.parallelize_fn is not None and not any(map(is_sharded, self.module.parameters())):
+            _synchronise(self.module, self.strategy)
+            result = self.strategy.parallelize_fn(self.module, self.strategy.device_mesh)
+            if not isinstance(result, nn.Module):
+                raise MisconfigurationException(f"parallelize_fn returned {result!r}. Return the module.")
+            self.module = self.wrapper = result
         if self.strategy.topology.size(TENSOR) > 1 and not any(map(is_sharded, self.module.parameters())):
             raise MisconfigurationException(
                 "No parameter is sharded, so the tensor-parallel ranks would all do the same work. Define "
-                "configure_model, and call parallelize_module there with self.device_mesh['tensor_parallel']."
+                "configure_model, and call parallelize_module there with self.device_mesh['tensor_parallel'], or "
+                "give the strategy a parallelize_fn that does."
             )
 
     def shard(self, training: bool) -> None:
@@ -59,6 +70,17 @@ class _SplitByUser(MeshModel):
         super().release()
 
 
+def _taking_function_first(init: F) -> F:
+    """Code written for Lightning's Fabric passes `parallelize_fn` before the sizes."""
+
+    @functools.wraps(init)
+    def either_order(self: Any, *args: Any, **kwargs: Any) -> None:
+        first = {"parallelize_fn": args[0]} if args and callable(args[0]) else {}
+        init(self, *args[len(first) :], **first, **kwargs)
+
+    return cast(F, either_order)
+
+
 class ModelParallelStrategy(MeshStrategy):
     """Gives `configure_model` a mesh, `self.device_mesh`, on which it applies `parallelize_module` and `fully_shard`.
 
@@ -69,10 +91,13 @@ class ModelParallelStrategy(MeshStrategy):
         data_parallel_size: The number of parts of the data. `"auto"` is the number of nodes, or what is left.
         tensor_parallel_size: The number of peers. `"auto"` is the devices of a node, or what is left.
         save_distributed_checkpoint: Whether a checkpoint is a folder with a shard from each rank, or one file.
+        parallelize_fn: Takes a module and the mesh, and returns the module split, in place of `configure_model`. It
+            may also come as the first argument.
     """
 
     placed_class = _SplitByUser
 
+    @_taking_function_first
     def __init__(
         self,
         data_parallel_size: int | str = "auto",
@@ -81,8 +106,14 @@ class ModelParallelStrategy(MeshStrategy):
         process_group_backend: str | None = None,
         timeout: timedelta | None = DEFAULT_TIMEOUT,
         start_method: str = "popen",
+        *,
+        parallelize_fn: Callable[[nn.Module, Any], nn.Module] | None = None,
+        precision: Precision | None = None,
     ) -> None:
-        super().__init__(process_group_backend=process_group_backend, timeout=timeout, start_method=start_method)
+        super().__init__(
+            process_group_backend=process_group_backend, timeout=timeout, start_method=start_method, precision=precision
+        )
+        self.parallelize_fn = parallelize_fn
         for name, size in (("data_parallel_size", data_parallel_size), ("tensor_parallel_size", tensor_parallel_size)):
             if size != "auto" and (type(size) is not int or size < 1):
                 raise MisconfigurationException(f"{name}={size!r} is not valid. Give a whole number from 1, or 'auto'.")

@@ -64,8 +64,10 @@ class ParallelStrategy(Strategy):
         process_group_backend: str | None = None,
         timeout: timedelta | None = DEFAULT_TIMEOUT,
         start_method: str = "popen",
+        *,
+        precision: Precision | None = None,
     ) -> None:
-        super().__init__(accelerator, checkpoint_io, precision_plugin)
+        super().__init__(accelerator, checkpoint_io, precision_plugin, precision=precision)
         start_methods = ["popen", *multiprocessing.get_all_start_methods()]
         if start_method not in start_methods:
             raise unknown_choice("start_method", start_method, start_methods)
@@ -186,6 +188,11 @@ class ParallelStrategy(Strategy):
             atexit.register(_end_groups)
         super().teardown()
 
+    def end_at_exit(self) -> None:
+        self.step_flags = StepFlags()
+        atexit.unregister(_end_groups_of_good_run)
+        atexit.register(_end_groups_of_good_run)
+
     def barrier(self, name: str | None = None) -> None:
         if self.is_distributed:
             try:
@@ -255,13 +262,19 @@ class ParallelStrategy(Strategy):
         if not self.is_distributed:
             return True
         store, key = self.host_group.get_group_store(), f"fulmen/{self._run_number}/{place}"
-        deadline = time.monotonic() + seconds
+        start = time.monotonic()
         arrived = store.add(key, 1)
-        while arrived < self.world_size and time.monotonic() < deadline:
-            time.sleep(0.002)
+        while arrived < self.world_size and (waited := time.monotonic() - start) < seconds:
+            if store.check([f"{key}/verdict"]):
+                break
+            time.sleep(min(0.002 + waited / 20, 1.0))
             arrived = store.add(key, 0)
         # The first verdict stands, so a rank that comes late cannot disagree with one that gave up.
         return bool(store.compare_set(f"{key}/verdict", "", str(arrived == self.world_size)) == b"True")
+
+    def stay_away(self, place: str) -> None:
+        if self.is_distributed:
+            self.host_group.get_group_store().set(f"fulmen/{self._run_number}/{place}/verdict", "False")
 
     def on_rank_zero(self, action: Callable[[], T]) -> T:
         result: Any = None
@@ -285,6 +298,11 @@ def _end_groups() -> None:
             dist.destroy_process_group(group)
     if dist.is_initialized() and ParallelStrategy._own_world and ParallelStrategy._own_world() is dist.group.WORLD:
         dist.destroy_process_group()
+
+
+def _end_groups_of_good_run() -> None:
+    if not hasattr(sys, "last_value"):  # after a failure, ending them could wait for other ranks
+        _end_groups()
 
 
 def _sendable(error: Exception) -> Exception:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,9 +36,16 @@ class PlacedModel:
         syncs: Whether a backward pass shares its gradients with other ranks. It is false inside `no_sync`.
         is_warm: Whether the wrapper is past what it does only in its first steps.
         host_state: What one training step leaves on the host for the next. A replayed CUDA graph sets it.
+        moves: Whether `prepare` brings the module to the device, or leaves it where the user has put it.
+        synced_passes: How many backward passes of a user's own loop have shared their gradients.
     """
 
-    is_warm = True
+    is_warm = moves = True
+    synced_passes = 0
+    is_sharded = False
+    """Whether a rank holds only a part of the module, so that all ranks have to run it together."""
+    hides_shards = False
+    """Whether the strategy chose the shards, so that a user's code expects whole tensors in a state dict."""
     host_state: Hashable = None
     _is_own_wrapper = False
 
@@ -47,6 +55,11 @@ class PlacedModel:
         self.replaced_steps: Mapping[str, Callable[..., Any]] = {}
         self.syncs = True
         self._recomputed: list[nn.Module] = []
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether a Trainer runs the module, rather than a loop of the user's."""
+        return self is self.strategy.placed
 
     # Stages
 
@@ -84,9 +97,9 @@ class PlacedModel:
         fill_whole(self.module, self.strategy)
         empty = None
         try:
-            if self is self.strategy.placed:
+            if self.is_connected:
                 self.strategy.model_to_device()
-            else:
+            elif self.moves:
                 self.strategy.module_to_device(self.module)
         except NotImplementedError:
             tensors = (*self.module.named_parameters(), *self.module.named_buffers())
@@ -107,34 +120,36 @@ class PlacedModel:
 
     # Forward
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the module."""
-        return self.run("__call__", torch.is_grad_enabled(), *args)
+        return self.run("__call__", torch.is_grad_enabled(), *args, **kwargs)
 
-    def run(self, method: str, trains: bool, *args: Any) -> Any:
+    def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the module, through its wrapper and in the precision's context."""
         strategy, step = self.strategy, self.replaced_steps.get(method) or getattr(self.module, method)
         if strategy.synced_gathers.waiting and self is strategy.placed:
             strategy.synced_gathers.waiting.clear()  # an earlier step has left them
         with strategy.precision_plugin.forward_context():
             if self.wrapper is self.module and not self._is_own_wrapper:
-                output = step(*args)
+                output = step(*args, **kwargs)
+            elif self is strategy.placed:
+                output = strategy.enter_wrapper(partial(step, **kwargs) if kwargs else step, *args)
             else:
-                output = (strategy.enter_wrapper if self is strategy.placed else self.enter)(step, *args)
+                output = self.enter(step, *args, **kwargs)
         return strategy.precision_plugin.convert_output(output)
 
-    def enter(self, step: Callable[..., Any], *args: Any) -> Any:
+    def enter(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the wrapper so that it runs `step` where it would run the module's `forward`."""
         if step == self.module.__call__:
-            return self.wrapper(*args)
+            return self.wrapper(*args, **kwargs)
         forward = self.module.forward
 
-        def detour(*inputs: Any) -> Any:
+        def detour(*inputs: Any, **named: Any) -> Any:
             vars(self.module)["forward"] = forward  # the step itself may call it
-            return step(*inputs)
+            return step(*inputs, **named)
 
         with replacing(vars(self.module), forward=detour):
-            return self.wrapper(*args)
+            return self.wrapper(*args, **kwargs)
 
     def skip_forward(self) -> None:
         """Stand in for a forward pass where there is no batch, but gradients still have to be synced."""
@@ -186,9 +201,14 @@ class PlacedModel:
         """After the backward pass that syncs."""
         self.strategy.sync_gradients(self.module)
 
-    def gradient_norm(self, parameters: Iterable[Tensor]) -> Tensor:
-        """The joint 2-norm of the parameters' gradients, wherever their parts are."""
-        return nn.utils.get_total_norm(gradient_entries(parameters))
+    def sync_late(self) -> None:
+        """Share the gradients of passes that did not go through the strategy, as after a plain `loss.backward()`."""
+        if self.strategy.is_distributed:
+            self.finish_backward()
+
+    def gradient_norm(self, parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
+        """The joint norm of the parameters' gradients, wherever their parts are."""
+        return nn.utils.get_total_norm(gradient_entries(parameters), norm_type)
 
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str = "norm") -> None:
         """Clip the optimizer's unscaled gradients by `"norm"` or by `"value"`."""
@@ -200,9 +220,9 @@ class PlacedModel:
         """The whole module's state, with no wrapper prefixes. Every process calls it; rank zero's result counts."""
         return clean_state_dict(self.module)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Load what `state_dict` returned under any strategy."""
-        load_clean_state_dict(self.module, state_dict, strict)
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """Load what `state_dict` returned under any strategy. Returns the missing and the unexpected keys."""
+        return load_clean_state_dict(self.module, state_dict, strict)
 
     @property
     def gradient_layout(self) -> str:
@@ -217,3 +237,29 @@ class PlacedModel:
         """Load what `get_gradients` returned in the same rank of the same set-up."""
         for index, parameter in enumerate(self.module.parameters()):
             parameter.grad = gradients[index].to(parameter, copy=True) if index in gradients else None
+
+
+class Front(nn.Module):
+    """A placed model as a module, for callers of `Strategy.setup_module`."""
+
+    stands_for_module = True
+
+    def __init__(self, placed: PlacedModel) -> None:
+        super().__init__()
+        self.module, self.placed = placed.module, placed
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.placed(*args, **kwargs)
+
+
+def unwrapped(module: Any) -> Any:
+    """The user's module inside the wrappers of torch and of Fulmen."""
+    wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    while isinstance(module, wrappers) or hasattr(type(module), "stands_for_module"):
+        module = module.module
+    return module
+
+
+def call_or_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The `forward` of a wrapper through which any method is entered: the first argument may be that method."""
+    return args[0](*args[1:], **kwargs) if args and callable(args[0]) else module(*args, **kwargs)

@@ -24,8 +24,10 @@ class SingleDeviceStrategy(Strategy):
         accelerator: Accelerator | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
+        *,
+        precision: Precision | None = None,
     ) -> None:
-        super().__init__(accelerator, checkpoint_io, precision_plugin)
+        super().__init__(accelerator, checkpoint_io, precision_plugin, precision=precision)
         if device is not None:
             device = torch.device(device)
             self.root_device = device if device.type == "cpu" else torch.device(device.type, device.index or 0)

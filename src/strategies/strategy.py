@@ -17,11 +17,12 @@ from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO, TorchCheckpointIO, load_with
 from ..plugins.precision import PRECISIONS, Precision
 from ..plugins.registry import Registry
+from ..utils.shards import gradient_entries, scale_to_norm
 from ..utils.storage import Path
 from .gathering import SyncedGathers
 from .launchers.launcher import Launcher
 from .lightning_methods import LightningMethods
-from .placed import PlacedModel
+from .placed import Front, PlacedModel, unwrapped
 from .step_flags import StepFlags
 from .topology import DATA, Topology
 from .transfer import move_batch, move_data_to_device
@@ -40,6 +41,7 @@ class Strategy(LightningMethods):
         accelerator: The kind of device. The default is the Trainer's.
         checkpoint_io: How checkpoints are stored. The default is the Trainer's.
         precision_plugin: The precision. The default is the Trainer's.
+        precision: Fabric's name for `precision_plugin`.
     """
 
     sync_batchnorm = False
@@ -71,7 +73,15 @@ class Strategy(LightningMethods):
         accelerator: Accelerator | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
+        *,
+        precision: Precision | None = None,
     ) -> None:
+        if precision is not None and (precision_plugin is not None or not isinstance(precision, Precision)):
+            raise MisconfigurationException(
+                "A strategy takes one Precision object, as precision or as precision_plugin. A name such as "
+                "'bf16-mixed' goes to the Trainer or to Fabric."
+            )
+        precision_plugin = precision_plugin or precision
         self.accelerator = accelerator
         self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
         self.precision_plugin = precision_plugin or Precision()
@@ -89,6 +99,18 @@ class Strategy(LightningMethods):
         self.step_flags, self.synced_gathers = StepFlags(), SyncedGathers()
         self.optimizers: list[Optimizer] = []
         self.lr_scheduler_configs: list[Any] = []
+
+    @property
+    def precision(self) -> Any:
+        """Fabric's name for `precision_plugin`."""
+        return vars(self).get("precision", self.precision_plugin)
+
+    @precision.setter
+    def precision(self, value: Any) -> None:
+        if isinstance(value, Precision):
+            self.precision_plugin, self.has_own_precision = value, True
+        else:  # a subclass's own attribute of this name
+            vars(self)["precision"] = value
 
     @classmethod
     def register_strategies(cls, strategy_registry: Registry) -> None:
@@ -199,20 +221,34 @@ class Strategy(LightningMethods):
         """The context in which new tensors are made on the device, in the precision's dtype."""
         return _nested(self.root_device, self.precision_plugin.tensor_init_context(), _skipping_init(bool(empty_init)))
 
+    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+        """The context in which Fabric's `init_module` builds layers."""
+        return _nested(self.tensor_init_context(empty_init), self.precision_plugin.module_init_context())
+
     def model_sharded_context(self) -> AbstractContextManager[Any]:
         """The context in which `configure_model` builds layers."""
         return _nested(self.root_device, self.precision_plugin.module_init_context())
 
-    def place(self, module: nn.Module, training: bool = True) -> PlacedModel:
+    def place(self, module: nn.Module, training: bool = True, moves: bool = True) -> PlacedModel:
         """Convert, move and wrap or shard a module. A run can place several. Optimizers are built after this."""
         self._further_placed.append(placed := self.placed_class(module, self))
-        placed.prepare(training)
+        placed.moves = moves
+        try:
+            placed.prepare(training)
+        except BaseException:
+            self.forget(placed)
+            raise
         return placed
+
+    def forget(self, placed: PlacedModel) -> None:
+        """Let go of a placed model that is no longer in use."""
+        self._further_placed = [each for each in self._further_placed if each is not placed]
 
     def connect(self, model: nn.Module) -> None:
         """Name the module that the next run of a Trainer is about."""
         self.placed.release()
         self.placed = self.placed_class(model, self)
+        self.precision_plugin.converts_at_module = False
 
     def prepare(self, module: nn.Module, training: bool = True) -> None:
         """As `place`, for the module of a Trainer."""
@@ -226,6 +262,7 @@ class Strategy(LightningMethods):
 
     def placed_model(self, module: nn.Module) -> PlacedModel:
         """That of a module. One that is no part of this run is taken as it is."""
+        module = next((each.module for each in self.placed_models if each.wrapper is module), unwrapped(module))
         return next((each for each in self.placed_models if each.module is module), self.placed_class(module, self))
 
     def module_to_device(self, module: nn.Module) -> None:
@@ -234,7 +271,8 @@ class Strategy(LightningMethods):
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         """Return the module, or a wrapper through whose `forward` the step methods are then entered."""
-        return module
+        is_being_placed = self.placed_model(module) in self.placed_models
+        return module if is_being_placed or self.placed_class is PlacedModel else Front(self.place(module))
 
     def setup_optimizers(self, trainer: Any) -> None:
         """Call `configure_optimizers`, and train with what it returns. Call it again to start the optimizers over."""
@@ -265,6 +303,9 @@ class Strategy(LightningMethods):
         if self.cluster_environment is not None:
             self.cluster_environment.teardown()
 
+    def end_at_exit(self) -> None:
+        """For a run that lasts as long as its process, and so has no `teardown`."""
+
     # Steps
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -282,17 +323,50 @@ class Strategy(LightningMethods):
         """
         backward(forward(batch))
 
-    def run_backward(self, loss: Tensor) -> None:
-        """In a loop of your own: the backward pass through the placed models, with loss scaling and gradient sync."""
-        precision, models = self.precision_plugin, self.placed_models if self.is_distributed else []
-        scaled = joined = precision.pre_backward(loss)
+    def run_backward(self, loss: Tensor, model: nn.Module | None = None, **kwargs: Any) -> None:
+        """In a loop of your own: the backward pass through the placed models, with loss scaling and gradient sync.
+
+        The precision plugin is told `model`, and `Tensor.backward` gets `kwargs`.
+        """
+        precision, models = self.precision_plugin, self.placed_models if self.is_distributed else ()
+        scaled = precision.pre_backward(loss, model)
+        scaled = joined = loss if scaled is None else scaled  # a plugin written for Lightning's Fabric returns nothing
         for placed in models:
             joined = cast(Tensor, placed.join_backward(joined))
-        precision.backward(joined)
-        precision.post_backward(scaled)
+        precision.backward(joined, model, **kwargs)
+        precision.post_backward(scaled, model)
         for placed in models:
             if placed.syncs:
                 placed.finish_backward()
+                placed.synced_passes += 1
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module | None,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        """In a loop of your own: unscale the gradients and clip their joint norm. Returns the norm that they had."""
+        precision = self.precision_plugin
+        precision.unscale_gradients(optimizer)
+        parameters = list(precision.main_params(optimizer))
+        norm = self.placed_model(module or nn.Module()).gradient_norm(parameters, float(norm_type))
+        may_overflow = getattr(precision, "scaler", None) is not None  # the scaler then skips the step
+        if error_if_nonfinite and not may_overflow and not norm.isfinite():
+            raise RuntimeError(
+                f"The norm of the gradients is non-finite ({norm.item()}), so they cannot be clipped. Look for the "
+                "cause in the loss, or pass error_if_nonfinite=False."
+            )
+        scale_to_norm(parameters, max_norm, norm)
+        return norm
+
+    def clip_gradients_value(self, module: nn.Module | None, optimizer: Optimizer, clip_val: float) -> None:
+        """In a loop of your own: unscale the gradients and clamp each element."""
+        self.precision_plugin.unscale_gradients(optimizer)
+        for part in gradient_entries(self.precision_plugin.main_params(optimizer)):
+            part.clamp_(-clip_val, clip_val)
 
     def sync_gradients(self, module: nn.Module) -> None:
         """Average the gradients that no wrapper does. All ranks call it, before unscaling and clipping."""
@@ -356,6 +430,9 @@ class Strategy(LightningMethods):
         """Whether all processes call this for `place` in time. Unlike a collective, it is safe if only some do."""
         return True
 
+    def stay_away(self, place: str) -> None:
+        """Say that this process will not come to `place`, so that none waits for it in `all_arrive`."""
+
     def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Run `action` on rank zero. Every process gets its result, or raises its error."""
         return action()
@@ -365,6 +442,10 @@ class Strategy(LightningMethods):
     def whole_state(self) -> AbstractContextManager[Any]:
         """The context in which rank zero gets whole state dicts, even if checkpoints are sharded."""
         return nullcontext()
+
+    def for_saving(self, tensor: Tensor) -> Tensor:
+        """A tensor as it goes into this rank's checkpoint. Every rank has to call this."""
+        return tensor
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint has to keep of this strategy on this rank, such as counters."""

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 Self = TypeVar("Self", bound="LightningModule")
 
+_OF_FABRIC = ("_fabric", "_fabric_optimizers")
+
 
 class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHooks, nn.Module):
     """An `nn.Module` with `training_step` and `configure_optimizers`, which a `Trainer` can train."""
@@ -37,12 +39,14 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     __jit_unused_properties__: Sequence[str] = [
         *HyperparametersMixin.__jit_unused_properties__,
         *("trainer", "current_epoch", "global_step", "global_rank", "local_rank", "logger", "loggers"),
-        *("device", "dtype", "on_gpu", "device_mesh", "_loads_strictly"),
+        *("device", "dtype", "on_gpu", "device_mesh", "fabric", "_loads_strictly"),
     ]
 
     # TorchScript cannot read the annotations of these.
     __jit_ignored_attributes__ = (
         "_trainer",
+        "_fabric",
+        "_fabric_optimizers",
         "_held_logs",
         "_hparams",
         "_hparams_initial",
@@ -68,6 +72,8 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     """An input of `forward`, for the model summary, loggers' graphs and export."""
 
     _trainer: Any = None
+    _fabric: Any = None
+    _fabric_optimizers: Any = ()
     _held_logs: Any = None
     """During a compiled step, the list that collects the calls of `log`."""
 
@@ -123,6 +129,23 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         for module in self.modules():
             if isinstance(module, LightningModule):
                 vars(module)["_trainer"] = trainer
+                if trainer is not None:
+                    vars(module).pop("_fabric", None)
+
+    @property
+    def fabric(self) -> Any:
+        """The Fabric that has set this module up, if one has."""
+        return self._modules.get("fabric", vars(self).get("fabric", self._fabric))
+
+    @fabric.setter
+    def fabric(self, fabric: Any) -> None:
+        if not hasattr(fabric, "setup_module"):  # a subclass's own attribute of this name
+            vars(self)["fabric"] = fabric
+            return
+        vars(self).pop("fabric", None)
+        for module in self.modules():
+            if isinstance(module, LightningModule):
+                vars(module).update(_fabric=fabric, _trainer=None)
 
     def __dir__(self) -> list[str]:
         # `torch.jit.trace` reads every listed attribute, and this one would raise.
@@ -147,7 +170,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         return self.strict_loading is None or bool(self.strict_loading)
 
     def _ask_trainer(self, name: str, default: Any) -> Any:
-        return default if self._trainer is None else getattr(self._trainer, name)
+        return getattr(self._fabric, name, default) if self._trainer is None else getattr(self._trainer, name)
 
     @property
     def current_epoch(self) -> int:
@@ -177,7 +200,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     @property
     def logger(self) -> Any:
         """The Trainer's first logger, if it has one."""
-        return self._ask_trainer("logger", None)
+        return next(iter(self.loggers), None) if self._fabric else self._ask_trainer("logger", None)
 
     @property
     def device_mesh(self) -> Any:
@@ -209,7 +232,8 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_trainer": None}  # type: ignore[no-untyped-call]
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in _OF_FABRIC} | {"_trainer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -269,6 +293,9 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         if self._held_logs is not None:
             value = value.detach().clone() if isinstance(value, Tensor) and not enable_graph else value
             self._held_logs.append((name, value, batch_size, arguments))
+        elif self._fabric is not None:
+            if logger is not False:
+                self._fabric.log(name, value)
         elif self._trainer is None:
             rank_zero_warn(f"self.log({name!r}) records nothing, because no Trainer is running this module.")
         else:
@@ -292,6 +319,9 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         """`log` each item of a dict, or each metric of a torchmetrics `MetricCollection`."""
         # A collection would otherwise hand out metrics that have stopped sharing their state.
         items = dictionary.items(copy_state=False) if hasattr(dictionary, "compute_groups") else dictionary.items()
+        if self._fabric is not None and logger is not False:
+            self._fabric.log_dict(dict(items))  # as one row
+            return
         for name, value in items:
             self.log(
                 name,
@@ -322,7 +352,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         process, no dimension is added.
         """
         data = apply_to_collection(data, (numbers.Number, np.ndarray), torch.tensor, device=self.device)
-        return self.trainer.strategy.all_gather(data, group=group, sync_grads=sync_grads)
+        return (self._fabric or self.trainer).strategy.all_gather(data, group=group, sync_grads=sync_grads)
 
     # The parts of an optimizer step
 
@@ -354,8 +384,13 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Clip in the way that the precision and strategy need. The defaults are the Trainer's flags."""
-        trainer = self.trainer
         check_clipping(gradient_clip_val, gradient_clip_algorithm)
+        if self._fabric is not None:
+            if gradient_clip_val:
+                how = "clip_val" if gradient_clip_algorithm == "value" else "max_norm"
+                self._fabric.clip_gradients(self, optimizer, **{how: gradient_clip_val})
+            return
+        trainer = self.trainer
         settings: list[Any] = []
         for flag, given in (
             ("gradient_clip_val", gradient_clip_val),
@@ -377,7 +412,10 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list of several. With `use_pl_optimizer`, their `step` follows the precision."""
-        found = self.trainer.fit_loop.wrapped_optimizers if use_pl_optimizer else self.trainer.optimizers
+        if self._fabric is not None:
+            found = [each if use_pl_optimizer else each.optimizer for each in self._fabric_optimizers]
+        else:
+            found = self.trainer.fit_loop.wrapped_optimizers if use_pl_optimizer else self.trainer.optimizers
         return found[0] if len(found) == 1 else found
 
     def lr_schedulers(self) -> Any:
@@ -387,6 +425,9 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Use this in place of `loss.backward()`, so that the loss is scaled and gradients are synced."""
+        if self._fabric is not None:
+            self._fabric.backward(loss, *args, **kwargs)
+            return
         if self.automatic_optimization:
             raise MisconfigurationException(
                 "manual_backward needs `self.automatic_optimization = False` in __init__. Set that, or return the loss."
@@ -396,9 +437,10 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     def toggle_optimizer(self, optimizer: Optimizer) -> None:
         """Freeze the parameters that only other optimizers update, until `untoggle_optimizer`."""
         self.untoggle_optimizer(optimizer)
-        parameters_of = self.trainer.precision_plugin.main_params
+        parameters_of = (self._fabric or self.trainer).strategy.precision_plugin.main_params
+        optimizers = self._fabric_optimizers if self._fabric else self.trainer.optimizers
         own = set(parameters_of(optimizer))
-        others = {p for other in self.trainer.optimizers for p in parameters_of(other) if p not in own}
+        others = {p for other in optimizers for p in parameters_of(other) if p not in own}
         self._requires_grad_before_toggle = {parameter: parameter.requires_grad for parameter in others}
         for parameter in others:
             parameter.requires_grad = False

@@ -86,3 +86,10 @@ def broadcast_part(tensor: Tensor, device: torch.device, group: Any = None, sour
     is_sendable = received.dtype in SENDABLE_DTYPES
     dist.broadcast(received if is_sendable else received.view(-1).view(torch.uint8), group=group, group_src=source)
     part.copy_(received)
+
+
+def scale_to_norm(parameters: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
+    """Scale gradients whose joint norm is `norm` down, so that it is at most `max_norm`."""
+    factor, parts = (max_norm / (norm + 1e-6)).clamp(max=1.0), gradient_entries(parameters)
+    for device in {part.device for part in parts}:
+        torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))

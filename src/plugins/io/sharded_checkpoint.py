@@ -204,6 +204,7 @@ def assemble(meta: Any, folder: str, verify: Verify, map_location: Any = None) -
             raise DamagedCheckpointError(f"{folder} is incomplete: its shard {name} {fault}.")
     to_verify = sorted(files)[share] if share else []
     built: dict[str, Tensor] = {}
+    is_trainers = "pytorch-lightning_version" in meta  # in Fabric's, the user names the keys
 
     def build(value: Any, _: str) -> Any:
         if not isinstance(value, dict) or STORED not in value:
@@ -212,6 +213,7 @@ def assemble(meta: Any, folder: str, verify: Verify, map_location: Any = None) -
             stored = StoredTensor(value, folder, verify)
             stored.verify_chunks_in(to_verify)
             is_large = value[STORED].startswith(("state_dict.", "current_model_state.", "optimizer_states."))
+            is_large = is_large or not is_trainers
             built[value[STORED]] = stored if share and is_large else _placed(stored.read(), map_location)
         return built[value[STORED]]
 

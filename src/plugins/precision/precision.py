@@ -30,6 +30,12 @@ class Precision:
     caches_casts = False
     """Whether autocast may cast a weight once for a whole step. Not where a step updates or gathers weights."""
 
+    converts_at_module = True
+    """Whether a module's inputs get the working dtype and its outputs the default one, as a user's own loop needs.
+
+    The Trainer turns it off: there the input is a whole batch, with its targets, and the output a loss.
+    """
+
     def convert_module(self, module: nn.Module) -> nn.Module:
         """Give the module's parameters and buffers their dtype, in place."""
         return module
@@ -128,6 +134,12 @@ class Precision:
         """The context in which several optimizers may step on the gradients of one backward pass."""
         return nullcontext()
 
+    def share_scale_between_steps(self) -> None:
+        """From now on act as in `shared_scale`, up to each next backward pass."""
+
+    def check_loss_was_scaled(self, optimizer: Optimizer) -> None:
+        """Raise if the optimizer's gradients come from a backward pass that went past this plugin."""
+
     def check_optimizer(self, optimizer: Optimizer) -> None:
         """Raise if this plugin cannot work with the optimizer."""
 
@@ -155,6 +167,13 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 def cast_floats(data: Any, dtype: torch.dtype) -> Any:
     """Cast the floating-point tensors in any nesting, and leave the rest."""
+    kind = type(data)  # the usual kinds come first, as this runs at every step
+    if kind is Tensor:
+        return data.to(dtype) if data.dtype != dtype and data.is_floating_point() else data
+    if kind is tuple or kind is list:
+        return kind([cast_floats(item, dtype) for item in data])
+    if kind is dict:
+        return {key: cast_floats(item, dtype) for key, item in data.items()}
     return map_nested(data, Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t)
 
 
@@ -170,6 +189,9 @@ class _TruePrecision(Precision):
 
     def convert_input(self, data: Any) -> Any:
         return cast_floats(data, self.dtype)
+
+    def convert_output(self, data: Any) -> Any:
+        return cast_floats(data, torch.get_default_dtype()) if self.converts_at_module else data
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         return default_dtype(self.dtype)
@@ -210,14 +232,27 @@ class ScaledPrecision(Precision):
         self._scale_before_step: Tensor | None = None
         self._loss_device: torch.device | None = None
         self._update_is_due = False
-        self._scale_is_shared = False
+        self._scale_is_shared = self._waits_for_backward = self._has_scaled = self._is_scaling = False
 
     def pre_backward(self, tensor: Tensor, module: nn.Module | None = None) -> Tensor:
         if self.scaler is None:
             return tensor
         self._update_scale()
-        self._loss_device = tensor.device
+        self._loss_device, self._has_scaled, self._is_scaling = tensor.device, True, True
         return self.scaler.scale(tensor)
+
+    def backward(
+        self,
+        tensor: Tensor,
+        model: nn.Module | None = None,
+        optimizer: Optimizer | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if self.converts_at_module and not self._is_scaling:  # a user's loop need not call `pre_backward`
+            tensor = ScaledPrecision.pre_backward(self, tensor, model)
+        self._is_scaling = False
+        super().backward(tensor, model, optimizer, *args, **kwargs)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         if (
@@ -245,7 +280,7 @@ class ScaledPrecision(Precision):
             self._update_is_due = True
         elif self._scale_before_step is not None:
             self._scale_before_step.zero_()
-        if not self._scale_is_shared:
+        if not (self._scale_is_shared or self._waits_for_backward):
             self._update_scale()
         return loss
 
@@ -264,6 +299,17 @@ class ScaledPrecision(Precision):
             self._scale_is_shared = False
             self._update_scale()
 
+    def share_scale_between_steps(self) -> None:
+        self._waits_for_backward = True
+
+    def check_loss_was_scaled(self, optimizer: Optimizer) -> None:
+        is_on = self.scaler is not None and self.scaler.is_enabled()
+        if is_on and not self._has_scaled and self._first_gradient(optimizer) is not None:
+            raise MisconfigurationException(
+                "These gradients were not scaled, but precision='16-mixed' is about to unscale them. Call "
+                "fabric.backward(loss) in place of loss.backward()."
+            )
+
     def check_optimizer(self, optimizer: Optimizer) -> None:
         if self.scaler is not None and isinstance(optimizer, LBFGS):
             raise MisconfigurationException(
@@ -272,10 +318,13 @@ class ScaledPrecision(Precision):
             )
 
     def state_dict(self) -> dict[str, Any]:
+        if self._waits_for_backward:
+            self._update_scale()
         return {} if self.scaler is None else self.scaler.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.scaler is not None and state_dict:
+            self._update_scale()
             self.scaler.load_state_dict(state_dict)
 
     def teardown(self) -> None:
@@ -295,7 +344,7 @@ class ScaledPrecision(Precision):
         if self._update_is_due and self.scaler is not None:
             self.scaler.update()
             self._unscaled.clear()
-            self._update_is_due = False
+            self._update_is_due = self._has_scaled = False
 
 
 class MixedPrecision(ScaledPrecision):
@@ -314,6 +363,16 @@ class MixedPrecision(ScaledPrecision):
         self.caches_casts = _cache_heeds_grad_mode()
         self.dtype = torch.float16 if precision == "16-mixed" else torch.bfloat16
         super().__init__(precision, GradScaler(self.device) if scaler is None and precision == "16-mixed" else scaler)
+
+    def convert_input(self, data: Any) -> Any:
+        return cast_floats(data, self.dtype) if self.converts_at_module else data
+
+    def convert_batch(self, batch: Any) -> Any:
+        is_stock = type(self).convert_input is MixedPrecision.convert_input
+        return batch if is_stock else self.convert_input(batch)  # targets must not be rounded
+
+    def convert_output(self, data: Any) -> Any:
+        return cast_floats(data, torch.get_default_dtype()) if self.converts_at_module else data
 
     def autocast_context_manager(self) -> torch.autocast:
         """A new autocast context."""

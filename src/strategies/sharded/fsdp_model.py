@@ -1,7 +1,7 @@
 """Sharding a module with `fully_shard`, and making it whole again."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from typing import Any
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from ...errors import MisconfigurationException
 from ...plugins.precision import cast_floats
 from ...utils.shards import broadcast_part, gather_whole, is_sharded
-from ..placed import runs_own_backward
+from ..placed import call_or_forward, runs_own_backward
 from ..sparse import sparse_parameters
 from ..strategy import Strategy
 from ..weights.plan import planned_for
@@ -30,15 +30,17 @@ _HOOK_DICTS = [name for name, value in vars(nn.Module()).items() if "hooks" in n
 class Entry(nn.Module):
     """FSDP's root unit, so that the user's module keeps its class. Its `forward` calls any function."""
 
+    stands_for_module = True
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
         self.depth = 0
 
-    def forward(self, function: Callable[[], Any]) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         self.depth += 1
         try:
-            return function()
+            return call_or_forward(self.module, args, kwargs)
         finally:
             self.depth -= 1
 

@@ -66,6 +66,9 @@ class Lockstep:
         entry: The unit through which every step is entered, if there is one.
     """
 
+    joins_any_pass = False
+    """Whether a backward pass that `join` was not asked for is completed too, as in a user's own loop."""
+
     def __init__(
         self, model: nn.Module, data_group: Any, flag_group: Any, device: torch.device, entry: nn.Module | None
     ) -> None:
@@ -82,7 +85,7 @@ class Lockstep:
         self._used: set[int] = set()
         self._outputs: list[Tensor] = []
         self._trace = 0
-        self._is_muted = self._is_training_step = False
+        self._is_muted = self._is_training_step = self._is_joined = False
         self._message: tuple[Tensor, Any] | None = None
 
         positions = {parameter: index for index, parameter in enumerate(self._parameters)}
@@ -139,6 +142,8 @@ class Lockstep:
         def on_gradient(gradient: Tensor | None) -> Tensor | None:
             if gradient is None:
                 return None
+            if self.joins_any_pass and not self._is_joined:
+                self._finish_later(self._which_have_gradients(), lambda: None)
             if self._is_muted:
                 return torch.zeros_like(gradient)  # zero times a NaN activation is not zero
             self._used.add(index)
@@ -165,13 +170,17 @@ class Lockstep:
             loss = sum((part.sum().real.float() for part in nothing), zero if loss is None else loss)
             if self._entry is not None:
                 loss = self._join_entry(self._entry, loss)
-        had_gradient = [parameter.grad is not None for parameter in self._parameters]
-        joined = loss.clone()
-        # Queued from the queue, so that it comes after what FSDP queues.
-        joined.register_hook(
-            lambda _: _after_backward(lambda: _after_backward(lambda: self._finish(had_gradient, then)))
-        )
+        had_gradient, joined = self._which_have_gradients(), loss.clone()
+        joined.register_hook(lambda _: self._finish_later(had_gradient, then))
         return joined
+
+    def _which_have_gradients(self) -> list[bool]:
+        return [parameter.grad is not None for parameter in self._parameters]
+
+    def _finish_later(self, had_gradient: list[bool], then: Callable[[], None]) -> None:
+        self._is_joined = True
+        # Queued from the queue, so that it comes after what FSDP queues.
+        _after_backward(lambda: _after_backward(lambda: self._finish(had_gradient, then)))
 
     def _join_entry(self, entry: nn.Module, zero: Tensor) -> Tensor:
         """Make `zero` an output of the root unit, which is still gathered, so that this takes no collective."""
@@ -185,7 +194,8 @@ class Lockstep:
 
     def _finish(self, had_gradient: list[bool], then: Callable[[], None]) -> None:
         then()
-        used, self._used, self._is_muted = self._used, set(), False
+        used, self._used = self._used, set()
+        self._is_muted = self._is_joined = False
         self.check_last_step()
         for index in () if self._fills_unused else sorted(used.difference(self._replicated)):
             self._note(index)

@@ -164,7 +164,6 @@ class MeshStrategy(ParallelStrategy):
             self._wants_whole_state = before
 
     def for_saving(self, tensor: Tensor) -> Tensor:
-        """A tensor as it goes into this rank's checkpoint. Every rank has to call this."""
         if self.saves_shards and not self._wants_whole_state:
             return tensor
         if not is_sharded(tensor):

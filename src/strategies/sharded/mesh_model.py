@@ -1,5 +1,6 @@
 """A module whose parameters are sharded over a device mesh."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...plugins.io.sharded_checkpoint import StoredTensor
+from ...utils.nesting import tensors_by_place
 from ...utils.shards import (
     as_part_of,
     broadcast_part,
@@ -19,6 +21,7 @@ from ...utils.shards import (
     gradient_entries,
     is_sharded,
     local_part,
+    scale_to_norm,
     shard_like,
 )
 from ..placed import PlacedModel, runs_own_backward
@@ -38,6 +41,7 @@ class MeshModel(PlacedModel):
     """
 
     strategy: Any
+    is_sharded = True
     _lockstep: Lockstep | None = None
     _order: CollectiveOrder | None = None
     _edits: InPlaceEdits | None = None
@@ -51,6 +55,7 @@ class MeshModel(PlacedModel):
         if self.strategy.is_distributed:
             flag_group, device = self.strategy.side_group("flags"), self.strategy.root_device
             self._lockstep = Lockstep(self.wrapper, data_group, flag_group, device, entry)
+            self._lockstep.joins_any_pass = not self.is_connected
         self._watching = stack = ExitStack()
         inner = {unit: name for name, unit in self.module.named_modules() if is_unit(unit) and name}
         self._edits = InPlaceEdits(self.module, self._units, stack)
@@ -86,18 +91,20 @@ class MeshModel(PlacedModel):
 
     # Forward
 
-    def run(self, method: str, trains: bool, *args: Any) -> Any:
+    def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
         lockstep = self._lockstep if trains else None
         if lockstep is not None:
             lockstep.begin_training_step()
         with self.strategy.explaining(), self._pass(method):
-            output = super().run(method, trains, *args)
+            output = super().run(method, trains, *args, **kwargs)
         if self._edits is not None:
             self._edits.check_shards()
         if lockstep is not None:
             lockstep.end_training_step()
         has_loss = (output.get("loss", output) if isinstance(output, Mapping) else output) is not None
         backward_follows = trains and not runs_own_backward(self.module) and (has_loss or lockstep is not None)
+        if backward_follows and not self.is_connected:  # a frozen model may well be run with gradients enabled
+            backward_follows = any(each.requires_grad for _, each in tensors_by_place(output))
         if not backward_follows:  # which would free them
             self.reshard()
         return output
@@ -140,17 +147,25 @@ class MeshModel(PlacedModel):
         joined.register_hook(lambda _: order.begin("backward"))
         return joined
 
-    def gradient_norm(self, parameters: Iterable[Tensor]) -> Tensor:
+    def gradient_norm(self, parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
         by_copies: dict[int, list[Tensor]] = {}
         for parameter in parameters:
             if parameter.grad is not None:
                 copies = self.strategy.world_size // count_parts(parameter)
                 by_copies.setdefault(copies, []).extend(gradient_entries([parameter]))
-        squares = torch.zeros((), dtype=torch.float64, device=self.strategy.root_device)
+        total, is_largest = (
+            torch.zeros((), dtype=torch.float64, device=self.strategy.root_device),
+            norm_type == math.inf,
+        )
         for copies, alike in by_copies.items():
-            squares += nn.utils.get_total_norm(alike).to(squares).square() / copies
-        dist.all_reduce(squares)
-        return squares.sqrt()
+            norm = nn.utils.get_total_norm([each for each in alike if each.numel()], norm_type).to(total)
+            total = (
+                torch.maximum(total, norm.nan_to_num(math.inf, math.inf))
+                if is_largest
+                else total + norm**norm_type / copies
+            )
+        dist.all_reduce(total, dist.ReduceOp.MAX if is_largest else dist.ReduceOp.SUM)
+        return total if is_largest else total ** (1 / norm_type)
 
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str = "norm") -> None:
         parameters = list(self.strategy.precision_plugin.main_params(optimizer))
@@ -158,10 +173,7 @@ class MeshModel(PlacedModel):
             for part in gradient_entries(parameters):
                 part.clamp_(-clip_val, clip_val)
             return
-        factor = (clip_val / (self.gradient_norm(parameters) + 1e-6)).clamp(max=1.0)
-        parts = gradient_entries(parameters)
-        for device in {part.device for part in parts}:
-            torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
+        scale_to_norm(parameters, clip_val, self.gradient_norm(parameters))
 
     # State
 
@@ -181,12 +193,12 @@ class MeshModel(PlacedModel):
                 state[key] = state[tied[key]] if is_repeat else self.strategy.for_saving(value)
         return state
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         self.strategy.reshard()
         targets = clean_state_dict(self.module)
         state = copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)  # with the layers' versions
         state.update({key: laid_out_like(value, targets.get(clean_name(key))) for key, value in state_dict.items()})
-        load_clean_state_dict(self.module, state, strict)
+        return load_clean_state_dict(self.module, state, strict)
 
     @property
     def gradient_layout(self) -> str:

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-import json
-import math
-import os
-from collections import deque
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from ...errors import MisconfigurationException
-from ...utils.messages import unknown_choice
-from ...utils.storage import Path, atomic_write
+from ...utils.spikes import SpikeWatch, TrainingSpikeException
 from .callback import Callback
 
 if TYPE_CHECKING:
     from ..module import LightningModule
     from ..trainer import Trainer
 
-
-class TrainingSpikeException(RuntimeError):
-    """`SpikeDetection` saw the loss jump."""
-
-    def __init__(self, batch_idx: int, *args: Any) -> None:
-        super().__init__(batch_idx, *args)
-        self.batch_idx = batch_idx
-
-    def __str__(self) -> str:
-        return " ".join([f"The loss jumped at batch {self.batch_idx}.", *self.args[1:]])
+__all__ = ["SpikeDetection", "TrainingSpikeException"]
 
 
-class SpikeDetection(Callback):
+class SpikeDetection(SpikeWatch, Callback):
     """Raises `TrainingSpikeException` on all ranks when one's loss is far worse than its recent mean.
 
     It reads the loss and asks the other ranks at each step, which makes the host wait for the device.
@@ -45,57 +31,10 @@ class SpikeDetection(Callback):
         finite_only: Whether a loss that is not finite is a spike.
     """
 
-    def __init__(
-        self,
-        mode: Literal["min", "max"] = "min",
-        window: int = 10,
-        warmup: int = 1,
-        atol: float | None = None,
-        rtol: float | None = 2.0,
-        exclude_batches_path: Path | None = None,
-        finite_only: bool = True,
-    ) -> None:
-        if mode not in ("min", "max"):
-            raise unknown_choice("mode", mode, ("min", "max"))
-        if window < 1:
-            raise MisconfigurationException(f"window={window} must be 1 or more.")
-        self.mode, self.warmup, self.atol, self.rtol, self.finite_only = mode, warmup, atol, rtol, finite_only
-        self.exclude_batches_path = exclude_batches_path
-        self.bad_batches: list[int] = []
-        self._recent: deque[list[float]] = deque(maxlen=window)  # every rank's losses, so that a checkpoint has all
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"recent": list(self._recent), "bad_batches": list(self.bad_batches)}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._recent = deque(state_dict.get("recent", ()), self._recent.maxlen)
-        self.bad_batches = list(state_dict["bad_batches"])
-
-    def _is_spike(self, loss: float | None, rank: int) -> bool:
-        if loss is None or not math.isfinite(loss):
-            return loss is not None and self.finite_only
-        recent = [row[rank] for row in self._recent if rank < len(row) and math.isfinite(row[rank])]
-        if not recent:
-            return False
-        mean = sum(recent) / len(recent)
-        worse_by = loss - mean if self.mode == "min" else mean - loss
-        return worse_by > 0 and worse_by >= max(abs(self.atol or 0), abs((self.rtol or 0) * mean))
-
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if "loss" not in outputs and not pl_module.automatic_optimization:
             raise MisconfigurationException("SpikeDetection needs the loss. Return it from training_step.")
-        own = outputs.get("loss")
-        losses = trainer.strategy.all_gather_object(None if own is None else float(own))
-        is_judged = trainer.fit_loop.progress.total_batches > self.warmup
-        if is_judged and any(self._is_spike(loss, rank) for rank, loss in enumerate(losses)):
-            self.bad_batches += [index for index in (batch_idx - 1, batch_idx) if index >= 0]
-            path = self.exclude_batches_path or os.path.join(trainer.default_root_dir, "skip_batches.json")
-            trainer.strategy.on_rank_zero(lambda: self._write(path))
-            raise TrainingSpikeException(batch_idx, f"The suspect batches are listed in {path}.")
-        self._recent.append([math.nan if loss is None else loss for loss in losses])
-
-    def _write(self, path: Path) -> None:
-        with atomic_write(path) as file:
-            file.write(json.dumps(self.bad_batches).encode())
+        is_warm = trainer.fit_loop.progress.total_batches > self.warmup
+        self.judge(trainer.strategy, outputs.get("loss"), batch_idx, is_warm, trainer.default_root_dir)

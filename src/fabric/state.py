@@ -1,0 +1,181 @@
+"""Turning the objects of a user's loop into a checkpoint, and back."""
+
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from ..errors import CheckpointError
+from ..plugins.io.sharded_checkpoint import StoredTensor
+from ..strategies import Strategy
+from ..strategies.sharded.mesh_model import laid_out_like
+from ..utils.messages import nearest
+from ..utils.nesting import map_nested
+from ..utils.random_state import RandomState
+from ..utils.shards import is_sharded
+from .loader import FabricDataLoader
+from .module import found_in
+from .optimizer import plain_optimizer
+
+Filter = Callable[[str, Any], bool]
+
+_OTHER_RANKS = "fulmen-other-ranks"
+_OF_RUN = "fulmen-run"  # in an optimizer's entry, so that the checkpoint's own keys are just the user's
+
+
+class MissingStateError(CheckpointError, KeyError):
+    """A checkpoint lacks an entry that was to be loaded."""
+
+    __str__ = CheckpointError.__str__
+
+
+class RandomGenerators:
+    """The generators of torch, NumPy and `random` in this process, and that of its device, as a part of a state."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where they stand now."""
+        return RandomState(device=self._strategy.root_device).state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Put them back there."""
+        RandomState.from_state_dict(state_dict).restore(device=self._strategy.root_device)
+
+
+def _is_stateful(value: Any) -> bool:
+    has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_methods and not isinstance(value, type | Mapping)
+
+
+def _is_live(value: Any) -> bool:
+    """Whether loading has to fill the value, or something in it, rather than replace it."""
+    if isinstance(value, Tensor):
+        return (value.requires_grad and value.is_leaf) or isinstance(value, nn.Parameter) or is_sharded(value)
+    return _is_stateful(value) or any(map(_is_live, _entries(value).values()))
+
+
+def _entries(value: Any) -> Mapping[Any, Any]:
+    return value if isinstance(value, Mapping) else dict(enumerate(value)) if type(value) in (list, tuple) else {}
+
+
+# Saving
+
+
+def checkpoint_of(state: Mapping[str, Any], strategy: Strategy, filters: Mapping[str, Filter]) -> dict[str, Any]:
+    """The state as plain values. Every rank has to call this."""
+    checkpoint = {}
+    for key, value in state.items():
+        saved, keeps = _saved(value, strategy), filters.get(key)
+        if keeps and isinstance(saved, Mapping):
+            saved = {name: item for name, item in saved.items() if keeps(name, item)}
+        if not keeps or isinstance(saved, Mapping) or keeps(key, saved):
+            checkpoint[key] = saved
+    return checkpoint
+
+
+def _saved(value: Any, strategy: Strategy) -> Any:
+    if isinstance(value, nn.Module):
+        return strategy.get_module_state_dict(found_in(value) or value)
+    if isinstance(value, Optimizer):
+        own = strategy.state_dict()
+        of_run = {"precision": strategy.precision_plugin.state_dict(), "strategy": own and strategy.gather_object(own)}
+        saved = strategy.get_optimizer_state(plain_optimizer(value))
+        return {**saved, _OF_RUN: of_run} if any(of_run.values()) else saved
+    if isinstance(value, FabricDataLoader | RandomGenerators | DataLoader) and _is_stateful(value):
+        first, *others = strategy.gather_object(value.state_dict())  # type: ignore[union-attr]
+        if others and isinstance(value, FabricDataLoader):
+            first, *others = ([first, *others][rank] for rank in strategy.data_ranks)
+        return {**first, _OTHER_RANKS: others} if others else first
+    if _is_stateful(value):
+        return _saved(value.state_dict(), strategy)
+    if isinstance(value, Tensor):
+        return strategy.for_saving(value.detach()) if _is_live(value) else value
+    if not _is_live(value):
+        return value
+    saved = {key: _saved(item, strategy) for key, item in _entries(value).items()}
+    return saved if isinstance(value, Mapping) else type(value)(saved.values())
+
+
+# Loading
+
+
+def restore(
+    state: MutableMapping[str, Any], checkpoint: dict[str, Any], strategy: Strategy, strict: bool, source: str
+) -> dict[str, Any]:
+    """Load the checkpoint into the state. Returns the entries that the state has no key for."""
+    if strict:
+        _check_keys(state, checkpoint, source, "")
+    _fill(state, checkpoint, strategy, strict)
+    return {key: read_whole(value) for key, value in checkpoint.items() if key not in state}
+
+
+def read_whole(value: Any) -> Any:
+    """The value with none of its tensors left in storage."""
+    return map_nested(value, StoredTensor, StoredTensor.whole)
+
+
+def _check_keys(state: Any, saved: Any, source: str, path: str) -> None:
+    found = _entries(saved)
+    for key, value in _entries(state).items():
+        if key not in found:
+            raise MissingStateError(
+                f"{source} has no entry {f'{path}{key}'!r}.{nearest(str(key), list(map(str, found)))} It has "
+                f"{list(found)[:12]} there. Leave the key out of the state, or pass strict=False."
+            )
+        if _is_live(value):
+            _check_keys(value, found[key], source, f"{path}{key}.")
+
+
+def _fill(state: Any, saved: Any, strategy: Strategy, strict: bool) -> None:
+    found = _entries(saved)
+    for key, value in list(_entries(state).items()):
+        if key in found and _is_live(value):
+            load_into(value, found[key], strategy, strict)
+        elif key in found and isinstance(state, MutableMapping | MutableSequence):
+            new = read_whole(found[key])
+            state[key] = new.to(value.device) if isinstance(value, Tensor) and isinstance(new, Tensor) else new
+        elif key in found:
+            raise CheckpointError(f"The state has {value!r} in a tuple, where loading cannot replace it. Use a list.")
+
+
+def load_into(target: Any, saved: Any, strategy: Strategy, strict: bool) -> None:
+    """Fill a module, an optimizer, any other object with a state, or a container of them."""
+    if isinstance(target, nn.Module):
+        strategy.load_module_state_dict(found_in(target) or target, saved, strict)
+    elif isinstance(target, Optimizer):
+        saved = dict(saved)
+        of_run = read_whole(saved.pop(_OF_RUN, {}))
+        strategy.load_optimizer_state(plain_optimizer(target), saved)
+        if of_run.get("precision"):
+            strategy.precision_plugin.load_state_dict(of_run["precision"])
+        if len(of_run.get("strategy", ())) == strategy.world_size:
+            strategy.load_state_dict(of_run["strategy"][strategy.global_rank])
+    elif isinstance(target, FabricDataLoader | RandomGenerators | DataLoader):
+        first = dict(saved)
+        _load_own(target, [first, *first.pop(_OTHER_RANKS, ())], strategy)
+    elif isinstance(target, Tensor):
+        if target.shape != saved.shape:
+            raise CheckpointError(
+                f"A tensor of the state has the shape {target.shape}, but was saved as {saved.shape}."
+            )
+        with torch.no_grad():
+            target.copy_(laid_out_like(saved, target))
+    elif _is_stateful(target):
+        target.load_state_dict(read_whole(saved))
+    else:
+        _fill(target, saved, strategy, strict)
+
+
+def _load_own(target: Any, of_ranks: list[dict[str, Any]], strategy: Strategy) -> None:
+    if isinstance(target, FabricDataLoader) and "fulmen" in of_ranks[0]:
+        target.load_states(of_ranks)
+        return
+    # Ranks that share a batch must also share their dropout. One that is new keeps the generators that it has.
+    rank = strategy.topology.batch_peers[0] if len(of_ranks) != strategy.world_size else strategy.global_rank
+    if rank < len(of_ranks) or not isinstance(target, RandomGenerators):
+        target.load_state_dict(of_ranks[rank % len(of_ranks)])
