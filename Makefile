@@ -66,6 +66,7 @@ docs: $(READY)
 	$(PYTHON) -m venv .venv-downstream
 	.venv-downstream/bin/pip install --quiet --constraint constraints.txt torch
 	.venv-downstream/bin/pip install --quiet --constraint constraints.txt --requirement $< --editable .
+	.venv-downstream/bin/pip install --quiet --no-deps litgpt==0.5.13
 	touch $@
 
 downstream: .venv-downstream/.ready

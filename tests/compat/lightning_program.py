@@ -66,8 +66,39 @@ def check_what_is_absent():
     assert not isinstance(DDPStrategy(), DeepSpeedStrategy)
     with pytest.raises(NotImplementedError, match="strategy='fsdp'"):
         Mine(stage=3)
-    with pytest.raises(NotImplementedError, match="Use the Trainer"):
-        L.Fabric()
+
+
+FABRIC_NAMES = {
+    "": "Fabric seed_everything is_wrapped",
+    ".strategies": "FSDPStrategy ModelParallelStrategy Strategy DDPStrategy SingleDeviceStrategy DataParallelStrategy "
+    "SingleDeviceXLAStrategy STRATEGY_REGISTRY",
+    ".loggers": "CSVLogger TensorBoardLogger Logger",
+    ".loggers.logger": "Logger",
+    ".plugins": "BitsandbytesPrecision FSDPPrecision",
+    ".plugins.collectives": "TorchCollective",
+    ".plugins.collectives.collective": "CollectibleGroup",
+    ".accelerators": "Accelerator CUDAAccelerator XLAAccelerator",
+    ".utilities": "rank_zero_only ThroughputMonitor",
+    ".utilities.throughput": "ThroughputMonitor measure_flops",
+    ".utilities.load": "_lazy_load _NotYetLoadedTensor",
+    ".utilities.init": "_materialize_meta_tensors",
+    ".utilities.testing": "_runif_reasons",
+    ".utilities.cloud_io": "get_filesystem _is_dir",
+    ".utilities.rank_zero": "rank_zero_only",
+    ".wrappers": "_FabricModule _FabricOptimizer _unwrap_objects",
+}
+
+
+def check_fabric():
+    for package in ("lightning.fabric", "lightning_fabric"):
+        for path, names in FABRIC_NAMES.items():
+            module = __import__(package + path, fromlist=names.split())
+            assert all(hasattr(module, name) for name in names.split()), path
+    from lightning.fabric import wrappers
+
+    layer = torch.nn.Linear(2, 2)
+    model = L.Fabric(accelerator="cpu").setup(layer)
+    assert isinstance(model, wrappers._FabricModule) and wrappers._unwrap_objects([model]) == [layer]
 
 
 def check_processes_and_private_attributes():

@@ -11,7 +11,9 @@ import fulmen as L
 from fulmen.strategies import FSDPStrategy, ModelParallelStrategy
 
 ON_RANKS = ("ddp", "ddp_sharded", "fsdp", "model_parallel", "own")
-both_accelerators = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
+both_accelerators = pytest.mark.parametrize(
+    "accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))]
+)
 
 
 class Model(nn.Module):
@@ -99,7 +101,9 @@ def by_torch_alone(precision="32-true", clip=None):
 
 def weights(model):
     state = model.state_dict()
-    return {key: (value.full_tensor() if hasattr(value, "full_tensor") else value).cpu() for key, value in state.items()}
+    return {
+        key: (value.full_tensor() if hasattr(value, "full_tensor") else value).cpu() for key, value in state.items()
+    }
 
 
 def assert_close(model, expected, tolerance=1e-5, label=""):

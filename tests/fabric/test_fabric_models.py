@@ -116,7 +116,9 @@ def test_odd_loops_equal_torch_alone(accelerator):
             if (name, loop) == ("own", with_plain_backward):  # its one bucket takes no sparse gradient
                 continue
             fabric = fabric_for(name, 2, accelerator)
-            for model, reference in zip(loop(fabric, lambda batch, f=fabric: own_rows(f, batch)), expected, strict=True):
+            for model, reference in zip(
+                loop(fabric, lambda batch, f=fabric: own_rows(f, batch)), expected, strict=True
+            ):
                 assert_close(model, reference, label=f"{loop.__name__} under {name}")
 
 
@@ -190,7 +192,9 @@ def test_a_set_up_model_stands_for_the_original():
     assert model(ROWS[:, :5], shift=1.0).dtype == torch.float32
     exact = model.project(ROWS[:, :5])
     model.mark_forward_method(model.project)
-    assert torch.equal(model.project(ROWS[:, :5]), (ROWS[:, :5].bfloat16() @ original.first.weight.T.bfloat16()).float())
+    assert torch.equal(
+        model.project(ROWS[:, :5]), (ROWS[:, :5].bfloat16() @ original.first.weight.T.bfloat16()).float()
+    )
     assert torch.equal(exact, original.project(ROWS[:, :5]))
 
     twin = copy.deepcopy(model)
