@@ -18,6 +18,8 @@ class OneBucket(ParallelStrategy):
 
     def sync_gradients(self, module: torch.nn.Module) -> None:
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        if not trained:
+            return
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in trained]
         bucket = self.reduce(torch.cat([gradient.flatten() for gradient in gradients]), reduce_op="mean")
         for parameter, mean in zip(trained, bucket.split([each.numel() for each in trained]), strict=True):

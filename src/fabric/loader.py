@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import RandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler
 
 from ..data.sampling import RankShare, is_map_style, order_seed, sampler_in_use, samplers_of, split_over_ranks
 from ..data.source import END, Source
@@ -96,6 +96,9 @@ class FabricDataLoader:
 
     # Saving and resuming
 
+    def _shares(self) -> list[Any]:
+        return [each for each in samplers_of(self._dataloader) if isinstance(each, DistributedSampler | RankShare)]
+
     def _position(self, source: Source, is_open: bool) -> dict[str, Any]:
         return {"is_open": is_open, "epoch": self._epoch_told, "source": source.state_dict(source.position(), False)}
 
@@ -104,6 +107,7 @@ class FabricDataLoader:
         position = self._position(self._open[-1], True) if self._open else self._to_resume or self._left_at
         position = position or self._position(self._latest, False)
         ours = {**position, "next_epoch": self._next_epoch, "parts": len(self._strategy.data_ranks)}
+        ours["seeds"] = [each.seed for each in self._shares()]
         own = position["source"]["own"]
         return {**(own if isinstance(own, dict) else {}), _OURS: ours}
 
@@ -119,6 +123,8 @@ class FabricDataLoader:
         states, strategy = [each[_OURS] for each in of_ranks], self._strategy
         part = 0 if is_own else strategy.topology.index(DATA)
         saved, sources = states[part % len(states)], [each["source"] for each in states]
+        for share, seed in zip(self._shares(), saved["seeds"], strict=False):
+            share.seed = seed  # the script may have been seeded differently this time
         is_same = saved["parts"] == len(strategy.data_ranks) and saved["source"]["layout"] == self._latest.layout
         if not is_same:
             leaves_out = saved["is_open"] and len(states) == saved["parts"] and self._latest.can_leave_out(sources)

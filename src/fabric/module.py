@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -182,7 +183,7 @@ class FabricModule(nn.Module):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.module.__reduce_ex__(protocol)  # a file has no use for the run
+        return operator.getitem, ((self.module,), 0)  # a file has no use for the run
 
 
 def found_in(module: Any) -> FabricModule | None:

@@ -171,6 +171,7 @@ class Ranks:
         except torch.distributed.DistError:  # the rank that keeps the count has left
             have_come = False
         if not have_come:
+            self._meetings -= 1  # the others have counted something else in its place
             raise MisconfigurationException(
                 f"Not all ranks called fabric.{method}. Call it on every rank, not under `if fabric.is_global_zero`: "
                 "each has a part of the state, and Fabric sees to it that a file is written once. If some rank is "

@@ -151,6 +151,8 @@ class DDPModel(PlacedModel):
             not self._is_armed or wrapper.find_unused_parameters
         )
         is_changed = given is None or (loss is not given and wrapper.find_unused_parameters)
+        if is_free:  # or it would note the order of the gradients twice
+            wrapper.reducer._rebuild_buckets()
         if is_free or is_changed or runs_own_backward(self.module):
             wrapper.reducer.prepare_for_backward([loss])
         if self._entry is None or self._entry.step_flags is None:

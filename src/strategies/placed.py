@@ -126,7 +126,8 @@ class PlacedModel:
 
     def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the module, through its wrapper and in the precision's context."""
-        strategy, step = self.strategy, self.replaced_steps.get(method) or getattr(self.module, method)
+        strategy, replaced = self.strategy, self.replaced_steps
+        step = replaced[method] if method in replaced else getattr(self.module, method)
         if strategy.synced_gathers.waiting and self is strategy.placed:
             strategy.synced_gathers.waiting.clear()  # an earlier step has left them
         with strategy.precision_plugin.forward_context():

@@ -354,7 +354,7 @@ class Trainer(TrainerProperties):
         return {name: value for name, value in vars(self).items() if name != "predict_loop"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"micro_batch_size": None, **state})  # earlier releases lack it
         if "_current_run" not in state:  # from a release that had none
             old, self._current_run = vars(self.fit_loop), Run(self)
             self.fit_loop = FitLoop(self._current_run)

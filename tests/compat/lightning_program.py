@@ -128,4 +128,5 @@ if __name__ == "__main__":
     check_what_is_absent()
     check_processes_and_private_attributes()
     check_that_a_new_seed_counts_only_after_a_finished_run()
+    check_fabric()
     sys.exit(7)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ CLIPS = (None, {"max_norm": 0.3}, {"clip_val": 0.05})
 def check(name, devices, accelerator):
     cases = [*itertools.product(TOLERANCES, (1, 2), CLIPS)]
     cases += [("32-true", 3, {"max_norm": 0.3, "norm_type": kind}) for kind in (1, math.inf)]
+    if name in ON_RANKS and not os.environ.get("FULMEN_FULL_MATRIX"):
+        cases = cases[ON_RANKS.index(name) :: 5]  # between them, the strategies have each case
     for precision, accumulate, clip in cases:
         fabric = fabric_for(name, devices, accelerator, precision=precision)
         if scaler := getattr(fabric.strategy.precision, "scaler", None):

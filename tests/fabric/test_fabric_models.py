@@ -259,7 +259,7 @@ def test_misuse_is_named():
     wrapped, optimizer = fabric.setup(model, sgd(model))
     fabric.backward(loss_of(wrapped, ROWS) * torch.nan)
     for error, words, action in [
-        (RuntimeError, r"after fabric\.launch", lambda: fabric_for("ddp").setup(Model())),
+        (RuntimeError, r"Call fabric\.setup .* fabric\.launch", lambda: fabric_for("ddp").setup(Model())),
         (RuntimeError, "inside the function", lambda: fabric_for("ddp_spawn").barrier()),
         (ValueError, "launch.train", lambda: fabric_for("ddp_spawn").launch()),
         (TypeError, "first argument", lambda: fabric.launch(lambda: None)),

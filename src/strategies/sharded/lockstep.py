@@ -74,11 +74,12 @@ class Lockstep:
     ) -> None:
         self._data_group, self._flag_group, self._device, self._entry = data_group, flag_group, device, entry
         self._parameters: list[Any] = list(model.parameters())
-        is_whole = [not is_spread_over(parameter, data_group) for parameter in self._parameters]
+        self._units: list[Any] = [module for module in model.modules() if is_unit(module)]
+        in_units = {parameter for unit in self._units for parameter in unit.parameters()}
+        is_whole = [p not in in_units or not is_spread_over(p, data_group) for p in self._parameters]
         self._replicated = [index for index, whole in enumerate(is_whole) if whole]
         self._sparse = dict.fromkeys(parameter for parameter in sparse_parameters(model) if not is_sharded(parameter))
         self._tensor_parallel = [p for p in self._parameters if is_sharded(p) and "tensor_parallel" in _mesh_names(p)]
-        self._units: list[Any] = [module for module in model.modules() if is_unit(module)]
         self._fills_unused = all(hasattr(unit, "set_reduce_scatter_unused_params") for unit in self._units)
         self._hooks: list[Any] = []
         self._unwatched: dict[nn.Module, list[tuple[nn.Module, str, int]]] = {}
