@@ -11,10 +11,10 @@ import statistics
 import time
 
 import torch
-from strategies import Model, on_ranks
 from torch import nn
 
 import fulmen
+from strategies import Model, on_ranks
 
 
 class Small(nn.Module):
