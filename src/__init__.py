@@ -9,6 +9,7 @@ from .compat.moved import serve_old_paths
 from .version import __version__
 
 if TYPE_CHECKING:
+    from .estimator.estimate import estimate
     from .fabric import Fabric
     from .strategies.weights.loading import load_weights
     from .strategies.weights.saving import save_weights
@@ -25,6 +26,7 @@ __all__ = [
     "LightningModule",
     "Trainer",
     "__version__",
+    "estimate",
     "load_weights",
     "save_weights",
     "seed_everything",
@@ -39,6 +41,7 @@ _HOMES = {
     "LightningDataModule": ".trainer.datamodule",
     "LightningModule": ".trainer.module",
     "Trainer": ".trainer.trainer",
+    "estimate": ".estimator.estimate",
     "load_weights": ".strategies.weights.loading",
     "save_weights": ".strategies.weights.saving",
     "seed_everything": ".utils.random_state",

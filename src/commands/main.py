@@ -32,6 +32,8 @@ def main(argv: list[str] | None = None) -> int:
 
             finder.install()  # the classes that a config names may import Lightning
             LightningCLI(args=argv, parser_kwargs={"prog": "fulmen"})
+        elif command == "estimate":
+            _estimate(*_parser().parse_known_args(argv))
         else:
             args = _parser().parse_args(argv)
             args.action(args)
@@ -53,6 +55,19 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in {**_TRAINER_CALLS, "run": "run a script that imports Lightning, on Fulmen"}.items():
         commands.add_parser(name, help=summary)
+
+    estimate = commands.add_parser(
+        "estimate",
+        help="say how much memory each rank of a config's run needs",
+        epilog="All other arguments, such as --config and --trainer.precision, are those of `fulmen fit`.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    estimate.add_argument("--strategy", nargs="+", metavar="NAME", help="default: the config's")
+    estimate.add_argument("--devices", nargs="+", type=int, metavar="N", help="over all nodes (default: the config's)")
+    estimate.add_argument("--memory", metavar="SIZE", help="that of one card, such as 80GB, to be told what fits")
+    estimate.add_argument("--rank", type=_number_or_word, help="a number, each, or fullest (the default)")
+    estimate.add_argument("--devices-per-node", type=int, metavar="N", help="default: 8 with --devices")
 
     inspect = commands.add_parser("inspect", help="print what a checkpoint holds")
     inspect.set_defaults(action=_inspect)
@@ -82,6 +97,16 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("strategies", help="list the names that strategy= takes").set_defaults(action=_strategies)
     commands.add_parser("doctor", help="check versions, devices and a two-rank collective").set_defaults(action=_doctor)
     return parser
+
+
+def _number_or_word(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def _estimate(args: argparse.Namespace, of_fit: list[str]) -> None:
+    from .estimate import estimate_config
+
+    print(estimate_config(of_fit, **{name: value for name, value in vars(args).items() if name != "command"}))
 
 
 def _inspect(args: argparse.Namespace) -> None:

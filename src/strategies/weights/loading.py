@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -19,6 +20,9 @@ from .plan import Planned, read_share, set_planned
 from .unfilled import fill_skipped
 
 _MOST_LISTED = 8
+
+reads_weights = ContextVar("reads_weights", default=True)
+"""An estimate turns it off, as it needs no values and should start no download."""
 
 
 def load_weights(
@@ -44,6 +48,8 @@ def load_weights(
         revision: The branch, tag or commit on the hub.
     """
     module = module_in(module, "load_weights")
+    if not reads_weights.get():
+        return
     stored = _renamed(find_weights(source, revision), rename)
     tensors = named_tensors(module)
     if adapters.is_peft_model(module):

@@ -1,0 +1,68 @@
+"""Making the CPU keep the tensors that a GPU would, where torch treats the two differently."""
+
+import functools
+import sys
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+# Of the operations that CUDA's autocast runs in float32, those that models apply to large tensors.
+_IN_FLOAT32 = (
+    *("layer_norm", "native_layer_norm", "group_norm", "softplus", "cosine_similarity", "logsumexp"),
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "reciprocal", "rsqrt"),
+    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_bilinear2d", "upsample_bicubic2d"),
+)
+_IN_FLOAT32_UNLESS_TOLD = ("softmax", "log_softmax", "sum", "cumsum", "prod", "cumprod")
+_libraries: list[Any] = []  # a registration ends with its library
+
+
+def behave_as_on_cuda() -> None:
+    """Change this process for good."""
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that kernels are replaced
+        _autocast_as_on_cuda(library)
+        library.impl("dropout", _dropout, "AutogradCPU")
+    F.scaled_dot_product_attention = functools.partial(_fused_attention, F.scaled_dot_product_attention)
+    # Optimizers then update all parameters at once, which takes temporary copies of them.
+    vars(sys.modules["torch.optim.optimizer"])["_get_foreach_kernels_supported_devices"] = lambda: ["cpu"]
+
+
+def _autocast_as_on_cuda(library: Any) -> None:
+    on_cpu, on_cuda = (
+        set(torch._C._dispatch_get_registrations_for_dispatch_key(key)) for key in ("AutocastCPU", "AutocastCUDA")
+    )
+    for full_name in on_cpu ^ on_cuda:
+        library_name, _, name = full_name.partition("::")
+        packet, _, overload = name.partition(".")
+        if library_name != "aten":
+            continue
+        if full_name in on_cpu:
+            library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
+        elif packet in _IN_FLOAT32 + _IN_FLOAT32_UNLESS_TOLD:
+            operation = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            library.impl(name, functools.partial(_in_float32, operation), "AutocastCPU")
+
+
+def _in_float32(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    def widened(tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+    is_told = any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
+        return operation(*(args if is_told else tree_map_only(Tensor, widened, args)), **kwargs)
+
+
+def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
+    """CUDA keeps a mask of one byte an element, where the CPU keeps floats."""
+    return torch.native_dropout(tensor, probability, train)[0] if train and probability else tensor
+
+
+def _fused_attention(attend: Any, *args: Any, **kwargs: Any) -> Any:
+    """CUDA's kernels keep no matrix of scores, with or without dropout. The CPU's keeps none only without."""
+    kwargs.pop("dropout_p", None)
+    return attend(*args[:4], *([0.0, *args[5:]] if args[4:] else []), **kwargs)

@@ -1,0 +1,192 @@
+"""One rank's part of an estimate: a real `fit`, in a process of its own that it may change at will."""
+
+import ctypes
+import functools
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch._C._distributed_c10d import TCPStore
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..data.combined import CombinedLoader
+from ..errors import MisconfigurationException
+from ..loggers.logger import DummyLogger
+from ..strategies.weights.loading import reads_weights
+from ..trainer.callbacks.callback import Callback, Checkpoint
+from ..trainer.callbacks.model_summary import ModelSummary
+from ..trainer.callbacks.progress_bar import ProgressBar
+from ..trainer.datamodule import LightningDataModule
+from ..trainer.module import LightningModule
+from ..trainer.trainer import Trainer
+from .absent_ranks import AbsentRanks, ImaginedCluster
+from .as_on_cuda import behave_as_on_cuda
+from .gauge import Gauge, Measured
+from .hollow import HollowTensors
+from .ledger import Ledger
+from .traffic import described
+
+FIXED_FLAGS = {
+    "logger": DummyLogger(),
+    **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
+    **dict.fromkeys(("limit_val_batches", "num_sanity_val_steps"), 0),
+    **dict.fromkeys(("compile", "cuda_graph", "sync_batchnorm", "barebones", "fast_dev_run", "detect_anomaly"), False),
+    **dict.fromkeys(("num_nodes", "default_root_dir", "profiler", "limit_train_batches", "max_time"), None),
+    **dict.fromkeys(("val_check_interval", "deterministic"), None),
+    "overfit_batches": 0.0,
+    "use_distributed_sampler": False,
+}
+"""Those of the Trainer that a trial sets itself."""
+
+_BATCHES = 100  # in the trial's epoch, of which a scheduler may take shares
+_PR_SET_THP_DISABLE = 41
+
+
+@dataclass
+class Trial:
+    """What to run, and on what hardware."""
+
+    build: Callable[[], LightningModule]
+    data: Any
+    flags: dict[str, Any]
+    strategy: Any
+    devices: int
+    devices_per_node: int
+    is_for_cuda: bool
+
+    def hardware(self, rank: int) -> dict[str, Any]:
+        """The Trainer's flags for one rank, on the CPU."""
+        per_node, given = min(self.devices, self.devices_per_node), self.flags.get("plugins") or []
+        plugins = [
+            *(given if isinstance(given, list | tuple) else [given]),
+            ImaginedCluster(rank, self.devices, per_node),
+        ]
+        sizes = {"devices": per_node, "num_nodes": self.devices // per_node}
+        return {"accelerator": "cpu", "strategy": self.strategy, "plugins": plugins, **sizes}
+
+
+def run_rank(trial: Trial, stand_ins: list[int]) -> list[dict[str, Any]]:
+    """The fields of an `Estimate` for each rank that is run."""
+    run_ranks, own = sorted(set(stand_ins)), int(os.environ["LOCAL_RANK"])
+    store: Any = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(minutes=10))
+    with tempfile.TemporaryDirectory() as folder:
+        result = _measure(trial, run_ranks[own], AbsentRanks(run_ranks[own], stand_ins, store), folder)
+    store.set(f"result/{own}", pickle.dumps(result))
+    return [pickle.loads(store.get(f"result/{each}")) for each in range(len(run_ranks))]
+
+
+def _measure(trial: Trial, rank: int, absent: AbsentRanks, folder: str) -> dict[str, Any]:
+    _take_over_process(trial.is_for_cuda)
+    mode, ledger = HollowTensors(absent), Ledger()
+    gauge = Gauge(ledger, mode.sent)
+    mode.before_backward = gauge.note_backward
+    flags = {"max_epochs": None if "max_steps" in trial.flags else 1, **trial.flags, **FIXED_FLAGS}
+    flags |= trial.hardware(rank) | {"callbacks": [*_that_train(flags.get("callbacks")), gauge]}
+    flags["default_root_dir"] = folder
+    trainer = Trainer(**flags)
+    if getattr(plugin := trainer.strategy.precision_plugin, "device", "cpu") != "cpu":
+        raise MisconfigurationException(
+            f"This {type(plugin).__name__} would not act on the CPU, where the estimate runs. Give the precision by "
+            "its name, or the plugin device='cpu'."
+        )
+    accumulated = trainer.accumulate_grad_batches
+    trainer.accumulate_grad_batches = min(accumulated, 2)  # more batches take no more memory
+    absent.join()
+    _count_from_placing(trainer.strategy, mode, ledger)
+    try:
+        with mode:
+            with trainer.init_module():
+                module = trial.build()
+            if not isinstance(module, LightningModule):
+                raise MisconfigurationException(f"estimate needs a LightningModule, but got a {type(module).__name__}.")
+            module.save_trained_only = False
+            of_module = module.configure_callbacks
+            vars(module)["configure_callbacks"] = lambda: _that_train(of_module())
+            trainer.fit(module, **_data_arguments(module, trial.data, ledger))
+    except Measured:
+        doubts = gauge.doubts() + [
+            f"The step calls {name} on what the model computes, so its shapes depend on values. Zeros stood in."
+            for name in sorted(mode.guessed)
+        ]
+        is_offloaded = trial.is_for_cuda and bool(getattr(trainer.strategy, "cpu_offload", False))
+        traffic = described(gauge.sent(accumulated), trainer.strategy.topology.sizes, trial.devices_per_node)
+        return {"rank": rank, **gauge.sizes(is_offloaded), "traffic": traffic, "doubts": tuple(doubts)}
+    raise MisconfigurationException("Training ended before its second step. Raise max_steps, or remove what stops it.")
+
+
+def _take_over_process(is_for_cuda: bool) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    logging.getLogger("fulmen").setLevel(logging.ERROR)
+    if sys.platform == "linux":  # or the allocator's note before each tensor could make a whole huge page real
+        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    torch.compiler.set_stance("force_eager")
+    reads_weights.set(False)
+    if is_for_cuda:
+        behave_as_on_cuda()
+
+
+def _count_from_placing(strategy: Any, mode: HollowTensors, ledger: Ledger) -> None:
+    """What is made before that is on the host, unless it turns out to be a weight."""
+    prepare, resize = strategy.prepare, torch.UntypedStorage.resize_
+
+    def count_and_prepare(*args: Any, **kwargs: Any) -> None:
+        mode.ledger = ledger
+        prepare(*args, **kwargs)
+
+    def resize_and_count(storage: torch.UntypedStorage, size: int) -> Any:  # as FSDP frees and gathers
+        resize(storage, size)
+        ledger.update(storage)
+        return storage
+
+    strategy.prepare, torch.UntypedStorage.resize_ = count_and_prepare, resize_and_count  # type: ignore[method-assign,assignment]
+
+
+def _that_train(callbacks: Any) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks] if callbacks else []
+    return [each for each in listed if not isinstance(each, Checkpoint | ProgressBar | ModelSummary)]
+
+
+def _data_arguments(module: LightningModule, data: Any, ledger: Ledger) -> dict[str, Any]:
+    """Have `fit` read real data, and repeat its first batch."""
+    is_datamodule = isinstance(data, LightningDataModule)
+    owner: Any = data if is_datamodule else module
+    load = owner.train_dataloader if is_datamodule or data is None else lambda: data
+    for name in ("prepare_data", "setup") if is_datamodule else ("prepare_data",):
+        vars(owner)[name] = _with_values(getattr(owner, name))
+
+    @_with_values
+    def train_dataloader() -> list[Any]:
+        batch = apply_to_collection(_first_batch(load()), Tensor, _own_copy, ledger)
+        return [batch] * _BATCHES
+
+    vars(owner)["train_dataloader"] = train_dataloader
+    return {"datamodule": data} if is_datamodule else {}
+
+
+def _own_copy(tensor: Tensor, ledger: Ledger) -> Tensor:
+    ledger.enter_all([copy := tensor.clone()])  # it may be a view of the whole data set
+    return copy
+
+
+def _first_batch(loaders: Any) -> Any:
+    for batch, _, _ in CombinedLoader.of(loaders, "min_size"):
+        return batch
+    raise MisconfigurationException("The training data gives no batch. Pass one in a list.")
+
+
+def _with_values(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def outside_the_mode(*args: Any, **kwargs: Any) -> Any:
+        with _disable_current_modes():
+            return function(*args, **kwargs)
+
+    return outside_the_mode
