@@ -13,6 +13,7 @@ from ..strategies import Strategy
 from ..utils.random_state import RandomState, generators_in
 from .indices import IndexStream, OrderDraws, SeenSamples, plain_indices
 from .sampling import RankShare, is_map_style, is_stream, sampler_in_use, samplers_of, share_of
+from .whole_batches import index_whole_batches
 from .workers import WorkerSetup, forget_saved_position, holding_stop_signals, mix
 
 END: Any = object()
@@ -178,6 +179,7 @@ class Source:
         self._indices = indices
         with self._adapted():
             self._iterator = iter(self.loader)
+        index_whole_batches(self.loader, self._iterator)
 
     @contextmanager
     def _adapted(self) -> Iterator[None]:
