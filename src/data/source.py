@@ -303,7 +303,9 @@ class Source:
         assert self._iterator is not None
         self._indices, is_quiet = None, not self._strategy.is_global_zero
         with self._adapted():
-            for _ in tqdm(range(self.consumed), "Replaying data to resume", delay=1, leave=False, disable=is_quiet):
+            for _ in tqdm(
+                range(self.consumed), "Replaying data to resume", delay=1, leave=False, disable=is_quiet or None
+            ):
                 next(self._iterator, None)
 
     def can_leave_out(self, states: list[dict[str, Any]]) -> bool:

@@ -17,12 +17,16 @@ _DTYPES = _FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int
 
 def index_whole_batches(loader: Any, iterator: Any) -> None:
     """Speed up an iterator of `loader`, if that is certain to leave its batches as they are."""
-    fetcher: Any = getattr(iterator, "_dataset_fetcher", None) if type(loader) is DataLoader else None  # no workers
-    if type(fetcher) is not _MapDatasetFetcher or not fetcher.auto_collation:
-        return
-    stacks = fetcher.collate_fn is default_collate and default_collate_fn_map.get(Tensor) is collate_tensor_fn
-    if stacks and not any(issubclass(tuple, kind) for kind in default_collate_fn_map) and _is_torchs(fetcher.dataset):
-        iterator._dataset_fetcher = _WholeBatchFetcher(fetcher)
+    if is_in_memory(loader) and type(fetcher := getattr(iterator, "_dataset_fetcher", None)) is _MapDatasetFetcher:
+        iterator._dataset_fetcher = _WholeBatchFetcher(fetcher)  # with workers, it has no fetcher of its own
+
+
+def is_in_memory(loader: Any) -> bool:
+    """Whether a loader only stacks rows of tensors."""
+    if type(loader) is not DataLoader or loader.batch_sampler is None or loader.collate_fn is not default_collate:
+        return False
+    stacks = default_collate_fn_map.get(Tensor) is collate_tensor_fn
+    return stacks and not any(issubclass(tuple, kind) for kind in default_collate_fn_map) and _is_torchs(loader.dataset)
 
 
 def _is_torchs(dataset: Any) -> bool:

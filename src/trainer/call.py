@@ -22,6 +22,7 @@ from .checkpoints import contents
 from .checkpoints.point import ResumePoint
 from .checkpoints.resume import SavedRun
 from .datamodule import LightningDataModule
+from .loops.announcing import announce_end
 from .loops.evaluation import EvaluationPass
 from .loops.fit import FitLoop
 from .loops.prediction import PredictionPass
@@ -190,6 +191,7 @@ def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
                     _begin_fit(run, loop, stack)
                     loop.run()
                     strategy.on_rank_zero(strategy.checkpoint_io.teardown)
+                    announce_end(run)
                 else:
                     result = _evaluate(trainer, run, call)
         except BaseException as error:
@@ -239,8 +241,9 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
     if trains:
         run.progress.forget_unfinished_work()
     if found:
-        rank_zero_info(f"{'Resuming from' if trains else 'Loading'} {path}")
         run.ckpt_path = path
+        if not trains:  # training names it in its opening line
+            rank_zero_info(f"Loading {path}")
     elif (
         trains
         and call.ckpt_path == "last"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import sys
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from ...errors import MisconfigurationException
 from .progress_bar import ProgressBar
+from .screen import can_redraw
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -58,8 +58,7 @@ class PacedProgressBar(ProgressBar):
     def _is_redraw_due(self, done: int) -> bool:
         if not self.is_enabled or done % self.refresh_rate:
             return False
-        is_watched = "ipykernel" in sys.modules or getattr(sys.stdout, "isatty", bool)()
-        self._next_redraw = monotonic() + (_TERMINAL_SECONDS if is_watched else _FILE_SECONDS)
+        self._next_redraw = monotonic() + (_TERMINAL_SECONDS if can_redraw() else _FILE_SECONDS)
         return True
 
     # Training

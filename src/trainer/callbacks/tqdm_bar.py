@@ -1,8 +1,17 @@
-"""The tqdm class that draws the default progress bar."""
+"""The tqdm classes behind the default progress bar."""
 
+import io
 import threading
+from typing import TYPE_CHECKING, Any
 
-from tqdm.auto import tqdm
+from tqdm import std
+
+from .screen import shows_widgets
+
+if not TYPE_CHECKING and shows_widgets():
+    from tqdm.notebook import tqdm
+else:
+    from tqdm.std import tqdm
 
 
 class Tqdm(tqdm):  # type: ignore[type-arg]
@@ -10,3 +19,21 @@ class Tqdm(tqdm):  # type: ignore[type-arg]
 
     monitor_interval = 0
     _lock = threading.RLock()
+
+
+class _Nowhere(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
+class UndrawnTqdm(std.tqdm):  # type: ignore[type-arg]
+    """Holds a bar's title, count and metrics where they are printed as lines."""
+
+    monitor_interval = 0
+    _lock = Tqdm._lock
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"file": _Nowhere()})
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        pass

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...data.source import END
+from ...data.waiting import DataWaits
 from ...errors import MisconfigurationException
 from ...utils.messages import rank_zero_info, rank_zero_warn
 from ..checkpoints.point import ResumePoint
@@ -15,6 +16,7 @@ from ..run.run import Run
 from ..state.progress import Task
 from ..state.states import RunningStage
 from . import doubts
+from .announcing import announce_start
 from .epoch_end import EpochEnd
 from .evaluation import EvaluationPass, sanity_check
 from .lightning_names import LightningNames
@@ -61,7 +63,7 @@ class FitLoop(LightningNames):
         self.new_step: Callable[[Run], Step] = new_step
         self.resume_point = ResumePoint(run)
         self.validation = ValidationTiming(run)
-        self._epoch_end = EpochEnd(run)
+        self._epoch_end, self._waits = EpochEnd(run), DataWaits()
         self._empty_epochs: deque[int] = deque(maxlen=_MOST_EMPTY_EPOCHS)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -145,6 +147,8 @@ class FitLoop(LightningNames):
             return
         run.settings.state.stage = RunningStage.TRAINING
         self.setup_data()
+        announce_start(run)
+        self._waits = DataWaits()
         if saved is not None:
             saved.settle_cut(goes_on=not self.done)
         if self.done and not progress.due and (progress.was_cut_short or not progress.in_epoch):
@@ -178,12 +182,12 @@ class FitLoop(LightningNames):
         run, progress = self._run, self.progress
         if not progress.in_epoch:
             self._do(Task.BEGIN_EPOCH)
-        feed, repeats = run.train_feed, run.data["train"].repeats
-        fetch = timed(run.settings.profiler, "train_dataloader_next", feed.fetch)
+        feed, repeats, strategy = run.train_feed, run.data["train"].repeats, run.strategy
+        fetch = timed(run.settings.profiler, "train_dataloader_next", self._waits.fetch)
         self._measure()
         progress.was_cut_short = False
         while not (progress.is_last_batch or self._has_reached_max_steps or self._should_stop):
-            batch = fetch()
+            batch = fetch(feed, strategy)
             is_last = feed.is_exhausted
             if self._epoch_end.needs_agreement:  # a rank that went on alone would wait for the others for ever
                 batch, is_last = self._epoch_end.agree(batch, is_last)

@@ -19,7 +19,7 @@ def with_bar(bar, **flags):
 
 
 def test_tqdm_shows_each_loop_and_pickles(capsys):
-    fitter, model = with_bar(bar := TQDMProgressBar()), Model()
+    fitter, model = with_bar(bar := TQDMProgressBar(plain=False)), Model()
     fitter.fit(model)
     fitter.test(model, verbose=False)
     fitter.predict(model)
@@ -74,8 +74,10 @@ def test_a_resumed_bar_starts_where_the_run_was():
 
 
 def test_one_rank_draws(capfd):
-    with_bar(TQDMProgressBar(), max_epochs=1, **two_ranks()).fit(Model())
+    with_bar(TQDMProgressBar(plain=False), max_epochs=1, **two_ranks()).fit(Model())
     assert capfd.readouterr().out.count("Training:") == 1
+    with_bar(TQDMProgressBar(), max_epochs=1, **two_ranks()).fit(Model())
+    assert capfd.readouterr().out.count("Epoch 0: 100%") == 1
 
 
 def test_rich_shows_progress_metrics_and_the_summary(capsys):
