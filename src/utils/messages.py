@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import warnings
+from collections import deque
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only as rank_zero_only
 from ..errors import MisconfigurationException, PossibleUserWarning
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_recent_warnings: deque[str] = deque(maxlen=32)
 
 log = logging.getLogger("fulmen")
 log.setLevel(logging.INFO)
@@ -46,10 +48,17 @@ if getattr(rank_zero_only, "rank", None) is None:
     set_process_rank(int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0))
 
 
+def _above_progress_bars() -> contextlib.AbstractContextManager[Any]:
+    """Takes open bars off the screen and draws them again, as text would else go on in a bar's line."""
+    tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    return contextlib.nullcontext() if tqdm is None else tqdm.external_write_mode(sys.stderr, nolock=True)
+
+
 @rank_zero_only
 def rank_zero_info(message: object, *args: Any, **kwargs: Any) -> None:
     """Write a note to the `fulmen` logger, on rank zero only."""
-    log.info(message, *args, **kwargs)
+    with _above_progress_bars():
+        log.info(message, *args, **kwargs)
 
 
 @rank_zero_only
@@ -61,7 +70,10 @@ def rank_zero_warn(message: str, category: type[Warning] = UserWarning, stacklev
         stacklevel, frame = 3, sys._getframe(2)
         while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE_FOLDER, contextlib.__file__)):
             stacklevel, frame = stacklevel + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=stacklevel)
+    is_repeated = message in _recent_warnings  # Python shows it once, and a step should not pay for a redraw each time
+    _recent_warnings.append(message)
+    with contextlib.nullcontext() if is_repeated else _above_progress_bars():
+        warnings.warn(message, category, stacklevel=stacklevel)
 
 
 def nearest(given: object, names: Iterable[object]) -> str:

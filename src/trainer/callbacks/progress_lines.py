@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ..trainer import Trainer
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 60.0
+_LONGEST_FORECAST = timedelta(days=10_000).total_seconds()
 
 
 class ProgressLines:
@@ -29,13 +30,15 @@ class ProgressLines:
 
     def after_draw(self, trainer: Trainer, kind: str, bar: Any, has_metrics: bool) -> None:
         """Print a line if it is time. One without fresh metrics waits a further pause for them."""
+        if bar.n == bar.total:  # the end gets a line of its own
+            return
         if monotonic() - self._latest_line >= self._pause * (1 if has_metrics or kind != "train" else 2):
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             self.print(trainer, kind, bar, has_metrics)
 
     def after_epoch(self, trainer: Trainer, bar: Any) -> None:
         """Print a line, unless epochs are so short that they would fill the file."""
-        if monotonic() - self._latest_epoch_line >= _FIRST_PAUSE:
+        if monotonic() - self._latest_epoch_line >= _FIRST_PAUSE or _batches_left(trainer, bar.n) <= 0:
             self._latest_epoch_line = monotonic()
             self.print(trainer, "train", bar)
 
@@ -50,9 +53,9 @@ class ProgressLines:
         left = _batches_left(trainer, bar.n) if trains else (bar.total or math.inf) - bar.n
         parts = [
             f"{bar.n / bar.total:.0%} ({bar.n}/{bar.total})" if bar.total else f"batch {bar.n}",
-            trains and f"step {trainer.global_step}",
-            rate > 0 and (f"{rate:.1f} batches/s" if rate >= 1 else f"{1 / rate:.1f} s/batch"),
-            rate > 0 and 0 < left < math.inf and f"{timedelta(seconds=min(round(left / rate), 10**10))} left",
+            f"step {trainer.global_step}" if trains else None,
+            f"{rate:.1f} batches/s" if rate >= 1 else f"{1 / rate:.1f} s/batch" if rate > 0 else None,
+            f"{timedelta(seconds=round(left / rate))} left" if 0 < left < rate * _LONGEST_FORECAST else None,
             metrics,
         ]
         print(f"{bar.desc.removesuffix(': ')}: {', '.join(filter(None, parts))}", flush=True)

@@ -33,7 +33,8 @@ class UndrawnTqdm(std.tqdm):  # type: ignore[type-arg]
     _lock = Tqdm._lock
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options | {"file": _Nowhere()})
+        options["file"] = _Nowhere()
+        super().__init__(**options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         pass

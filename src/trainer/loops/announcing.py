@@ -1,6 +1,7 @@
 """The line that a training run begins with, and the one that it ends with."""
 
 import os
+from typing import Any
 
 import torch
 
@@ -36,7 +37,7 @@ def _batch(run: Run) -> str | None:
     else:
         whole = f"{ranks * accumulated} batches a step ({' x '.join(factors)})" if factors else ""
     pieces = run.progress.micro_batch_size or pieces if pieces == "auto" else pieces
-    return ", ".join(filter(None, [whole, pieces and f"micro-batches of {pieces}"]))
+    return ", ".join(filter(None, [whole, f"micro-batches of {pieces}" if pieces else None]))
 
 
 def announce_end(run: Run) -> None:
@@ -44,7 +45,7 @@ def announce_end(run: Run) -> None:
     if not run.strategy.is_global_zero:
         return
     savers = [each for each in run.settings.callbacks if isinstance(each, ModelCheckpoint)]
-    places = {
+    places: dict[str, list[Any]] = {
         "Best checkpoint": [each.best_model_path for each in savers if each.monitor],
         "Last checkpoint": [
             each.last_model_path or (not each.monitor and each.best_model_path) or "" for each in savers

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import types
+import warnings
 
 import kit
 import pytest
@@ -16,6 +17,7 @@ from fulmen.callbacks import ModelCheckpoint, TQDMProgressBar
 from fulmen.data import waiting
 from fulmen.loggers import CSVLogger
 from fulmen.trainer.callbacks import paced_progress_bar, progress_lines, screen
+from fulmen.utils.messages import rank_zero_warn
 
 ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -64,9 +66,11 @@ def test_short_epochs_and_a_stream_fill_no_file(clock, capsys):
 
     kit.trainer(enable_progress_bar=True, max_steps=200).fit(taking(clock, 1 / 64), Stream())
     assert capsys.readouterr().out.splitlines() == [
-        "Epoch 0: batch 2, step 2, 64.0 batches/s, 0:00:03 left, done=2",
+        "Epoch 0: 1% (2/200), step 2, 64.0 batches/s, 0:00:03 left, done=2",
         "Epoch 99: 100% (2/2), step 200, 64.0 batches/s, done=200",
     ]
+    kit.trainer(enable_progress_bar=True).fit(taking(clock, 2), Stream())
+    assert capsys.readouterr().out == "Epoch 0: batch 2, step 2, 2.0 s/batch, done=2\n"
 
 
 @pytest.mark.gpu
@@ -89,6 +93,25 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         assert shown.read(4096).startswith(b"\rTraining")
         monkeypatch.setenv("TERM", "dumb")
         assert not screen.can_redraw()
+
+
+def test_notes_and_warnings_do_not_go_on_in_a_bars_line(capsys, monkeypatch):
+    class Wary(kit.OneWeight):
+        def on_train_batch_start(self, batch, batch_idx):
+            rank_zero_warn("Look here.")
+
+    monkeypatch.setattr(sys, "stderr", sys.stdout)
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(warnings, "showwarning", lambda message, *where: print(message))
+    kit.trainer(enable_progress_bar=True, callbacks=[TQDMProgressBar(plain=False)]).fit(Wary(), kit.numbers(1))
+    output = capsys.readouterr().out
+    assert " \rLook here.\n\rEpoch 0" in output and " \rTraining is over: max_epochs=1 is reached.\n\rEpoch 0" in output
+
+
+def test_an_epochs_end_gets_one_line(clock, capsys):
+    (model := taking(clock, 2)).validation_step = lambda batch, batch_idx: model.log("val", 1.0, prog_bar=True)
+    kit.trainer(enable_progress_bar=True, num_sanity_val_steps=0).fit(model, kit.numbers(1, 2, 3), kit.numbers(1))
+    assert capsys.readouterr().out.splitlines() == ["Epoch 0: 100% (3/3), step 3, 2.0 s/batch, done=3, val=1"]
 
 
 def test_a_notebook_without_widgets_gets_lines(monkeypatch, capsys):
