@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 SAVES = 4
+TRAINING_SECONDS = 3  # a sleep stands for the training before each save
 
 
 def megabytes(name):
@@ -45,10 +46,11 @@ def measure(runner):
             self.before = megabytes("VmRSS")
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
+            time.sleep(TRAINING_SECONDS)
             path, start = f"{root}/{batch_idx}.ckpt", time.perf_counter()
             torch.save(self.state_dict(), path) if runner == "torch.save" else self.trainer.save_checkpoint(path)
             stalls.append(time.perf_counter() - start)
-            while not Path(path).exists():  # stands for the training between two saves
+            while not Path(path).exists():
                 time.sleep(0.1)
             Path(path).unlink()
 

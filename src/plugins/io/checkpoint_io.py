@@ -1,20 +1,19 @@
 """Checkpoint I/O plugins: how a checkpoint gets to storage and back."""
 
-import copy
 import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from ...utils import storage
-from ...utils.nesting import map_nested
-from ...utils.shards import as_part_of, is_sharded, local_part
 from ...utils.storage import Path
 from . import serialization
+from .snapshots import HostBuffers, layout_of
 
 
 class CheckpointIO(ABC):
@@ -89,7 +88,15 @@ class AsyncCheckpointIO(CheckpointIO):
         self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
         self._writer: ThreadPoolExecutor | None = None
         self._latest: Future[None] | None = None
-        self._spare_buffers: list[torch.Tensor] = []
+
+    @cached_property
+    def _buffers(self) -> HostBuffers:
+        return HostBuffers()
+
+    def reserve(self, tensors: list[torch.Tensor]) -> None:
+        """Get memory for copies of these ready in the background, so that the first save is as quick as later ones."""
+        if not self._buffers:
+            self.after_writes(partial(self._buffers.reserve, list(map(layout_of, tensors))))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
         save = self.checkpoint_io.save_checkpoint
@@ -98,7 +105,7 @@ class AsyncCheckpointIO(CheckpointIO):
     def write_later(self, checkpoint: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
         """Take a snapshot now, and call `write` with it in the background."""
         self.wait()  # so that at most one snapshot is in memory
-        snapshot = self._snapshot(checkpoint)
+        snapshot = self._buffers.snapshot(checkpoint)
         self.after_writes(lambda: write(snapshot))
 
     def load_checkpoint(self, path: Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -130,44 +137,14 @@ class AsyncCheckpointIO(CheckpointIO):
         finally:
             if self._writer is not None:
                 self._writer.shutdown()
-            self._writer, self._spare_buffers = None, []
+            self._writer, self._buffers = None, HostBuffers()
             self.checkpoint_io.teardown()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_writer": None, "_latest": None, "_spare_buffers": []}
+        return {**vars(self), "_writer": None, "_latest": None, "_buffers": HostBuffers()}
 
     def wait(self) -> None:
         """Return when all is written, or raise the error of a write."""
         latest, self._latest = self._latest, None
         if latest is not None:
             latest.result()
-
-    def _snapshot(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """A deep copy on the host. It reuses the last one's memory, as new pages cost more than the copying."""
-        spare, self._spare_buffers = self._spare_buffers[::-1], []
-        copies: dict[int, Any] = {}
-        by_view: dict[tuple[Any, ...], torch.Tensor] = {}
-
-        def copy_to_host(tensor: torch.Tensor) -> None:
-            if is_sharded(tensor):
-                copy_to_host(part := local_part(tensor))
-                copies[id(tensor)] = as_part_of(tensor, copies[id(part)])
-            if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_quantized:
-                return
-            view = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)  # tied weights
-            if view not in by_view:
-                buffer = spare.pop() if spare else None
-                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = torch.empty_like(tensor, device="cpu")
-                by_view[view] = buffer.copy_(tensor.detach())
-                self._spare_buffers.append(buffer)
-            copies[id(tensor)] = by_view[view]
-
-        map_nested(checkpoint, torch.Tensor, copy_to_host)
-        snapshot = copy.deepcopy(checkpoint, copies)
-        # `copy_to_host` refers to itself, so these would hold the originals and the copies until a collection.
-        copies.clear()
-        by_view.clear()
-        if torch.cuda.is_initialized():  # tensors inside other objects were copied on a stream that is not the writer's
-            torch.cuda.current_stream().synchronize()
-        return snapshot

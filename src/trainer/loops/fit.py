@@ -22,6 +22,7 @@ from .evaluation import EvaluationPass, sanity_check
 from .lightning_names import LightningNames
 from .micro_batches import MicroBatchStep
 from .preemption import preempt
+from .reserving import reserve_snapshot
 from .retrying import RetryingStep
 from .schedulers import step_schedulers
 from .step import NO_BATCH, AutomaticStep, ManualStep, Step
@@ -56,6 +57,7 @@ class FitLoop(LightningNames):
     max_steps = -1
     min_steps: int | None = None
     saved: SavedRun | None = None
+    _has_updated = False
     _batch_result: tuple[Any, Any] = (None, None)
 
     def __init__(self, run: Run) -> None:
@@ -148,7 +150,7 @@ class FitLoop(LightningNames):
         run.settings.state.stage = RunningStage.TRAINING
         self.setup_data()
         announce_start(run)
-        self._waits = DataWaits()
+        self._waits, self._has_updated = DataWaits(), False
         if saved is not None:
             saved.settle_cut(goes_on=not self.done)
         if self.done and not progress.due and (progress.was_cut_short or not progress.in_epoch):
@@ -253,6 +255,9 @@ class FitLoop(LightningNames):
 
     def _after_update(self) -> None:
         self.progress.windows += 1
+        if not self._has_updated:
+            self._has_updated = True
+            reserve_snapshot(self._run)
         if self._run.settings.strategy.lr_scheduler_configs:
             step_schedulers(self._run, "step", False, self.progress.batches + 1)
 
