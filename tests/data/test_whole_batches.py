@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate,
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
+from fulmen import Fabric
 from fulmen.data.source import END, Source
 from fulmen.strategies import SingleDeviceStrategy
 
@@ -130,3 +131,14 @@ def test_changes_between_steps_are_seen_and_batches_are_copies():
     with counting_usual_fetches() as usual:
         kit.trainer().fit(Changing(), DataLoader(subset, 2))
     assert seen == [[0, 1], [12, 13], [15, 14], [-13, -12], [-22, -20]] and usual.call_count == 1
+
+
+def test_fabric_indexes_whole_batches_too():
+    loader = DataLoader(random_split(TensorDataset(kit.rows(COUNT)), [5, 2])[0], 2, shuffle=True)
+    torch.manual_seed(0)
+    expected = list(loader)
+    torch.manual_seed(0)
+    with counting_usual_fetches() as usual:
+        found = list(Fabric(accelerator="cpu").setup_dataloaders(loader))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert not usual.called

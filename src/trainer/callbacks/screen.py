@@ -5,6 +5,8 @@ import os
 import sys
 from importlib.util import find_spec
 
+from ...utils.messages import unknown_choice
+
 
 def _is_notebook() -> bool:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
@@ -18,6 +20,10 @@ def shows_widgets() -> bool:
 
 def can_redraw() -> bool:
     """Whether a bar can be drawn over its earlier self."""
+    if chosen := os.environ.get("FULMEN_PROGRESS"):
+        if chosen not in ("bar", "lines"):
+            raise unknown_choice("FULMEN_PROGRESS", chosen, ("bar", "lines"))
+        return chosen == "bar"
     if _is_notebook():
         return shows_widgets()
     is_terminal = getattr(sys.stdout, "isatty", bool)() and os.environ.get("TERM") != "dumb"

@@ -21,13 +21,13 @@ class TQDMProgressBar(PacedProgressBar):
     """Draws progress with tqdm, at most ten times a second. To restyle a bar, override its `init_*_tqdm`.
 
     Where the output is neither a terminal nor a notebook with `ipywidgets`, it prints a plain line now and then.
+    `FULMEN_PROGRESS=bar` or `lines` in the environment decides instead.
 
     Args:
         refresh_rate: Redraw only at multiples of this many batches, or of `TQDM_MINITERS` if that is more.
             0 shows nothing.
         process_position: How many other runs' bars to leave room for above these.
         leave: Whether each epoch's bar stays on the screen.
-        plain: Whether to print lines rather than draw bars. By default the output decides.
     """
 
     BAR_FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
@@ -36,15 +36,12 @@ class TQDMProgressBar(PacedProgressBar):
     val_progress_bar: Any = None
     test_progress_bar: Any = None
     predict_progress_bar: Any = None
-    _plain: bool | None = None
     _lines: ProgressLines | None = None
 
-    def __init__(
-        self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False, plain: bool | None = None
-    ) -> None:
+    def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
         least = os.environ.get("TQDM_MINITERS", "")
         super().__init__(max(refresh_rate, int(least)) if least.isdecimal() and refresh_rate else refresh_rate, leave)
-        self._process_position, self._plain = process_position, plain
+        self._process_position = process_position
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {f"{kind}_progress_bar": None for kind in _KINDS} | {"_lines": None}
@@ -84,8 +81,7 @@ class TQDMProgressBar(PacedProgressBar):
     def _new_bar(self, title: str, leave: bool = True, line: int = 0) -> Any:
         from .tqdm_bar import Tqdm, UndrawnTqdm
 
-        is_plain = not can_redraw() if self._plain is None else self._plain
-        return (UndrawnTqdm if is_plain else Tqdm)(
+        return (Tqdm if can_redraw() else UndrawnTqdm)(
             desc=title,
             position=2 * self.process_position + line,
             disable=self.is_disabled,

@@ -18,8 +18,9 @@ def with_bar(bar, **flags):
     return trainer(callbacks=[bar, *flags.pop("callbacks", ())], enable_progress_bar=True, **flags)
 
 
-def test_tqdm_shows_each_loop_and_pickles(capsys):
-    fitter, model = with_bar(bar := TQDMProgressBar(plain=False)), Model()
+def test_tqdm_shows_each_loop_and_pickles(capsys, monkeypatch):
+    monkeypatch.setenv("FULMEN_PROGRESS", "bar")
+    fitter, model = with_bar(bar := TQDMProgressBar()), Model()
     fitter.fit(model)
     fitter.test(model, verbose=False)
     fitter.predict(model)
@@ -73,11 +74,11 @@ def test_a_resumed_bar_starts_where_the_run_was():
     assert starts == [(3, 4), (0, 4)]
 
 
-def test_one_rank_draws(capfd):
-    with_bar(TQDMProgressBar(plain=False), max_epochs=1, **two_ranks()).fit(Model())
-    assert capfd.readouterr().out.count("Training:") == 1
+@pytest.mark.parametrize(("progress", "once"), [("bar", "Training:"), ("lines", "Epoch 0: 100%")])
+def test_one_rank_draws(progress, once, capfd, monkeypatch):
+    monkeypatch.setenv("FULMEN_PROGRESS", progress)
     with_bar(TQDMProgressBar(), max_epochs=1, **two_ranks()).fit(Model())
-    assert capfd.readouterr().out.count("Epoch 0: 100%") == 1
+    assert capfd.readouterr().out.count(once) == 1
 
 
 def test_rich_shows_progress_metrics_and_the_summary(capsys):

@@ -91,8 +91,13 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         patch.setattr(sys, "stdout", output)
         kit.trainer(enable_progress_bar=True).fit(kit.OneWeight(), kit.numbers(1, 2))
         assert shown.read(4096).startswith(b"\rTraining")
-        monkeypatch.setenv("TERM", "dumb")
-        assert not screen.can_redraw()
+        for name, value in (("TERM", "dumb"), ("FULMEN_PROGRESS", "lines")):
+            with monkeypatch.context() as one_change:
+                one_change.setenv(name, value)
+                assert not screen.can_redraw()
+        monkeypatch.setenv("FULMEN_PROGRESS", "line")
+        with pytest.raises(ValueError, match="Did you mean 'lines'"):
+            screen.can_redraw()
 
 
 def test_notes_and_warnings_do_not_go_on_in_a_bars_line(capsys, monkeypatch):
@@ -103,7 +108,8 @@ def test_notes_and_warnings_do_not_go_on_in_a_bars_line(capsys, monkeypatch):
     monkeypatch.setattr(sys, "stderr", sys.stdout)
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(warnings, "showwarning", lambda message, *where: print(message))
-    kit.trainer(enable_progress_bar=True, callbacks=[TQDMProgressBar(plain=False)]).fit(Wary(), kit.numbers(1))
+    monkeypatch.setenv("FULMEN_PROGRESS", "bar")
+    kit.trainer(enable_progress_bar=True).fit(Wary(), kit.numbers(1))
     output = capsys.readouterr().out
     assert " \rLook here.\n\rEpoch 0" in output and " \rTraining is over: max_epochs=1 is reached.\n\rEpoch 0" in output
 
