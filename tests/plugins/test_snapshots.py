@@ -51,7 +51,7 @@ class Watched(AsyncCheckpointIO):
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_first_save_finds_memory_for_trained_weights_and_their_state(accelerator):
     (model := kit.Regression()).net[0].weight.requires_grad_(False)
-    kit.trainer(plugins=(plugin := Watched()), enable_checkpointing=True, accelerator=accelerator).fit(model)
+    kit.trainer(plugins=(plugin := Watched()), enable_checkpointing=True, accelerator=accelerator, devices=1).fit(model)
     assert plugin.used - plugin.reserved == addresses(plugin.snapshot["state_dict"]["net.0.weight"])
     assert plugin.reserved < plugin.used
 

@@ -46,7 +46,9 @@ def taking(clock, seconds):
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 def test_a_file_gets_whole_lines_now_and_then(accelerator, clock, capsys):
-    trainer = kit.trainer(enable_progress_bar=True, max_epochs=2, accelerator=accelerator, log_every_n_steps=1)
+    trainer = kit.trainer(
+        enable_progress_bar=True, max_epochs=2, accelerator=accelerator, devices=1, log_every_n_steps=1
+    )
     trainer.fit(model := taking(clock, 2), kit.numbers(*range(50)))
     trainer.test(model, kit.numbers(1, 2), verbose=False)
     lines = capsys.readouterr().out.split("\n")
@@ -75,7 +77,7 @@ def test_short_epochs_and_a_stream_fill_no_file(clock, capsys):
 
 @pytest.mark.gpu
 def test_a_line_shows_no_metrics_that_were_not_read_from_the_device(clock, capsys):
-    kit.trainer(enable_progress_bar=True, accelerator="cuda").fit(taking(clock, 2), kit.numbers(*range(6)))
+    kit.trainer(enable_progress_bar=True, accelerator="cuda", devices=1).fit(taking(clock, 2), kit.numbers(*range(6)))
     assert capsys.readouterr().out.splitlines()[0] == "Epoch 0: 83% (5/6), step 5, 2.0 s/batch, 0:00:02 left"
 
 
@@ -208,7 +210,7 @@ class SlowSamples:
 def test_waiting_for_data_is_told_once(loader, notice, accelerator, clock, caplog, monkeypatch):
     monkeypatch.setattr(waiting, "suggested_max_num_workers", lambda processes: 5)
     data = loader(clock)
-    kit.trainer(accelerator=accelerator, max_epochs=9, max_steps=30).fit(taking(clock, 1), data)
+    kit.trainer(accelerator=accelerator, devices=1, max_epochs=9, max_steps=30).fit(taking(clock, 1), data)
     notices = [line for line in caplog.messages if "waits for data" in line]
     assert len(notices) == bool(notice) and all(notice in line for line in notices)
 
@@ -216,7 +218,7 @@ def test_waiting_for_data_is_told_once(loader, notice, accelerator, clock, caplo
 @pytest.mark.gpu
 def test_a_busy_gpu_has_not_waited(clock, caplog, monkeypatch):
     monkeypatch.setattr(torch.cuda.Stream, "query", lambda self: False)
-    kit.trainer(accelerator="cuda").fit(taking(clock, 1), DataLoader(SlowSamples(clock, *[3] * 20)))
+    kit.trainer(accelerator="cuda", devices=1).fit(taking(clock, 1), DataLoader(SlowSamples(clock, *[3] * 20)))
     assert "waits for data" not in caplog.text and "Training is over" in caplog.text
 
 
