@@ -85,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--max-file-size", type=byte_count, default="2GB", metavar="SIZE", help="default: %(default)s")
     export.add_argument("--merge", action="store_true", help="write the base with its LoRA added in")
     export.add_argument("--base", metavar="SOURCE", help="the pretrained weights that the checkpoint leaves out")
+    export.add_argument("--config", metavar="FILE", help="a config.json, for a checkpoint that holds none")
 
     plot = commands.add_parser("plot", help="draw the logged curves of runs to an image")
     plot.add_argument(
@@ -126,7 +127,7 @@ def _export(args: argparse.Namespace) -> None:
 
     from ..trainer.checkpoints.export import export
 
-    options = {name: vars(args)[name] for name in ("max_file_size", "merge", "base")}
+    options = {name: vars(args)[name] for name in ("max_file_size", "merge", "base", "config")}
     dtype = args.dtype and getattr(torch, args.dtype)
     layout = export(args.checkpoint, args.output, args.module, dtype=dtype, weights_only=not args.trust, **options)
     print(f"{args.output}: {len(layout.names)} tensors, {' and '.join(layout.texts) or 'no config'}")

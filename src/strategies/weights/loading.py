@@ -1,5 +1,6 @@
 """`load_weights`: matching a module's tensors with those of a source."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -54,10 +55,15 @@ def load_weights(
     tensors = named_tensors(module)
     if adapters.is_peft_model(module):
         tensors = {name: tensors[key] for name, key in adapters.names_in_file(module, tensors).items()}
+    elif rename is None:
+        stored = _renamed(stored, _base_prefix_rule(module, tensors, stored))
     left_new, left_out = _chosen("new", new, tensors, "the module"), _chosen("unused", unused, stored, str(source))
-    # Older files hold tables, such as positions, that their models now compute.
+    # Older files hold tables, such as positions, that their models now compute or do without.
     computed = {clean_name(name) for name, _ in module.named_buffers(remove_duplicate=False)} - tensors.keys()
-    stored = {name: each for name, each in stored.items() if name not in left_new | left_out | computed}
+    outdated = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    computed |= {name for name in stored.keys() - tensors.keys() if any(re.search(each, name) for each in outdated)}
+    skipped = left_new | left_out | computed
+    stored = {name: each for name, each in stored.items() if name not in skipped}
     matched = _matched(module, {name: each for name, each in tensors.items() if name not in left_new}, stored, source)
     for name in left_new:
         if isinstance(tensors[name], Tensor) and tensors[name] in matched:
@@ -83,6 +89,16 @@ def _renamed(stored: dict[str, StoredWeight], rename: Callable[[str], str] | Non
         if renamed.setdefault(new, each) is not each:
             raise MisconfigurationException(f"rename gave {new!r} for both {renamed[new].name} and {name}.")
     return renamed
+
+
+def _base_prefix_rule(module: nn.Module, own: Iterable[str], stored: Iterable[str]) -> Callable[[str], str] | None:
+    """A Hugging Face model with a head has its base under a prefix, which the base by itself has not."""
+    if not (base := getattr(module, "base_model_prefix", "")):
+        return None
+    is_here, is_there = (any(name.startswith(f"{base}.") for name in names) for names in (own, stored))
+    if is_here == is_there or not set(own).isdisjoint(stored):
+        return None
+    return (lambda name: f"{base}.{name}") if is_here else lambda name: name.removeprefix(f"{base}.")
 
 
 def _chosen(argument: str, patterns: str | Iterable[str], names: Iterable[str], where: str) -> set[str]:

@@ -1,6 +1,8 @@
 """`fulmen export`: the folder of `save_weights`, from a checkpoint and without the code that trained it."""
 
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -58,6 +60,7 @@ def export(
     max_file_size: float | str = DEFAULT_FILE_SIZE,
     merge: bool = False,
     base: str | None = None,
+    config: Path | None = None,
     weights_only: bool | None = None,
 ) -> Layout:
     """Write the weights of a submodule. By default that is the one Hugging Face model, and without any, everything."""
@@ -87,6 +90,10 @@ def export(
         raise MisconfigurationException(saved)
     names = without_repeats({key: key for key in tensors}, tensors) | {key: key for key in left_out}
     layout = Layout(**saved) if saved else Layout(names)
+    if config is not None:
+        if layout.texts:
+            raise MisconfigurationException(f"{path} holds the model's config already. Remove --config.")
+        layout.texts["config.json"] = _config_text(config)
     lacking = {name: key for name, key in layout.names.items() if key not in tensors}
     if base is not None and not lacking:
         raise MisconfigurationException(f"{path} holds all that is exported, so --base has no effect. Remove it.")
@@ -94,6 +101,14 @@ def export(
         tensors |= _from_base(path, base, lacking, left_out)
     write_weights(layout, tensors, output, dtype, max_file_size, Writers())
     return layout
+
+
+def _config_text(path: Path) -> str:
+    text: str = storage.get_filesystem(path).read_text(storage.absolute(path), encoding="utf-8", errors="replace")
+    with suppress(ValueError):
+        if isinstance(json.loads(text), dict):
+            return text
+    raise MisconfigurationException(f"{path} holds no JSON object. Give --config the model's config.json.")
 
 
 def _flat(state: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -6,8 +6,10 @@ import os
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 from strategy_kit import make_trainer, on_forked_ranks, whole
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -15,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from weights_kit import FAMILIES, TOKENS, Tuned, assert_same, empty, own_batches, pretrained, read, sgd, trained_plainly
 
 import fulmen as L
+from fulmen.commands.main import main
 from fulmen.errors import CheckpointError, MisconfigurationException
 from fulmen.strategies import FSDPStrategy, build_strategy
 
@@ -180,3 +183,53 @@ def test_dtypes_are_converted_both_ways():
     assert_same(read("half"), read(source, dtype=torch.bfloat16), 0)
     L.save_weights(lm, "full", dtype=torch.float32)
     assert_same(read("full"), read(source, dtype=torch.bfloat16).float(), 0)
+
+
+def test_under_fabric_in_full_and_with_lora():
+    source = pretrained("source", "qwen3")
+    cases = list(itertools.product(("fsdp", "ddp"), (False, True)))
+
+    def in_rank():
+        for name, has_lora in cases:
+            (fabric := L.Fabric(accelerator="cpu", strategy=name, devices=2)).launch()
+            with fabric.init_module(empty_init=True):
+                lm = Tuned(source, {} if has_lora else None).lm
+            assert next(lm.parameters()).is_meta == (name == "fsdp")
+            model, optimizer = fabric.setup(lm, sgd(lm))
+            L.save_weights(model, f"{name}-{has_lora}-start")
+            for tokens in own_batches(fabric.strategy):
+                optimizer.zero_grad()
+                fabric.backward(model(tokens, labels=tokens, use_cache=False).loss)
+                optimizer.step()
+            L.save_weights(model, f"{name}-{has_lora}", merge=has_lora)
+            if not has_lora:
+                fabric.save(f"{name}.ckpt", {"model": model, "optimizer": optimizer, "step": 3})
+                L.load_weights(model, source)  # into the shards, at once
+                L.save_weights(model, f"{name}-reloaded")
+
+    on_forked_ranks(2, in_rank)
+    expected = trained_plainly(read(source))
+    for name in ("fsdp", "ddp"):
+        assert_same(read(f"{name}-False"), expected)
+        assert_same(read(f"{name}-reloaded"), read(source), 0)
+        adapted = peft.PeftModel.from_pretrained(read(source), f"{name}-True-start", is_trainable=True)
+        assert_same(read(f"{name}-True"), trained_plainly(adapted).merge_and_unload())
+        assert main(["export", f"{name}.ckpt", name, "--module=model", f"--config={source}/config.json"]) == 0
+        assert_same(read(name), expected)
+    assert main(["export", "ddp.ckpt", "out", "--module=model", "--config=ddp.ckpt"]) == 2
+
+
+def test_a_base_fits_a_model_with_a_head_and_the_other_way_round():
+    (model := read(source := pretrained("source"))).model.save_pretrained("base")
+    L.load_weights(with_head := read(other := pretrained("other", seed=1)), "base")
+    assert_same(with_head, model, 0)
+    L.load_weights(base := read(other).model, source)
+    assert_same(base, model.model, 0)
+
+    save_file({**model.model.state_dict(), "layers.0.mask": torch.ones(1)}, "old.safetensors")
+    with pytest.raises(CheckpointError, match=r"Not in the module: layers.0.mask"):
+        L.load_weights(base, "old.safetensors")
+    base._keys_to_ignore_on_load_unexpected = [r"\d\.mask", "norm"]
+    base.norm.weight.data.zero_()
+    L.load_weights(base, "old.safetensors")
+    assert_same(base, model.model, 0)
