@@ -2,11 +2,12 @@
 
 import re
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 import torch
+from strategy_kit import on_forked_ranks
 
 from fulmen.cli import LightningCLI
 from fulmen.strategies import StrategyRegistry
@@ -86,24 +87,19 @@ def test_own_plugins_train_on_two_ranks():
         StrategyRegistry.remove("one_bucket")
 
 
-def test_fine_tuning_under_fsdp_goes_on_where_it_stopped(forked_ranks, monkeypatch):
-    """A GPT-2 of a few thousand weights stands in for the pretrained one."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+def test_fine_tuning_under_fsdp_goes_on_where_it_stopped_and_exports(capfd):
     import finetune
-    from tokenizers import ByteLevelBPETokenizer
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    from weights_kit import assert_same, pretrained_with_tokenizer, read
 
-    (tokenizer := ByteLevelBPETokenizer()).train_from_iterator([finetune.__doc__], 257, special_tokens=["<end>"])
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained("tiny")
-    sizes = {"vocab_size": 257, "n_positions": 48, "n_embd": 8, "n_layer": 2, "n_head": 2}
-    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained("tiny")
+    source = pretrained_with_tokenizer("tiny")
 
-    for out, steps in (("broken", 2), ("broken", 5), ("unbroken", 5)):
-        finetune.main(["--model=tiny", f"--out={out}", f"--steps={steps}"])
+    def in_rank():
+        finetune.Docstrings = cache(finetune.Docstrings)  # parsing takes longer than training
+        for out, steps, lora in (("broken", 2, 0), ("broken", 5, 0), ("unbroken", 5, 0), ("unbroken", 5, 2)):
+            finetune.main([f"--model={source}", f"--out={out}", f"--steps={steps}", f"--lora={lora}"])
 
-    resumed, unbroken = (
-        torch.load(f"{out}/finetune/version_0/checkpoints/last.ckpt") for out in ("broken", "unbroken")
-    )
-    assert resumed["global_step"] == 5
-    torch.testing.assert_close(resumed["state_dict"], unbroken["state_dict"], rtol=0, atol=0)
+    on_forked_ranks(2, in_rank)
+    assert_same(read("broken/finetune/full/tuned"), read("unbroken/finetune/full/tuned"), 0)
+    losses = re.findall(r"Held-out loss: (\S+) before, (\S+) after", output := capfd.readouterr().out)
+    assert len(losses) == output.count(finetune.PROMPT) == 4
+    assert all(float(after) < float(before) for before, after in losses)

@@ -8,6 +8,7 @@ import peft
 import torch
 import transformers
 from strategy_kit import make_trainer
+from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import fulmen as L
@@ -23,11 +24,11 @@ FAMILIES = {
 TOKENS = torch.randint(1, 37, (3, 4, 9), generator=torch.Generator().manual_seed(0))
 
 
-def pretrained(folder, family="llama", tied=True, dtype=torch.float32, seed=0):
+def pretrained(folder, family="llama", tied=True, dtype=torch.float32, seed=0, words=37):
     """Let transformers write a model in several files. No weight is as its initialisation would leave it."""
     sizes = {"hidden_size": 16, "intermediate_size": 22, "num_attention_heads": 2, "num_key_value_heads": 2}
     kind = FAMILIES[family]
-    config = kind.config_class(vocab_size=37, num_hidden_layers=2, head_dim=8, tie_word_embeddings=tied, **sizes)
+    config = kind.config_class(vocab_size=words, num_hidden_layers=2, head_dim=8, tie_word_embeddings=tied, **sizes)
     torch.manual_seed(seed)
     model = kind(config)
     with torch.no_grad():
@@ -35,6 +36,13 @@ def pretrained(folder, family="llama", tied=True, dtype=torch.float32, seed=0):
             parameter.add_(0.2 * torch.randn_like(parameter))
     model.to(dtype).save_pretrained(folder, max_shard_size="8KB")
     return str(folder)
+
+
+def pretrained_with_tokenizer(folder):
+    """It stands in for a model of the hub. Each byte is a token."""
+    (tokenizer := ByteLevelBPETokenizer()).train_from_iterator([""], 257, special_tokens=["<end>"], show_progress=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    return pretrained(folder, words=257)
 
 
 def read(folder, **options):
