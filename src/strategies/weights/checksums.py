@@ -1,8 +1,10 @@
 """Checksums of weights that do not depend on the device, or on how the weights are sharded."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,7 +47,7 @@ def _of_part(tensor: Tensor, dtype: torch.dtype) -> tuple[tuple[int, ...] | None
     for rows in part.split(max(1, _SUMMED_AT_ONCE // part[0].numel())):
         sums, offsets = _bits(rows.to(dtype)), (row, *rest, 0)  # complex numbers have gained a dimension
         while sums.ndim:
-            sums = (sums * _factors(sums.ndim, offsets[sums.ndim - 1], sums.shape[-1], part.device)).sum(-1)
+            sums = _weighed(sums, offsets[sums.ndim - 1])
         total, row = total + sums, row + len(rows)
     return starts, int(total)
 
@@ -54,7 +56,21 @@ def _bits(values: Tensor) -> Tensor:
     values = torch.view_as_real(values) if values.is_complex() else values
     if not values.is_floating_point():
         return values.long()
-    return values.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]).long()
+    return values.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
+
+
+def _weighed(values: Tensor, start: int) -> Tensor:
+    """The sums along the last dimension, each value times the factor for its position."""
+    place = (values.ndim, start, values.shape[-1])
+    if not values.is_cpu:
+        return (values.long() * _factors(*place, values.device)).sum(-1)
+    # Every save reads the whole base. This takes one pass over it, where torch takes three.
+    return torch.from_numpy(np.asarray(np.einsum("...j,j", values.numpy(), _factors_on_host(*place))))
+
+
+@functools.lru_cache(128)
+def _factors_on_host(dimension: int, start: int, length: int) -> Any:
+    return _factors(dimension, start, length, torch.device("cpu")).numpy()
 
 
 def _factors(dimension: int, start: int, length: int, device: torch.device) -> Tensor:

@@ -60,6 +60,13 @@ def test_checksums_tell_values_and_their_order():
     assert len({checksums({"": each})[""] for each in variants}) == len(variants)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.bool])
+def test_checksums_are_the_same_on_a_gpu(dtype):
+    values = {str(shape): torch.randn(shape).to(dtype) for shape in ((), (5,), (3, 7), (2, 3, 4))}
+    assert checksums({name: each.cuda() for name, each in values.items()}) == checksums(values)
+
+
 class Tables(nn.Module):
     """Its constructor computes buffers that no file holds, in several ways."""
 
