@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...utils.messages import rank_zero_info
+from ..callbacks.early_stopping import EarlyStopping
 from ..callbacks.model_checkpoint import ModelCheckpoint
 from ..run.run import Run
 
@@ -38,6 +39,14 @@ def _batch(run: Run) -> str | None:
         whole = f"{ranks * accumulated} batches a step ({' x '.join(factors)})" if factors else ""
     pieces = run.progress.micro_batch_size or pieces if pieces == "auto" else pieces
     return ", ".join(filter(None, [whole, f"micro-batches of {pieces}" if pieces else None]))
+
+
+def why_stopped(run: Run) -> str:
+    """Why `should_stop` is set, as far as the callbacks tell."""
+    for each in run.settings.callbacks:
+        if isinstance(each, EarlyStopping) and each.stopping_reason_message:
+            return each.stopping_reason_message.removeprefix("Stopping early: ").removesuffix(".")
+    return "a stop was asked for"
 
 
 def announce_end(run: Run) -> None:

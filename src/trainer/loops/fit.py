@@ -16,7 +16,7 @@ from ..run.run import Run
 from ..state.progress import Task
 from ..state.states import RunningStage
 from . import doubts
-from .announcing import announce_start
+from .announcing import announce_start, why_stopped
 from .epoch_end import EpochEnd
 from .evaluation import EvaluationPass, sanity_check
 from .lightning_names import LightningNames
@@ -100,7 +100,7 @@ class FitLoop(LightningNames):
     def _reason_to_stop(self) -> str:
         if self._has_reached_max_steps:
             return f"max_steps={self.max_steps} is reached"
-        return "a stop was asked for" if self._should_stop else f"max_epochs={self.max_epochs} is reached"
+        return why_stopped(self._run) if self._should_stop else f"max_epochs={self.max_epochs} is reached"
 
     # Setting up
 

@@ -15,7 +15,7 @@ _REST = "(everything else)"
 _ADVICE = {
     "train_dataloader_next": "waiting for data. Raise the DataLoader's num_workers, and set persistent_workers=True.",
     "batch_to_device": "moving batches to the device. Set pin_memory=True in the DataLoader.",
-    "forward": "the model. Try precision='bf16-mixed' or torch.compile.",
+    "forward": "the model. Try precision='bf16-mixed' or compile=True.",
     "optimizer_step": "the optimizer. Pass it fused=True, or raise the batch size or accumulate_grad_batches.",
     "validation_step": "validation. Lower limit_val_batches, or raise check_val_every_n_epoch or val_check_interval.",
     _REST: "evaluation data, logs and the loop itself. Raise log_every_n_steps or the batch size.",

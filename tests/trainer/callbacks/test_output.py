@@ -13,7 +13,7 @@ import torch
 from strategy_kit import ranks
 from torch.utils.data import DataLoader
 
-from fulmen.callbacks import ModelCheckpoint, TQDMProgressBar
+from fulmen.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 from fulmen.data import waiting
 from fulmen.loggers import CSVLogger
 from fulmen.trainer.callbacks import paced_progress_bar, progress_lines, screen
@@ -165,6 +165,12 @@ def test_the_first_and_the_last_line(accelerator, caplog, tmp_path):
     first, last = caplog.messages
     assert re.search(r"bf16-mixed, global batch 4, micro-batches of 3. Resuming from \S*last.ckpt at step 2.$", first)
     assert last.startswith("Training is over")
+
+
+def test_a_run_that_stops_early_says_why(caplog):
+    trainer = kit.trainer(max_epochs=9, callbacks=[EarlyStopping("val", patience=2)])
+    trainer.fit(kit.Validated(), kit.numbers(1), kit.numbers(3))
+    assert caplog.messages[-1] == "Training is over: val, now 3, has not beaten 3 in 2 checks."
 
 
 @ranks(2)
