@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and every public name has a docstring."""
 
+import ast
 import importlib
 import inspect
 import re
@@ -9,8 +10,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import fulmen
+from fulmen import errors
 from fulmen.plugins.precision import PRECISIONS
 from fulmen.strategies import StrategyRegistry
 
@@ -18,8 +21,17 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def blocks_of(page, language=r"\w+"):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+def files_of(page):
+    """Blocks whose first line is a file's name."""
+    return {named[1]: block for block in blocks_of(page) if (named := re.match(r"# (\w+\.(?:py|yaml))\n", block))}
+
+
 def code_of(page):
-    return "\n\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+    return "\n\n".join(block for block in blocks_of(page, "python") if block not in files_of(page).values())
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
@@ -36,6 +48,44 @@ def test_a_pages_code_runs_as_one_script(page):
         for registry, before in registered:
             for name in set(registry) - before:
                 del registry[name]
+
+
+def run_sweep(script):
+    page = ROOT / "docs/sweeps.md"
+    for name, text in files_of(page).items():
+        Path(name).write_text(text)
+    (command,) = [block.split()[1:] for block in blocks_of(page, "sh") if script in block]
+    result = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def rates_saved_below(folder):
+    return [torch.load(file)["hyper_parameters"]["lr"] for file in sorted(Path(folder).rglob("*.ckpt"))]
+
+
+def test_hydras_sweep_leaves_a_checkpoint_in_each_trials_folder():
+    run_sweep("train.py")
+    assert [rates_saved_below(trial) for trial in sorted(Path().glob("multirun/*/*/[0-9]"))] == [[0.01], [0.1]]
+
+
+def test_optunas_best_trial_has_a_checkpoint():
+    best = ast.literal_eval(run_sweep("search.py").splitlines()[-1])
+    assert len(list(Path("trials").iterdir())) == 8 and best["lr"] in rates_saved_below("trials")
+
+
+def test_the_errors_page_quotes_real_messages_and_classes():
+    page = (ROOT / "docs/errors.md").read_text()
+    kinds, messages = (re.findall(r"(?m)^\| `(.*?)`", part) for part in page.split("## Common messages"))
+    nodes = (node for file in (ROOT / "src").rglob("*.py") for node in ast.walk(ast.parse(file.read_text())))
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    assert messages and not [message for message in messages if message not in texts]
+    assert kinds and all(issubclass(getattr(errors, kind), BaseException) for kind in kinds)
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert {page.name for page in PAGES} - set(re.findall(r"\]\(([\w.-]+)", index.read_text())) == {index.name}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
