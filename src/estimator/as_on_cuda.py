@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -27,7 +26,8 @@ def behave_as_on_cuda() -> None:
         warnings.simplefilter("ignore")  # that kernels are replaced
         _autocast_as_on_cuda(library)
         library.impl("dropout", _dropout, "AutogradCPU")
-    F.scaled_dot_product_attention = functools.partial(_fused_attention, F.scaled_dot_product_attention)
+        # Not by replacing the function, by which context parallelism knows attention.
+        library.impl("scaled_dot_product_attention", _fused_attention, "AutogradCPU")
     # Optimizers then update all parameters at once, which takes temporary copies of them.
     vars(sys.modules["torch.optim.optimizer"])["_get_foreach_kernels_supported_devices"] = lambda: ["cpu"]
 
@@ -62,7 +62,8 @@ def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
     return torch.native_dropout(tensor, probability, train)[0] if train and probability else tensor
 
 
-def _fused_attention(attend: Any, *args: Any, **kwargs: Any) -> Any:
+def _fused_attention(*args: Any, **kwargs: Any) -> Any:
     """CUDA's kernels keep no matrix of scores, with or without dropout. The CPU's keeps none only without."""
+    attend = torch.ops.aten.scaled_dot_product_attention.default.decompose
     kwargs.pop("dropout_p", None)
     return attend(*args[:4], *([0.0, *args[5:]] if args[4:] else []), **kwargs)

@@ -1,10 +1,11 @@
 """What an estimate says, and the tables that show it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 _SIZES = ("weights", "gradients", "optimizer", "activations", "peak", "on_host")
-_LEAST_SHOWN = 0.001  # of a rank's traffic, which leaves out flags and norms
+_LEAST_SHOWN = 0.0001  # of a rank's traffic, which leaves out flags and norms
 
 
 @dataclass(frozen=True)
@@ -84,23 +85,23 @@ class Estimates(list[Estimate]):
         return _table(rows)
 
     def _traffic(self) -> str:
-        rows = [
-            self._set_up(each)
-            | {
-                "Group": f"{len(group.ranks)} ranks, {' and '.join(map(_short, group.dimensions))}",
-                "Between nodes": "yes" if group.crosses_nodes else "no",
-                "Sent in a step": _in_unit(group.sent, group.sent),
-            }
-            for each in self
-            for group in each.traffic
-            if group.sent >= _LEAST_SHOWN * each.traffic[0].sent
-        ]
+        rows = []
+        for each in self:
+            totals: Counter[tuple[str, bool]] = Counter()  # a stage's two neighbours make one row
+            for group in each.traffic:
+                totals[" and ".join(map(_short, group.dimensions)), group.crosses_nodes] += group.sent
+            least = _LEAST_SHOWN * max(totals.values(), default=0)
+            for (along, crosses), sent in (item for item in totals.most_common() if item[1] >= least):
+                cells = {"Along": along, "Between nodes": "yes" if crosses else "no"}
+                rows.append(self._set_up(each) | cells | {"Sent in a step": _in_unit(sent, sent)})
         return _table(rows)
 
     def _set_up(self, estimate: Estimate) -> dict[str, str]:
         layout = ", ".join(f"{_short(name)} {size}" for name, size in estimate.layout.items())
-        is_plain = estimate.layout.keys() <= {"data_parallel"}
-        cells = {"Strategy": estimate.strategy + ("" if is_plain else f" ({layout})"), "Devices": str(estimate.devices)}
+        name = estimate.strategy
+        if not estimate.layout.keys() <= {"data_parallel", name}:
+            name = layout if name == "ModelParallelStrategy" else f"{name} ({layout})"
+        cells = {"Strategy": name, "Devices": str(estimate.devices)}
         return cells | ({"Rank": str(estimate.rank)} if any(each.rank for each in self) else {})
 
 

@@ -173,6 +173,23 @@ def test_traffic_is_counted_by_group_for_a_whole_optimizer_step():
     assert data.sent == pytest.approx(5 * found.gradients * 2 * 3 / 4, rel=0.01)  # after every batch
 
 
+def test_pieces_of_a_batch_send_what_accumulated_batches_do():
+    estimate = functools.partial(L.estimate, Language, strategy="fsdp", devices=8)
+    (pieces,), (batches,) = estimate(tokens(4), micro_batch_size=2), estimate(tokens(2), accumulate_grad_batches=2)
+    assert pieces.traffic[0].sent == pytest.approx(batches.traffic[0].sent, rel=0.001)
+
+
+class Attending(Language):
+    def training_step(self, tokens, batch_idx):
+        heads = self.embedding(tokens).unflatten(2, (4, -1)).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).sum()
+
+
+def test_attention_with_dropout_keeps_its_scores_only_on_the_cpu():
+    on_gpu, on_cpu = (L.estimate(Attending, tokens(1, 1024), accelerator=each)[0] for each in ("cuda", "cpu"))
+    assert 0 < on_gpu.activations < 4 * 1024 * 1024 * 4 < on_cpu.activations
+
+
 class TwoStages(ParallelStrategy):
     @property
     def topology(self):

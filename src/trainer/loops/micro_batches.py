@@ -76,11 +76,7 @@ class MicroBatchStep(AutomaticStep):
         return Pieces(batch, samples, spans, max(1, *self._of_all_ranks(len(spans))), PieceLogs(self.metrics))
 
     def _of_all_ranks(self, number: int) -> list[int]:
-        strategy = self.strategy
-        if not self.agreement.is_shared:
-            return [number]
-        own = (number * (rank == strategy.global_rank) for rank in range(strategy.world_size))
-        return [round(each) for each in strategy.sum_on_host(*own)]
+        return self.strategy.all_gather_object(number) if self.agreement.is_shared else [number]
 
     def _run_pieces(self, pieces: Pieces, batch_idx: int, window: Window, planned: int, closes: bool) -> None:
         # The window has begun, and `_join_ranks` rather than the step flags tells what is absent from it.
