@@ -37,6 +37,8 @@ def code_of(page):
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs_as_one_script(page):
     Path("page.py").write_text(code := code_of(page))
+    for name in re.findall(r'"(HuggingFaceTB/[^"]+)"', code):  # a folder of that name comes before the hub
+        importlib.import_module("weights_kit").pretrained_with_tokenizer(name)
     if "__main__" in code:  # it starts processes that import it
         result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
