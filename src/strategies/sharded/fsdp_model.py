@@ -246,10 +246,9 @@ class ShardedModel:
             unit.set_modules_to_forward_prefetch([following])
         if self.root is self.module:
             return
-        # FSDP settles its root and its dtypes in the first pass, and gets the latter wrong for frozen units.
+        # FSDP would settle its root and its dtypes in the first pass, and get the latter wrong for frozen units.
         with torch.no_grad(), torch.inference_mode(False), _unfrozen(self.module):
-            self.root(lambda: None)
-        self.root.free_if_idle()
+            self.root._get_fsdp_state()._lazy_init()  # a pass would gather the embeddings
         for unit in units[1:]:
             unit.register_forward_hook(self.root.free_if_idle)
         for each in own_modules(self.module):
