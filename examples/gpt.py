@@ -9,6 +9,7 @@ SIGTERM or Ctrl-C saves the run, and the same command with --resume goes on from
 import argparse
 import sysconfig
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +37,14 @@ class Block(nn.Module):
 
 
 class GPT(L.LightningModule):
+    # For strategy="tensor_parallel". `qkv` packs three matrices and `heads` is fixed, so attention gets them whole.
+    tensor_parallel_plan: ClassVar = {
+        "blocks.*.qkv": "colwise_gather_output",
+        "blocks.*.mix": "rowwise_split_input",
+        "blocks.*.mlp.0": "colwise",
+        "blocks.*.mlp.2": "rowwise",
+    }
+
     def __init__(self, width: int = 96, layers: int = 2, heads: int = 4, context: int = 64, lr: float = 6e-3) -> None:
         super().__init__()
         self.save_hyperparameters()

@@ -19,7 +19,6 @@ from torch.torch_version import TorchVersion
 from torch.utils.data import IterableDataset
 
 from ..data.source import length_of
-from ..data.workers import seed_all
 from ..errors import MisconfigurationException, NotInFulmenError, PossibleUserWarning
 from ..plugins.io import serialization
 from ..trainer import loading as instantiate
@@ -31,7 +30,7 @@ from ..trainer.run import hooks
 from ..tuner.trial import holders_of
 from ..utils import storage
 from ..utils.messages import log, process_rank, rank_zero_only, rank_zero_warn
-from ..utils.random_state import seed_everything
+from ..utils.random_state import seed_all, seed_everything
 from ..utils.storage import Path
 from .table import ABSENT
 

@@ -19,8 +19,7 @@ from torch.utils.data import (
 
 from ..errors import MisconfigurationException
 from ..utils.messages import rank_zero_warn
-from ..utils.random_state import isolate_rng
-from .workers import seed_all
+from ..utils.random_state import isolate_rng, seed_all
 
 
 def is_map_style(loader: object) -> bool:

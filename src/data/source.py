@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from ..strategies import Strategy
-from ..utils.random_state import RandomState, generators_in
+from ..utils.random_state import RandomState, generators_in, mix
 from .indices import IndexStream, OrderDraws, SeenSamples, plain_indices
 from .sampling import RankShare, is_map_style, is_stream, sampler_in_use, samplers_of, share_of
 from .whole_batches import index_whole_batches
-from .workers import WorkerSetup, forget_saved_position, holding_stop_signals, mix
+from .workers import WorkerSetup, forget_saved_position, holding_stop_signals
 
 END: Any = object()
 """Stands in the place of a batch when there is none left."""
@@ -168,7 +168,7 @@ class Source:
             seed = mix(
                 int(torch.randint(1 << 62, (), generator=peek, device=peek.device)),
                 self.passes,
-                self._strategy.global_rank,
+                self._strategy.topology.first_peer,
             )
         sampler = self.loader._index_sampler if sampler is None else sampler
         generators = () if hasattr(sampler, "state_dict") else self._generators  # its state has the last word on those
@@ -191,7 +191,7 @@ class Source:
             first_pass = self.passes - 1 if self._is_persistent and not is_map_style(loader) else None
             epoch = self._epoch.share_memory_() if first_pass is not None and self._stream is not None else None
             changes["worker_init_fn"] = WorkerSetup(
-                loader.worker_init_fn, self._strategy.global_rank, first_pass, epoch
+                loader.worker_init_fn, self._strategy.topology.first_peer, first_pass, epoch
             )
         if not changes:
             yield

@@ -1,6 +1,5 @@
 """What runs inside loader workers: seeds that a resumed run can repeat, and surviving a preemption signal."""
 
-import hashlib
 import itertools
 import multiprocessing
 import os
@@ -15,23 +14,9 @@ import numpy as np
 import torch
 from torch.utils.data import IterDataPipe, get_worker_info
 
+from ..utils.random_state import mix, seed_all, seed_each
+
 _STOP_SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)}
-
-
-def mix(*parts: object) -> int:
-    """A 32-bit seed from any values, the same in every process."""
-    return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest(), "little")
-
-
-def _seed(for_torch: int, for_python: int, for_numpy: int) -> None:
-    torch.default_generator.manual_seed(for_torch)
-    random.seed(for_python)
-    np.random.seed(for_numpy)
-
-
-def seed_all(*parts: object) -> None:
-    """Seed the host's global generators from any values."""
-    _seed(mix("torch", *parts), mix("python", *parts), mix("numpy", *parts))
 
 
 class SeededIndices:
@@ -94,7 +79,7 @@ def _prepare_each_pass(dataset: Any, first_pass: int, epoch: torch.Tensor | None
 
     def __iter__(self: Any) -> Any:
         if number := next(numbers):
-            _seed(*(mix(origin, number) for origin in origins))
+            seed_each(*(mix(origin, number) for origin in origins))
         if number > first_pass:  # for the first, this copy was made after the stream was told
             forget_saved_position(self)
             shares_its_epoch = getattr(getattr(self, "_epoch", None), "is_shared", lambda: False)()

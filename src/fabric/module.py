@@ -15,7 +15,7 @@ from ..errors import MisconfigurationException
 from ..strategies import PlacedModel, Strategy
 from ..strategies.roll_call import do_all_call
 from ..utils.nesting import tensors_by_place
-from ..utils.shards import gather_whole, is_sharded
+from ..utils.shards import gather_whole, is_partial
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _SHARED = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
@@ -125,7 +125,7 @@ class FabricModule(nn.Module):
         self._check_all_call("state_dict")
         self._strategy.reshard()  # type: ignore[attr-defined]
         state = self.module.state_dict(*args, **kwargs)
-        state.update({key: gather_whole(value).cpu() for key, value in state.items() if is_sharded(value)})
+        state.update({key: gather_whole(value).cpu() for key, value in state.items() if is_partial(value)})
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:

@@ -15,7 +15,7 @@ from ..strategies.sharded.mesh_model import laid_out_like
 from ..utils.messages import nearest
 from ..utils.nesting import map_nested
 from ..utils.random_state import RandomState
-from ..utils.shards import is_sharded
+from ..utils.shards import is_partial
 from .loader import FabricDataLoader
 from .module import found_in
 from .optimizer import plain_optimizer
@@ -55,7 +55,7 @@ def _is_stateful(value: Any) -> bool:
 def _is_live(value: Any) -> bool:
     """Whether loading has to fill the value, or something in it, rather than replace it."""
     if isinstance(value, Tensor):
-        return (value.requires_grad and value.is_leaf) or isinstance(value, nn.Parameter) or is_sharded(value)
+        return (value.requires_grad and value.is_leaf) or isinstance(value, nn.Parameter) or is_partial(value)
     return _is_stateful(value) or any(map(_is_live, _entries(value).values()))
 
 

@@ -1,5 +1,6 @@
 """Strategies: where a module runs, and how processes work together."""
 
+from ..utils.elsewhere import is_on_this_rank
 from .ddp import DDPStrategy
 from .dp import DataParallelStrategy
 from .from_flags import build_strategy
@@ -26,4 +27,5 @@ __all__ = [
     "StrategyRegistry",
     "Topology",
     "build_strategy",
+    "is_on_this_rank",
 ]

@@ -1,8 +1,6 @@
 """Fully sharded data parallelism on torch's `fully_shard` (FSDP2)."""
 
-import functools
 import inspect
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import timedelta
@@ -21,14 +19,13 @@ from ..plugins.precision.fsdp import DTYPES, FSDPPrecision
 from ..plugins.registry import Registry
 from ..utils.keywords import takes_keywords
 from ..utils.messages import rank_zero_warn, unknown_choice
-from ..utils.shards import is_sharded, local_part
-from .optimizer_rules import own_methods
+from ..utils.shards import is_sharded
 from .parallel import DEFAULT_TIMEOUT
 from .sharded import fsdp_options
 from .sharded.fsdp_model import ShardedModel
+from .sharded.fsdp_optimizer import follow_sharding
 from .sharded.fsdp_options import Dtypes, ShardingOptions
 from .sharded.fsdp_units import check_policy
-from .sharded.in_place import Gathered
 from .sharded.mesh import MeshStrategy
 from .sharded.mesh_model import MeshModel
 from .sharded.recomputing import start_recomputing
@@ -239,41 +236,4 @@ class FSDPStrategy(MeshStrategy):
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         super().setup_optimizer(optimizer)
-        shardings = [each for placed in self.placed_models if (each := ShardedModel.of(placed.module))]
-        if not shardings:
-            return
-        for name in own_methods(optimizer):
-            vars(optimizer)[name] = functools.partial(
-                _while_sharded, optimizer, name, [(each.module, weakref.ref(each)) for each in shardings]
-            )
-        successors = {old: new for each in shardings for old, new in each.successors.items()}
-        self.reshard()
-        present = {parameter for each in shardings for parameter in each.module.parameters()}
-        for group in optimizer.param_groups:
-            for index, parameter in enumerate(group["params"]):
-                if parameter in successors and parameter not in optimizer.state:  # it was built before sharding
-                    group["params"][index] = successors[parameter]
-                elif parameter not in present and (
-                    parameter in successors
-                    or parameter.is_meta
-                    or is_sharded(parameter)
-                    or isinstance(parameter, Gathered)
-                ):
-                    raise MisconfigurationException(
-                        "The optimizer holds parameters that sharding has since replaced, so it would train nothing. "
-                        "Build it inside configure_optimizers, or under Fabric right after setup_module."
-                    )
-
-
-def _while_sharded(optimizer: Optimizer, name: str, placed: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a method such as `eval`. After the run, the shards that it may move are no longer the module's."""
-    shards = [p for group in optimizer.param_groups for p in group["params"] if is_sharded(p)]
-    left = [] if all(ShardedModel.of(module) is sharding() is not None for module, sharding in placed) else shards
-    before = [local_part(shard).clone() for shard in left]
-    result = getattr(type(optimizer), name)(optimizer, *args, **kwargs)
-    if not all(map(torch.equal, before, map(local_part, left))):
-        raise MisconfigurationException(
-            f"{type(optimizer).__name__}.{name} was called after fit, and has moved shards that the module no longer "
-            "uses. Call it during the run, as in on_train_end."
-        )
-    return result
+        follow_sharding(optimizer, self)

@@ -1,35 +1,43 @@
-"""Tensor parallelism and FSDP together, on a two-dimensional device mesh."""
+"""Tensor, pipeline and context parallelism, with each other and with FSDP, on a device mesh."""
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.precision import Precision
-from ..utils.metric_objects import is_metric
-from ..utils.random_state import RandomState
+from ..plugins.registry import Registry
+from ..utils.messages import unknown_choice
 from ..utils.shards import broadcast_part, is_sharded
 from .parallel import DEFAULT_TIMEOUT
+from .placed import PlacedModel
+from .sharded.fsdp_model import ShardedModel
+from .sharded.fsdp_optimizer import follow_sharding
 from .sharded.lockstep import is_spread_over
 from .sharded.mesh import MeshStrategy
-from .sharded.mesh_model import MeshModel
 from .sharded.meta_init import Materialiser, children_first
-from .topology import DATA, TENSOR, Topology
+from .splitting.optimizer_states import own_states, states_of_all_stages
+from .splitting.split_model import PeersModel, SplitModel
+from .splitting.tensor_plan import check_plan
+from .topology import CONTEXT, DATA, PIPELINE, TENSOR, Topology
 
 F = TypeVar("F", bound=Callable[..., None])
 
 
-class _SplitByUser(MeshModel):
-    """A module that its `configure_model` has split and sharded."""
+_SHARDING = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")
 
-    _metrics: tuple[Any, ...] = ()
+
+class _SplitByUser(PeersModel):
+    """A module that its `configure_model` has split and sharded."""
 
     def split(self, training: bool) -> None:
         if self.strategy.parallelize_fn is not None and not any(map(is_sharded, self.module.parameters())):
@@ -40,34 +48,22 @@ class _SplitByUser(MeshModel):
             self.module = self.wrapper = result
         if self.strategy.topology.size(TENSOR) > 1 and not any(map(is_sharded, self.module.parameters())):
             raise MisconfigurationException(
-                "No parameter is sharded, so the tensor-parallel ranks would all do the same work. Define "
-                "configure_model, and call parallelize_module there with self.device_mesh['tensor_parallel'], or "
-                "give the strategy a parallelize_fn that does."
+                "No parameter is sharded, so the tensor-parallel ranks would all do the same work. In parallelize_fn, "
+                "call parallelize_module with mesh['tensor_parallel']."
             )
 
     def shard(self, training: bool) -> None:
-        data_group = self.strategy.device_mesh.get_group(DATA)
-        self._metrics = tuple(each for each in self.module.modules() if is_metric(each) and each.process_group is None)
-        for metric in self._metrics:
-            metric.process_group = data_group  # else it would count each sample once for every peer
+        """The user has."""
 
     def fill(self, training: bool) -> None:
-        strategy, device = self.strategy, self.strategy.root_device
+        strategy = self.strategy
         materialise = Materialiser.agreed(self.module, strategy)
         for path, each in children_first(self.module):
             materialise(path, each)
         self.to_device()
         _synchronise(self.module, strategy)
-        # Peers compute the same activations, so they need the same dropout and augmentations.
-        states = strategy.all_gather_object(RandomState(device=device).state_dict())
-        RandomState.from_state_dict(states[strategy.topology.batch_peers[0]]).restore(device=device)
+        self.join_peers()
         self.watch(strategy.device_mesh.get_group(DATA))
-
-    def release(self) -> None:
-        for metric in self._metrics:
-            metric.process_group = None
-        self._metrics = ()
-        super().release()
 
 
 def _taking_function_first(init: F) -> F:
@@ -82,20 +78,32 @@ def _taking_function_first(init: F) -> F:
 
 
 class ModelParallelStrategy(MeshStrategy):
-    """Gives `configure_model` a mesh, `self.device_mesh`, on which it applies `parallelize_module` and `fully_shard`.
+    """Splits the work on each batch between several ranks, the peers, which read the same data.
 
-    The mesh's dimensions are `"data_parallel"` and `"tensor_parallel"`. Tensor-parallel peers read the same data.
-    Gradients that `fully_shard` does not average over the data-parallel ranks, the strategy does.
+    The sizes multiply to the number of ranks. A module whose `configure_model` applies `parallelize_module` or
+    `fully_shard` on `self.device_mesh` is taken as it is; gradients that FSDP does not average, the strategy does.
 
     Args:
         data_parallel_size: The number of parts of the data. `"auto"` is the number of nodes, or what is left.
-        tensor_parallel_size: The number of peers. `"auto"` is the devices of a node, or what is left.
+        tensor_parallel_size: Between how many ranks the matrices of a block are split. `"auto"` is the devices of a
+            node, or what is left. Beside the next two sizes it is 1, unless `data_parallel_size` is a number.
         save_distributed_checkpoint: Whether a checkpoint is a folder with a shard from each rank, or one file.
+        pipeline_parallel_size: Into how many stages the blocks are cut. `"auto"` is what is left.
+        context_parallel_size: Between how many ranks the sequence is split. `"auto"` is what is left.
+        sharding_strategy: What the data-parallel and context-parallel ranks do with their weights: `"FULL_SHARD"` or
+            `"SHARD_GRAD_OP"` as under FSDP, or with `"NO_SHARD"` each keeps a copy.
+        tensor_parallel_plan: Styles by patterns of names, such as `{"blocks.*.up": "colwise", "blocks.*.down":
+            "rowwise"}`. It adds to the plan of a Hugging Face model, and to a module's attribute of this name.
+        blocks: The name of the list of blocks, by default the largest. For context parallelism alone it may name one
+            module, which takes the sequence and returns it.
+        pipeline_cuts: The name of the first block of each stage after the first. By default stages are equally large.
         parallelize_fn: Takes a module and the mesh, and returns the module split, in place of `configure_model`. It
             may also come as the first argument.
     """
 
     placed_class = _SplitByUser
+    pipelined_batches = 0
+    """Counts them, so that each draws other random numbers."""
 
     @_taking_function_first
     def __init__(
@@ -107,40 +115,120 @@ class ModelParallelStrategy(MeshStrategy):
         timeout: timedelta | None = DEFAULT_TIMEOUT,
         start_method: str = "popen",
         *,
+        pipeline_parallel_size: int | str = 1,
+        context_parallel_size: int | str = 1,
+        sharding_strategy: str = "FULL_SHARD",
+        tensor_parallel_plan: Mapping[str, str] | None = None,
+        blocks: str | None = None,
+        pipeline_cuts: Sequence[str] | None = None,
         parallelize_fn: Callable[[nn.Module, Any], nn.Module] | None = None,
         precision: Precision | None = None,
     ) -> None:
         super().__init__(
             process_group_backend=process_group_backend, timeout=timeout, start_method=start_method, precision=precision
         )
-        self.parallelize_fn = parallelize_fn
-        for name, size in (("data_parallel_size", data_parallel_size), ("tensor_parallel_size", tensor_parallel_size)):
+        sizes = (pipeline_parallel_size, data_parallel_size, context_parallel_size, tensor_parallel_size)
+        self._sizes: dict[str, Any] = dict(zip((PIPELINE, DATA, CONTEXT, TENSOR), sizes, strict=True))
+        for name, size in self._sizes.items():
             if size != "auto" and (type(size) is not int or size < 1):
-                raise MisconfigurationException(f"{name}={size!r} is not valid. Give a whole number from 1, or 'auto'.")
-        self._sizes: tuple[Any, Any] = (data_parallel_size, tensor_parallel_size)
+                raise MisconfigurationException(
+                    f"{name}_size={size!r} is not valid. Give a whole number from 1, or 'auto'."
+                )
+        if sharding_strategy not in _SHARDING:
+            raise unknown_choice("sharding_strategy", sharding_strategy, _SHARDING)
+        if tensor_parallel_plan is not None:
+            check_plan(tensor_parallel_plan)
+        self.parallelize_fn, self.sharding_strategy = parallelize_fn, sharding_strategy
+        self.tensor_parallel_plan, self.blocks = tensor_parallel_plan, blocks
+        self.pipeline_cuts = [pipeline_cuts] if isinstance(pipeline_cuts, str) else pipeline_cuts
         self.saves_shards = save_distributed_checkpoint
         self.device_mesh: Any = None
+        self._weight_mesh: Any = None
 
-    def _mesh_shape(self, world_size: int) -> tuple[int, int]:
-        parts, peers = self._sizes
-        if parts == "auto":
-            parts = self.num_nodes if peers == "auto" else max(world_size // peers, 1)
-        if peers == "auto":
-            peers = max(world_size // parts, 1)
-        if parts * peers != world_size:
+    @classmethod
+    def register_strategies(cls, strategy_registry: Registry) -> None:
+        for name, what in ((TENSOR, "matrices of each block"), (PIPELINE, "blocks"), (CONTEXT, "sequence")):
+            sizes: dict[str, Any] = {f"{DATA}_size": 1, f"{TENSOR}_size": 1, f"{name}_size": "auto"}
+            strategy_registry.register(name, cls, f"The {what} split over the ranks", **sizes)
+            spawned = f"As {name}; ranks are spawned for each call"
+            strategy_registry.register(f"{name}_spawn", cls, spawned, start_method="spawn", **sizes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_weight_mesh": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        sizes = state["_sizes"]  # an earlier release has two, and no other options
+        earlier = vars(ModelParallelStrategy(*sizes)) if isinstance(sizes, tuple) else {}
+        own = {name: value for name, value in earlier.items() if name == "_sizes" or name not in state}
+        super().__setstate__({"lightning_module": None, **state, **own})
+
+    # The mesh
+
+    def _mesh_shape(self, world_size: int) -> dict[str, int]:
+        """The sizes, outermost first. Those of pipeline and context parallelism are left out where they are 1."""
+        sizes = dict(self._sizes)
+        if sizes[DATA] == sizes[TENSOR] == "auto":
+            sizes |= {DATA: self.num_nodes} if sizes[PIPELINE] == sizes[CONTEXT] == 1 else {TENSOR: 1}
+        for name in (PIPELINE, CONTEXT, DATA, TENSOR):
+            if sizes[name] == "auto":
+                sizes[name] = max(world_size // math.prod(each for each in sizes.values() if each != "auto"), 1)
+        sizes = {name: size for name, size in sizes.items() if size > 1 or name in (DATA, TENSOR)}
+        if math.prod(sizes.values()) != world_size:
             raise MisconfigurationException(
-                f"data_parallel_size={parts} times tensor_parallel_size={peers} must be the number of ranks, "
+                f"{' times '.join(f'{name}_size={size}' for name, size in sizes.items())} must be the number of ranks, "
                 f"{world_size}. Change one of them, or devices or num_nodes."
             )
-        return parts, peers
+        return sizes
 
     @property
     def topology(self) -> Topology:
-        return Topology(self.global_rank, dict(zip((DATA, TENSOR), self._mesh_shape(self.world_size), strict=True)))
+        return Topology(self.global_rank, self._mesh_shape(self.world_size))
+
+    @property
+    def weight_mesh(self) -> Any:
+        """As `device_mesh`, but with the context-parallel ranks among the data-parallel ones. All ranks have to ask."""
+        sizes = dict(self.topology.sizes)
+        if CONTEXT in sizes and self._weight_mesh is None:
+            sizes[DATA] *= sizes.pop(CONTEXT)
+            self._weight_mesh = self._mesh_of(sizes)
+        return self.device_mesh if self._weight_mesh is None else self._weight_mesh
+
+    @property
+    def is_fully_sharded(self) -> bool:
+        """Whether FSDP is applied to a module that the strategy splits."""
+        return self.sharding_strategy != "NO_SHARD" and self.topology.size(DATA) * self.topology.size(CONTEXT) > 1
+
+    @property
+    def layout(self) -> str:
+        """Names how a module is split."""
+        return f"{self.topology.sizes} {'sharded' if self.is_fully_sharded else 'copied'}"
+
+    def _mesh_of(self, sizes: Mapping[str, int]) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        return init_device_mesh(self.root_device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def group_along(
+        self, dimensions: Sequence[str], backend: str | None = None, purpose: str = "", among: Any = None
+    ) -> Any:
+        """The ranks that differ from this one only in these dimensions, or those `among` them. All ranks have to ask."""
+        groups = self.topology.groups_along(dimensions)
+        groups = groups if among is None else [[ranks[index] for index in among] for ranks in groups]
+        key = (dist.group.WORLD, f"{purpose} {backend} {groups}")
+        if key not in self._side_groups:
+            self._side_groups[key] = dist.new_subgroups_by_enumeration(groups, self.timeout, backend)[0]  # type: ignore[no-untyped-call]
+        return self._side_groups[key]
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
         super().configure(devices, num_nodes, environment)
-        self._mesh_shape(len(devices) * num_nodes)
+        sizes = self._mesh_shape(len(devices) * num_nodes)
+        for option, needs in (
+            ("tensor_parallel_plan", [TENSOR]),
+            ("pipeline_cuts", [PIPELINE]),
+            ("blocks", [PIPELINE, CONTEXT]),
+        ):
+            if getattr(self, option) is not None and all(self._sizes[name] == 1 for name in needs):
+                raise MisconfigurationException(f"{option} has no effect with the sizes {sizes}. Set {needs[0]}_size.")
         if self.sync_batchnorm:
             raise MisconfigurationException(
                 "ModelParallelStrategy takes no sync_batchnorm. Remove it, and convert the layers in configure_model."
@@ -149,14 +237,58 @@ class ModelParallelStrategy(MeshStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         if self.device_mesh is None:
-            from torch.distributed.device_mesh import init_device_mesh
+            self.device_mesh = self._mesh_of(self.topology.sizes)
 
-            names, shape = zip(*self.topology.sizes.items(), strict=True)
-            self.device_mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
+    # Models
+
+    def new_placed(self, module: nn.Module) -> PlacedModel:
+        if ShardedModel.of(module) is not None or len(sizes := self.topology.sizes) > 2:
+            return SplitModel(module, self)
+        is_by_user = self.parallelize_fn is not None or any(map(is_sharded, module.parameters()))
+        return SplitModel(module, self) if sizes[TENSOR] > 1 and not is_by_user else super().new_placed(module)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
+        super().setup_optimizer(optimizer)
+        follow_sharding(optimizer, self)
+
+    def forward_backward(
+        self, batch: Any, forward: Callable[..., Tensor | None], backward: Callable[..., None]
+    ) -> None:
+        loss = forward(batch)
+        pipelines = [each.pipeline for each in self.placed_models if each.pipeline and each.pipeline.is_under_way]
+        pipelines[0].backward(loss, backward) if pipelines else backward(loss)
+
+    def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        if group is None and self._has_split_a_model:  # as the step is written for one process, a batch counts once
+            group = self.device_mesh.get_group(DATA)
+        return super().all_gather(tensor, group, sync_grads)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if group is None and any(each.pipeline and each.pipeline.is_under_way for each in self.placed_models):
+            group = self.device_mesh.get_group(DATA)  # the other stages are at other micro-batches
+        return super().reduce(tensor, group, reduce_op)
+
+    @property
+    def _has_split_a_model(self) -> bool:
+        return self.device_mesh is not None and any(isinstance(each, SplitModel) for each in self.placed_models)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pipelined_batches": self.pipelined_batches} if self.pipelined_batches else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.pipelined_batches = state_dict.get("pipelined_batches", 0)
+
+    def optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self.topology.size(PIPELINE) == 1 or not self.is_distributed:
+            return optimizer.state_dict()
+        return states_of_all_stages(optimizer, self)
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        super().load_optimizer_state(optimizer, own_states(optimizer, state))
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        if self.device_mesh is not None:
+        if self.device_mesh is not None and ShardedModel.of(self.lightning_module) is None:
             _synchronise(self.lightning_module, self)  # `fully_shard` would keep a slice of each rank's own weights
         with super().model_sharded_context():
             yield

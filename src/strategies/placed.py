@@ -46,6 +46,8 @@ class PlacedModel:
     """Whether a rank holds only a part of the module, so that all ranks have to run it together."""
     hides_shards = False
     """Whether the strategy chose the shards, so that a user's code expects whole tensors in a state dict."""
+    pipeline: Any = None
+    """This rank's stage, if the module is cut into a pipeline. It then trains only inside `in_pieces`."""
     host_state: Hashable = None
     _is_own_wrapper = False
 
@@ -151,6 +153,10 @@ class PlacedModel:
 
         with replacing(vars(self.module), forward=detour):
             return self.wrapper(*args, **kwargs)
+
+    def in_pieces(self, count: int) -> AbstractContextManager[Any]:
+        """The context in which `Strategy.forward_backward` is called for each of a batch's micro-batches."""
+        return nullcontext()
 
     def skip_forward(self) -> None:
         """Stand in for a forward pass where there is no batch, but gradients still have to be synced."""

@@ -4,6 +4,7 @@ from ..plugins.registry import Registry
 from .ddp import DDPStrategy
 from .dp import DataParallelStrategy
 from .fsdp import FSDPStrategy
+from .model_parallel import ModelParallelStrategy
 from .single_device import SingleDeviceStrategy
 from .zero import DDPShardedStrategy
 
@@ -16,5 +17,6 @@ class _StrategyRegistry(Registry):
 
 StrategyRegistry = _StrategyRegistry("strategy", "fulmen.strategies", "register_strategies")
 
-for _strategy in (SingleDeviceStrategy, DataParallelStrategy, DDPStrategy, DDPShardedStrategy, FSDPStrategy):
+_WHOLE_WEIGHTS = (SingleDeviceStrategy, DataParallelStrategy, DDPStrategy, DDPShardedStrategy)
+for _strategy in (*_WHOLE_WEIGHTS, FSDPStrategy, ModelParallelStrategy):
     _strategy.register_strategies(StrategyRegistry)

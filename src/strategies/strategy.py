@@ -229,9 +229,13 @@ class Strategy(LightningMethods):
         """The context in which `configure_model` builds layers."""
         return _nested(self.root_device, self.precision_plugin.module_init_context())
 
+    def new_placed(self, module: nn.Module) -> PlacedModel:
+        """A placed model that is yet to be prepared."""
+        return self.placed_class(module, self)
+
     def place(self, module: nn.Module, training: bool = True, moves: bool = True) -> PlacedModel:
         """Convert, move and wrap or shard a module. A run can place several. Optimizers are built after this."""
-        self._further_placed.append(placed := self.placed_class(module, self))
+        self._further_placed.append(placed := self.new_placed(module))
         placed.moves = moves
         try:
             placed.prepare(training)
@@ -247,7 +251,7 @@ class Strategy(LightningMethods):
     def connect(self, model: nn.Module) -> None:
         """Name the module that the next run of a Trainer is about."""
         self.placed.release()
-        self.placed = self.placed_class(model, self)
+        self.placed = self.new_placed(model)
         self.precision_plugin.converts_at_module = False
 
     def prepare(self, module: nn.Module, training: bool = True) -> None:
@@ -263,7 +267,7 @@ class Strategy(LightningMethods):
     def placed_model(self, module: nn.Module) -> PlacedModel:
         """That of a module. One that is no part of this run is taken as it is."""
         module = next((each.module for each in self.placed_models if each.wrapper is module), unwrapped(module))
-        return next((each for each in self.placed_models if each.module is module), self.placed_class(module, self))
+        return next((each for each in self.placed_models if each.module is module), None) or self.new_placed(module)
 
     def module_to_device(self, module: nn.Module) -> None:
         """Move the module to this process's device."""

@@ -1,10 +1,10 @@
 """Which ranks work together on what."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-DATA, TENSOR = "data_parallel", "tensor_parallel"
+PIPELINE, DATA, CONTEXT, TENSOR = "pipeline_parallel", "data_parallel", "context_parallel", "tensor_parallel"
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,23 @@ class Topology:
         """The ranks that read the same batches as this one, and so need the same random numbers."""
         ranks = range(math.prod(self.sizes.values()))
         return [rank for rank in ranks if Topology(rank, self.sizes).index(DATA) == self.index(DATA)]
+
+    @property
+    def first_peer(self) -> int:
+        """The first of `batch_peers`."""
+        return self.first_rank(DATA, self.index(DATA))
+
+    def first_rank(self, dimension: str, index: int) -> int:
+        """The first rank that has this place along the dimension."""
+        return index * self._stride(dimension)
+
+    def groups_along(self, dimensions: Collection[str]) -> list[list[int]]:
+        """All ranks, in groups whose members differ only in these dimensions."""
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for rank in range(math.prod(self.sizes.values())):
+            place = tuple(Topology(rank, self.sizes).index(name) for name in self.sizes if name not in dimensions)
+            groups.setdefault(place, []).append(rank)
+        return list(groups.values())
 
     def _stride(self, dimension: str) -> int:
         names = list(self.sizes)

@@ -1,5 +1,6 @@
 """Seeding, and capturing the state of random generators."""
 
+import hashlib
 import os
 import pickle
 import random
@@ -40,6 +41,23 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
     if verbose:
         rank_zero_info(f"Using seed {seed}")
     return seed
+
+
+def mix(*parts: object) -> int:
+    """A 32-bit seed from any values, the same in every process."""
+    return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest(), "little")
+
+
+def seed_each(for_torch: int, for_python: int, for_numpy: int) -> None:
+    """Seed the host's global generators."""
+    torch.default_generator.manual_seed(for_torch)
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+
+
+def seed_all(*parts: object) -> None:
+    """Seed the host's global generators from any values."""
+    seed_each(mix("torch", *parts), mix("python", *parts), mix("numpy", *parts))
 
 
 def is_generator(value: object) -> bool:

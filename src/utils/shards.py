@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .elsewhere import Elsewhere
+
 Region = tuple[slice, ...]
 
 SENDABLE_DTYPES = {
@@ -21,6 +23,22 @@ SENDABLE_DTYPES = {
 def is_sharded(value: object) -> bool:
     """Whether `value` is a `DTensor`."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def held_by(rank: int | None, tensor: Tensor) -> Tensor:
+    """Note on a tensor that only some stages of a pipeline have its values, and the first rank that does."""
+    vars(tensor).update({} if rank is None else {"source_rank": rank})
+    return tensor
+
+
+def source_rank(value: object) -> int | None:
+    """What `held_by` has noted."""
+    return vars(value).get("source_rank") if isinstance(value, Tensor) else None
+
+
+def is_partial(value: object) -> bool:
+    """Whether `value` is a tensor that not all ranks have whole, so that they have to gather it together."""
+    return is_sharded(value) or source_rank(value) is not None
 
 
 def local_part(tensor: Any) -> Tensor:
@@ -49,24 +67,35 @@ def local_region(tensor: Any) -> Region:
 
 def as_part_of(like: Any, part: Tensor) -> Tensor:
     """A tensor that is laid out as `like`, of which this rank holds `part`."""
+    if isinstance(like, Elsewhere):
+        return held_by(source_rank(like), Elsewhere(like.shape, part.dtype, part.device, like.origin))
     if not is_sharded(like):
-        return part
+        return held_by(source_rank(like), part)
     from torch.distributed.tensor import DTensor
 
     # `from_local` would move an offloaded part to the mesh's device.
     spec = replace(like._spec, tensor_meta=like._spec.tensor_meta._replace(dtype=part.dtype))
-    return DTensor(part, spec, requires_grad=False)
+    return held_by(source_rank(like), DTensor(part, spec, requires_grad=False))
 
 
 def shard_like(like: Any, whole: Tensor, device: torch.device | None = None) -> Tensor:
     """Cut a copy of this rank's part out of `whole`, to be laid out as `like`. It involves no other rank."""
-    region = local_region(like)
+    if isinstance(like, Elsewhere):
+        return as_part_of(like, local_part(like).to(device or like.device, whole.dtype))
+    region = local_region(like) if is_sharded(like) else tuple(slice(0, size) for size in like.shape)
     part = whole.read(region) if hasattr(whole, "read") else whole.detach()[region]  # it may still be in storage
     return as_part_of(like, part.to(device or like.device, copy=True, memory_format=torch.contiguous_format))
 
 
 def gather_whole(tensor: Any) -> Tensor:
-    """The whole of a sharded tensor. Every rank of its mesh has to call this."""
+    """The whole of a sharded tensor. Every rank of its mesh, and for a pipeline's every rank, has to call this."""
+    if (source := source_rank(tensor)) is not None:
+        device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
+        own = gather_whole(tensor.detach()) if is_sharded(tensor) else tensor.detach()
+        is_source = dist.get_rank() == source
+        shared = own.to(device) if is_source else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        broadcast_part(shared, device, source=source)
+        return shared
     whole: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return whole.clone() if whole.untyped_storage().nbytes() > whole.nbytes else whole  # without the padding
 

@@ -22,7 +22,8 @@ from torch.utils._pytree import tree_map_only
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...utils import storage
-from ...utils.shards import Region, is_sharded, local_part
+from ...utils.elsewhere import is_on_this_rank
+from ...utils.shards import Region, is_partial, local_part
 from ...utils.storage import SHARDED_META, Path
 
 STORED, FILES = "fulmen-stored-tensor", "fulmen-shard-files"
@@ -69,11 +70,13 @@ def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_opti
 
     def note(value: Any, key: str) -> Any:
         is_weight = type(value) is Tensor and value.layout == torch.strided and key.startswith("state_dict.")
-        if is_sharded(value) or (is_weight and value.numel() and not value.is_quantized):
+        if is_partial(value) or (is_weight and value.numel() and not value.is_quantized):
             tensors[keys.setdefault(id(value), key)] = value
         return value
 
     _replaced(checkpoint, note)
+    # Other stages of a pipeline write theirs.
+    tensors = {key: tensor.detach() for key, tensor in tensors.items() if is_on_this_rank(tensor)}
 
     def commit(metadata: Any) -> None:
         described, files = _describe(metadata)

@@ -10,7 +10,7 @@ from torch import nn
 
 from ...errors import MisconfigurationException
 from ...utils.replacing import replacing
-from ...utils.shards import gather_whole, is_sharded
+from ...utils.shards import gather_whole, is_partial
 from ..roll_call import do_all_call
 
 _names = itertools.count()
@@ -31,7 +31,7 @@ def _export(
     if kwargs.get("state_dict") is not None or kwargs.get("distributed_checkpoint"):
         return save(*args, **kwargs)  # the caller has seen to it
     strategy.reshard()
-    if not (shards := list(filter(is_sharded, owner.parameters()))):
+    if not (shards := list(filter(is_partial, owner.parameters()))):
         return save(*args, **kwargs)
     if not do_all_call(strategy, next(places)):
         raise MisconfigurationException(

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...errors import MisconfigurationException
+from ...utils.elsewhere import is_on_this_rank
 from ...utils.nesting import tensors_by_place
 from ...utils.shards import as_part_of, is_sharded, local_part
 from ..sparse import average_sparse, sparse_parameters
@@ -73,7 +74,7 @@ class Lockstep:
         self, model: nn.Module, data_group: Any, flag_group: Any, device: torch.device, entry: nn.Module | None
     ) -> None:
         self._data_group, self._flag_group, self._device, self._entry = data_group, flag_group, device, entry
-        self._parameters: list[Any] = list(model.parameters())
+        self._parameters: list[Any] = list(filter(is_on_this_rank, model.parameters()))
         self._units: list[Any] = [module for module in model.modules() if is_unit(module)]
         in_units = {parameter for unit in self._units for parameter in unit.parameters()}
         is_whole = [p not in in_units or not is_spread_over(p, data_group) for p in self._parameters]
@@ -95,7 +96,7 @@ class Lockstep:
         for number, unit in enumerate(self._units):
             slots = [(owner, name, p) for owner in own_modules(unit) for name, p in owner._parameters.items()]
             self._unwatched[unit] = [
-                (owner, name, positions[p]) for owner, name, p in slots if p is not None and not is_whole[positions[p]]
+                (owner, name, positions[p]) for owner, name, p in slots if p in positions and not is_whole[positions[p]]
             ]
             self._hooks += [
                 unit.register_forward_pre_hook(functools.partial(self._before_gather, number), prepend=True),
@@ -157,14 +158,15 @@ class Lockstep:
 
     # Backward
 
-    def join(self, loss: Tensor | None, is_stand_in: bool, then: Callable[[], None]) -> Tensor:
+    def join(self, loss: Tensor | None, is_stand_in: bool, then: Callable[[], None], is_muted: bool = False) -> Tensor:
         """What to call backward on. Without a loss, that pass reaches the same units and adds nothing.
 
         Args:
             is_stand_in: Whether `loss` only brings the gradients that other ranks' losses have for this rank.
             then: Called once FSDP's part of the pass is over.
+            is_muted: Whether the pass is to add nothing, although it starts from `loss`.
         """
-        outputs, self._outputs, self._is_muted = self._outputs, [], loss is None
+        outputs, self._outputs, self._is_muted = self._outputs, [], is_muted or loss is None
         if loss is None or is_stand_in:
             nothing = [(each.to_local() if is_sharded(each) else each).reshape(-1)[:0] for each in outputs]  # type: ignore[attr-defined]
             zero = torch.zeros((), device=self._device, requires_grad=True)

@@ -20,7 +20,7 @@ from ...plugins.precision.fsdp import ShardedScaler
 from ...utils.helpers import garbage_collection_cuda
 from ...utils.shards import (
     gather_whole,
-    is_sharded,
+    is_partial,
 )
 from ...utils.storage import Path
 from ..optimizer_rules import GroupAgreement, check_takes_hooks
@@ -166,14 +166,18 @@ class MeshStrategy(ParallelStrategy):
     def for_saving(self, tensor: Tensor) -> Tensor:
         if self.saves_shards and not self._wants_whole_state:
             return tensor
-        if not is_sharded(tensor):
+        if not is_partial(tensor):
             return tensor.cpu()  # with the rest, or `load_from_checkpoint` would put the whole model on one GPU
         whole = gather_whole(tensor)
         keeps = self.is_global_zero or (self._wants_whole_state and self.local_rank == 0)
         return whole.cpu() if keeps else whole.to("meta")
 
+    def optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
+        """With the same entries on all ranks, and this rank's part of each tensor."""
+        return optimizer.state_dict()
+
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        saved = optimizer.state_dict()
+        saved = self.optimizer_state_dict(optimizer)
         return {**saved, "state": apply_to_collection(saved["state"], Tensor, self.for_saving)}
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:

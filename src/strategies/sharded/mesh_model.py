@@ -19,6 +19,7 @@ from ...utils.shards import (
     broadcast_part,
     count_parts,
     gradient_entries,
+    is_partial,
     is_sharded,
     local_part,
     scale_to_norm,
@@ -48,12 +49,18 @@ class MeshModel(PlacedModel):
     _watching: ExitStack | None = None
     _units: tuple[Any, ...] = ()
 
-    def watch(self, data_group: Any, entry: nn.Module | None = None) -> None:
-        """Start to keep the ranks in step. Subclasses call this once `wrapper` is sharded."""
+    def watch(self, data_group: Any, entry: nn.Module | None = None, stage_group: Any = None) -> None:
+        """Start to keep the ranks in step. Subclasses call this once `wrapper` is sharded.
+
+        Args:
+            data_group: As for `Lockstep`, or `None` if the subclass averages the gradients itself.
+            entry: As for `Lockstep`.
+            stage_group: In a pipeline, the ranks that run the same units, over gloo.
+        """
         self._units = tuple(module for module in self.wrapper.modules() if is_unit(module))
         self._is_own_wrapper = is_unit(self.module)  # the user has made the module itself the root unit
-        if self.strategy.is_distributed:
-            flag_group, device = self.strategy.side_group("flags"), self.strategy.root_device
+        if self.strategy.is_distributed and data_group is not None:
+            flag_group, device = stage_group or self.strategy.side_group("flags"), self.strategy.root_device
             self._lockstep = Lockstep(self.wrapper, data_group, flag_group, device, entry)
             self._lockstep.joins_any_pass = not self.is_connected
         self._watching = stack = ExitStack()
@@ -61,7 +68,7 @@ class MeshModel(PlacedModel):
         self._edits = InPlaceEdits(self.module, self._units, stack)
         for unit in inner:
             follow_side_results(unit, stack)
-        if inner and self.strategy.is_distributed:
+        if inner and self.strategy.is_distributed and not stage_group:
             self._order = CollectiveOrder({self.wrapper: "the root", **inner}, self.strategy, stack)
         gather_for_exports(self.module, self.strategy, stack)
 
@@ -147,12 +154,15 @@ class MeshModel(PlacedModel):
         joined.register_hook(lambda _: order.begin("backward"))
         return joined
 
+    def count_copies(self, parameter: Tensor) -> float:
+        """How many ranks hold each of a parameter's numbers."""
+        return float(self.strategy.world_size // count_parts(parameter))
+
     def gradient_norm(self, parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
-        by_copies: dict[int, list[Tensor]] = {}
+        by_copies: dict[float, list[Tensor]] = {}
         for parameter in parameters:
             if parameter.grad is not None:
-                copies = self.strategy.world_size // count_parts(parameter)
-                by_copies.setdefault(copies, []).extend(gradient_entries([parameter]))
+                by_copies.setdefault(self.count_copies(parameter), []).extend(gradient_entries([parameter]))
         total, is_largest = (
             torch.zeros((), dtype=torch.float64, device=self.strategy.root_device),
             norm_type == math.inf,
@@ -226,6 +236,6 @@ def _blocks_without_inner_units(module: nn.Module) -> Iterator[nn.Module]:
 
 def laid_out_like(value: Any, like: Any) -> Any:
     """What this rank keeps of a saved value that belongs to the tensor `like`."""
-    if isinstance(value, Tensor) and is_sharded(like) and not is_sharded(value) and value.shape == like.shape:
+    if isinstance(value, Tensor) and is_partial(like) and not is_partial(value) and value.shape == like.shape:
         return shard_like(like, value)
     return apply_to_collection(value, StoredTensor, StoredTensor.whole)  # its files may be pruned later

@@ -69,7 +69,7 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
         with ExitStack() as stack:
             for owner, before in buffers.items() if has_run else ():
                 stack.enter_context(replacing(owner._buffers, **_copied(before)))
-                stack.enter_context(_keeping_results(vars(owner)))
+                stack.enter_context(keeping_results(vars(owner)))
             has_run = True
             return call(*inputs)
 
@@ -89,7 +89,7 @@ def _copied(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
 
 
 @contextmanager
-def _keeping_results(attributes: dict[str, Any]) -> Iterator[None]:
+def keeping_results(attributes: dict[str, Any]) -> Iterator[None]:
     """Drop the tensors that the block assigns or appends, such as a side loss, which the next step would find."""
     before = dict(attributes)
     lengths = [(value, len(value)) for value in before.values() if isinstance(value, list)]

@@ -11,7 +11,7 @@ from ...errors import MisconfigurationException
 from ...plugins.io.sharded_checkpoint import StoredTensor
 from ...plugins.io.weight_folder import WeightFolder, into_files
 from ...utils.messages import rank_zero_warn
-from ...utils.shards import gather_whole, is_sharded
+from ...utils.shards import gather_whole, is_partial
 from ...utils.sizes import byte_count
 from ...utils.storage import Path
 from .layout import Layout, layout_of, module_in, named_tensors
@@ -68,7 +68,7 @@ def write_weights(
     dtypes = {name: dtype if dtype and each.is_floating_point() else each.dtype for name, each in sources.items()}
     sizes = {name: each.numel() * dtypes[name].itemsize for name, each in sources.items()}
     files = into_files(sizes, most_bytes if layout.stem == "model" else math.inf)  # peft reads no index
-    writers.meet(must_all_come=any(is_sharded(tensors[key]) for key in _keys(layout)))
+    writers.meet(must_all_come=any(is_partial(tensors[key]) for key in _keys(layout)))
     folder: Any = None
 
     def start() -> None:
@@ -117,7 +117,7 @@ def _check(layout: Layout, tensors: Mapping[str, Any], dtype: Any) -> None:
 def _whole(tensor: Tensor) -> Tensor:
     if isinstance(tensor, StoredTensor):
         return tensor.read()  # any other use would keep it in memory
-    return gather_whole(tensor) if is_sharded(tensor) else tensor.detach()
+    return gather_whole(tensor) if is_partial(tensor) else tensor.detach()
 
 
 def _merged(weight: Tensor, b: Tensor, a: Tensor, scale: float, is_transposed: bool) -> Tensor:

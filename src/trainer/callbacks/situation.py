@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...errors import MisconfigurationException
 from ...strategies.sharded.mesh import MeshStrategy
-from ...utils.shards import as_part_of, local_part
+from ...utils.shards import as_part_of, is_partial, local_part
 from ..metrics import to_floats
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def require_logger(callback: object, trainer: Trainer) -> None:
 
 def is_sharded(module: LightningModule) -> bool:
     """Whether this process holds only a part of some weights."""
-    return any(hasattr(parameter, "to_local") for parameter in module.parameters())
+    return any(map(is_partial, module.parameters()))
 
 
 def require_known_sharding(user: object, module: LightningModule) -> None:

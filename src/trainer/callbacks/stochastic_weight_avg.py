@@ -14,7 +14,7 @@ from torch.optim.swa_utils import SWALR, get_swa_avg_fn
 from ...data.source import END
 from ...errors import MisconfigurationException
 from ...utils.messages import unknown_choice
-from ...utils.shards import as_part_of, is_sharded, local_part, shard_like
+from ...utils.shards import as_part_of, is_partial, local_part, shard_like
 from ..optimizers import LRSchedulerConfig
 from .callback import Callback
 from .situation import copy_of, for_saving, is_resuming_inside_epoch, require_known_sharding
@@ -73,7 +73,7 @@ class StochasticWeightAveraging(Callback):
 
     @property
     def _has_shards(self) -> bool:
-        return any(map(is_sharded, self._average))
+        return any(map(is_partial, self._average))
 
     @property
     def swa_start(self) -> int:
@@ -124,7 +124,7 @@ class StochasticWeightAveraging(Callback):
         if self.n_averaged:
             self._take_over_schedule(trainer)
             self._average = [
-                shard_like(parameter, average, torch.device("cpu")) if is_sharded(parameter) else average
+                shard_like(parameter, average, torch.device("cpu")) if is_partial(parameter) else average
                 for parameter, average in zip(pl_module.parameters(), self._average, strict=True)
             ]
 
@@ -202,7 +202,7 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
     try:
         while strategy.reduce_boolean_decision((batch := feed.fetch()) is not END):
             arguments = (transfer(batch, 0), feed.delivered - 1)[: 1 + trainer.fit_loop.step.takes_index]
-            if any(map(is_sharded, module.parameters())):
+            if any(map(is_partial, module.parameters())):
                 strategy.placed.run("training_step", False, *arguments)
             else:
                 with trainer.precision_plugin.forward_context():

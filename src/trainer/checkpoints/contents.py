@@ -15,7 +15,7 @@ from ...errors import CheckpointError
 from ...plugins.io.checkpoint_io import load_with
 from ...utils.messages import rank_zero_warn
 from ...utils.nesting import tensors_by_place
-from ...utils.shards import is_sharded
+from ...utils.shards import is_partial
 from ...utils.storage import Path
 from ...version import LIGHTNING_API_VERSION, __version__
 from ..callbacks.callback import Callback, Checkpoint
@@ -65,7 +65,7 @@ def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
         checkpoint[type(datamodule).__qualname__] = state
     (run.hooks.only_module if point is None else run.hooks.everyone)("on_save_checkpoint")(checkpoint)
     weights = [value for value in checkpoint.get("state_dict", {}).values() if isinstance(value, Tensor)]
-    if weights and OWN_KEY in checkpoint and not any(each.is_cpu or is_sharded(each) for each in weights):
+    if weights and OWN_KEY in checkpoint and not any(each.is_cpu or is_partial(each) for each in weights):
         checkpoint[OWN_KEY]["device"] = str(weights[0].device)  # an asynchronous write stores copies on the host
     return checkpoint
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...strategies import Strategy
 from ...strategies.state_dicts import clean_name
+from ...utils.elsewhere import is_on_this_rank
 from ...utils.nesting import bytes_of, map_nested, tensors_by_place
 
 
@@ -54,7 +55,7 @@ def own_buffers(strategy: Strategy, module: torch.nn.Module) -> dict[str, Tensor
     """This rank's buffers that differ from rank zero's, which are the ones among the weights."""
     if not strategy.is_distributed:
         return {}
-    buffers = {clean_name(name): buffer for name, buffer in module.named_buffers()}
+    buffers = {clean_name(name): buffer for name, buffer in module.named_buffers() if is_on_this_rank(buffer)}
     digests = {name: _digest(buffer) for name, buffer in buffers.items()}
     of_rank_zero = strategy.broadcast(digests)
     return {name: buffers[name].to("cpu", copy=True) for name in digests if digests[name] != of_rank_zero.get(name)}

@@ -21,6 +21,7 @@ from .epoch_end import EpochEnd
 from .evaluation import EvaluationPass, sanity_check
 from .lightning_names import LightningNames
 from .micro_batches import MicroBatchStep
+from .pipelined import PipelinedStep
 from .preemption import preempt
 from .reserving import reserve_snapshot
 from .retrying import RetryingStep
@@ -37,6 +38,8 @@ def new_step(run: Run) -> Step:
     if not run.module.automatic_optimization:
         return ManualStep(run)
     size = run.settings.micro_batch_size
+    if run.strategy.placed.pipeline is not None and size != "auto":
+        return PipelinedStep(run)
     return AutomaticStep(run) if size is None else RetryingStep(run) if size == "auto" else MicroBatchStep(run)
 
 

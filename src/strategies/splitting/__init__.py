@@ -1,0 +1,1 @@
+"""Dividing the work on one batch between ranks: tensor, context and pipeline parallelism."""

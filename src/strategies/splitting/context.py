@@ -1,0 +1,298 @@
+"""Context parallelism: inside the blocks, each rank has a part of the sequence.
+
+Around attention, the ranks trade parts of the sequence for parts of the heads. The backward pass of each collective
+is its exact adjoint, so the mean of the ranks' gradients is the gradient of one process, for every parameter.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...errors import MisconfigurationException
+from ...utils.elsewhere import Elsewhere
+from ...utils.nesting import tensors_by_place
+from .collectives import exchange, gather, own_part
+from .probing import (
+    first_difference,
+    in_backward,
+    is_cache,
+    map_arguments,
+    next_node_number,
+    nodes_behind,
+    probing,
+    refuse_together,
+    without_cache,
+)
+
+_SIZES = "sequence_parts"  # an argument, so that a block that runs again finds those of its own pass
+_WAY_OUT = "Name with blocks= a module inside which only attention mixes positions, or use another strategy."
+
+
+class SequenceSplit:
+    """Splits the sequence, the second dimension of the first block's input, and joins it after the last block."""
+
+    def __init__(self, blocks: dict[nn.Module, str], group: Any) -> None:
+        self._blocks, self._group = blocks, group
+        self._first, *_ = blocks
+        *_, self._last = blocks
+        self._sizes: list[int] | None = None
+        self._latest: Tensor | None = None
+        self._dimensions: dict[tuple[nn.Module, Any], int | None] = {}
+        self._checked: set[nn.Module] = set()
+        self._unfilled: WeakSet[Any] = WeakSet()
+        self._inside: list[tuple[int, int, str]] | None = []
+        self._start = 0
+        self._exits: set[int] = set()
+        for block, path in blocks.items():
+            for name, layer in block.named_modules(prefix=path):
+                is_wide = isinstance(layer, nn.Conv1d) and layer.kernel_size != (1,)
+                if is_wide or isinstance(layer, nn.RNNBase | nn.modules.batchnorm._NormBase):
+                    raise MisconfigurationException(
+                        f"{name} is a {type(layer).__name__}, which mixes positions, but under context parallelism a "
+                        f"rank has only some. {_WAY_OUT}"
+                    )
+
+    def wrap(self, block: nn.Module) -> None:
+        """Give a block the `forward` for a part. This comes before it is recomputed or sharded."""
+        vars(block)["forward"] = partial(self._run, block, block.forward)
+
+    def attach(self) -> list[Any]:
+        """Hook into the blocks, outside of all other hooks."""
+        before = [each.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True) for each in self._blocks]
+        return before + [each.register_forward_hook(self._after) for each in self._blocks]
+
+    # Between the blocks
+
+    def _before(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        place, hidden = next(tensors_by_place({**dict(enumerate(args)), **kwargs}), ((), None))
+        if block is self._first:
+            self._sizes = self._plan(hidden, [each for each in (*args, *kwargs.values()) if is_cache(each)])
+        elif self._sizes is not None and not in_backward() and not _is_same(hidden, self._latest):
+            raise MisconfigurationException(
+                f"{self._blocks[block]} does not get the output of the block before it as its first argument. Under "
+                f"context parallelism a rank has only a part of that, which code between the blocks may mix. {_WAY_OUT}"
+            )
+        if (sizes := self._sizes) is None or hidden is None:
+            return None
+
+        def own(at: Any, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return None if is_cache(value) else value
+            if at == place:
+                return own_part(value, 1, sizes, self._group).contiguous() if block is self._first else value
+            if (block, at) not in self._dimensions:  # settled once, as other lengths may equal it by chance
+                self._dimensions[block, at] = _sequence_dimension(at, value, len(hidden), sum(sizes))
+            dimension = self._dimensions[block, at]
+            is_whole = dimension is not None and value.size(dimension) == sum(sizes)
+            return own_part(value, dimension, sizes, self._group) if is_whole else value  # type: ignore[arg-type]
+
+        whole = without_cache(args, kwargs) if block not in self._checked else None
+        args, kwargs = map_arguments(own, args, kwargs)
+        self._start = next_node_number()
+        return args, {**kwargs, _SIZES: _Pass(sizes, place, whole)}
+
+    def _plan(self, hidden: Tensor | None, caches: list[Any]) -> list[int] | None:
+        """The lengths of the ranks' parts, or `None` where each is to run the whole sequence."""
+        if hidden is None or hidden.ndim < 3:
+            raise MisconfigurationException(
+                f"{self._blocks[self._first]} does not take a sequence, of the shape (batch, positions, features), as "
+                "its first argument. Name with blocks= the module that does, or use another strategy."
+            )
+        if any(cache in self._unfilled for cache in caches):
+            raise MisconfigurationException(
+                "Under context parallelism, a pass with gradients leaves its cache of keys and values empty. Fill the "
+                "cache under torch.no_grad(), or give the model the whole sequence at once."
+            )
+        length, count = hidden.size(1), self._group.size()
+        needs_cache = any(not torch.is_grad_enabled() or cache.get_seq_length() for cache in caches)
+        if length < 2 * count or (needs_cache and not in_backward()):  # models take one position for decoding
+            return None
+        self._unfilled.update(caches)
+        return [length // count + (rank < length % count) for rank in range(count)]
+
+    def _after(self, block: nn.Module, args: Any, output: Any) -> Any:
+        if (sizes := self._sizes) is None or in_backward():
+            return None
+        if self._inside is not None and torch.is_grad_enabled():
+            self._inside.append((self._start, next_node_number(), self._blocks[block]))
+        _, self._latest = next(tensors_by_place(output), ((), None))
+        if block is not self._last:
+            return None
+        part, self._latest = self._latest, None
+        assert part is not None
+        whole = gather(part, 1, sizes, self._group, sums_gradients=True)
+        if self._inside is not None and whole.grad_fn is not None:
+            self._exits.add(whole.grad_fn._sequence_nr())
+        return map_arguments(lambda _, value: whole if value is part else value, [output], {})[0][0]
+
+    def check_loss(self, loss: Tensor) -> None:
+        """Raise if the first loss depends on the blocks other than through the last one's output."""
+        inside, self._inside = self._inside, None
+        if not inside:
+            return
+        for node in nodes_behind([loss], lambda node: node._sequence_nr() in self._exits):
+            for name in (name for start, stop, name in inside if start <= node._sequence_nr() < stop):
+                raise MisconfigurationException(
+                    f"The loss uses a value from inside {name}, such as a side loss or a hidden state. Under context "
+                    "parallelism that covers only a part of the sequence. Use only the last block's output, or "
+                    "another strategy."
+                )
+
+    # Inside a block
+
+    def _run(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (this := kwargs.pop(_SIZES, None)) is None:
+            return forward(*args, **kwargs)
+        if block not in self._checked:
+            torch.compiler.disable(self._check)(block, forward, args, kwargs, this)
+        with _Attention(self._blocks[block], this.sizes, self._group), _own_random_stream(self._group.rank()):
+            return forward(*args, **kwargs)
+
+    def _check(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, this: "_Pass") -> None:
+        name, sizes, cause = self._blocks[block], this.sizes, None
+        part = dict(tensors_by_place({**dict(enumerate(args)), **kwargs}))[this.place]
+        hidden = gather(part.detach(), 1, sizes, self._group)
+        assert this.whole is not None
+        whole, this.whole = map_arguments(lambda at, value: hidden if at == this.place else value, *this.whole), None
+        expected = self._probe(block, forward, *whole, sizes, len(part), is_whole=True)
+        try:
+            found = self._probe(block, forward, args, kwargs, sizes, len(part), is_whole=False)
+            what = first_difference(found, expected)
+            fault = what and f"{what} changes when the sequence is split over {len(sizes)} ranks."
+        except MisconfigurationException:
+            raise
+        except (RuntimeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            cause, fault = error, f"{name} fails on a part of the sequence ({error})."
+        advice = (
+            "Under context parallelism only scaled_dot_product_attention may mix positions (in transformers, set "
+            "attn_implementation='sdpa'), and a block has to get its positions and masks as arguments. Change the "
+            "block, or use another strategy."
+        )
+        refuse_together(fault and f"{fault} {advice}", self._group, cause)
+        self._checked.add(block)
+
+    def _probe(
+        self, block: nn.Module, forward: Any, args: Any, kwargs: Any, sizes: list[int], rows: int, is_whole: bool
+    ) -> dict[str, Tensor]:
+        """This rank's positions of what each layer returns. A block's own output would hide a small difference."""
+        values: dict[str, Tensor] = {}
+        name, length = self._blocks[block], sum(sizes) if is_whole else sizes[self._group.rank()]
+
+        def note(what: str, tensor: Tensor, dimension: int) -> None:
+            own = own_part(tensor, dimension, sizes, self._group) if is_whole else tensor
+            values.setdefault(what, own.clone())
+
+        def note_output(path: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+            _, first = next(tensors_by_place(output), ((), None))
+            if first is not None and first.ndim == 3 and first.shape[:2] == (rows, length):
+                note(f"The output of {path}", first, 1)
+
+        def note_query(query: Tensor) -> None:
+            note(f"The query of the attention in {name}", query, -2)
+
+        with probing(block), torch.no_grad():
+            for path, layer in block.named_modules(prefix=name):
+                layer.register_forward_hook(partial(note_output, path))
+            args, kwargs = map_arguments(lambda _, x: x.clone() if isinstance(x, Tensor) else x, args, kwargs)
+            with _Attention(name, None if is_whole else sizes, self._group, note_query):
+                note(f"The output of {name}", next(tensors_by_place(forward(*args, **kwargs)))[1], 1)
+        return values
+
+
+class _Pass:
+    """The lengths of the parts, where among the arguments the sequence is, and for a first pass the others whole."""
+
+    def __init__(self, sizes: list[int], place: Any, whole: tuple[Any, Any] | None) -> None:
+        self.sizes, self.place, self.whole = sizes, place, whole
+
+
+def _is_same(tensor: Tensor | None, other: Tensor | None) -> bool:
+    """A checkpoint function or FSDP may have put a view in its place."""
+    if tensor is other or tensor is None or other is None or isinstance(tensor, Elsewhere):
+        return tensor is other
+    return not isinstance(other, Elsewhere) and tensor.is_set_to(other)
+
+
+def _sequence_dimension(place: Any, tensor: Tensor, rows: int, length: int) -> int | None:
+    """Of an argument such as positions or rotary angles. Masks stay whole, as attention sees the whole sequence."""
+    is_square = tensor.shape[-2:] == (length, length) and tensor.ndim != 3 and tensor.is_floating_point()
+    if "mask" in str(place) or tensor.dtype == torch.bool or is_square:
+        return None
+    if tensor.shape[:2] in ((rows, length), (1, length)) and (tensor.ndim > 2 or not tensor.is_floating_point()):
+        return 1
+    return next((index for index, size in enumerate(tensor.shape[: max(tensor.ndim - 1, 1)]) if size == length), None)
+
+
+class _Attention(torch.overrides.TorchFunctionMode):
+    """Runs `scaled_dot_product_attention` on the whole sequence and this rank's heads."""
+
+    def __init__(self, name: str, sizes: list[int] | None, group: Any, note: Any = None) -> None:
+        super().__init__()
+        self._name, self._sizes, self._group, self._note = name, sizes, group, note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        return self._attend(*args, **(kwargs or {}))
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._note is not None:
+            self._note(query)
+        if (sizes := self._sizes) is None:
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+        group, count, heads = self._group, len(sizes), query.size(1) if query.ndim == 4 else 1
+        if heads % count:
+            raise MisconfigurationException(
+                f"The attention in {self._name} has {heads} heads on a rank, which do not divide between {count} "
+                f"context-parallel ranks. Choose a context_parallel_size that divides {heads}."
+            )
+        if not query.size(2) == key.size(2) == sizes[group.rank()]:
+            raise RuntimeError("its attention is not over the sequence alone")
+        if attn_mask is not None and attn_mask.size(-1) not in (1, sum(sizes)):
+            raise RuntimeError("its attention mask is not that of the whole sequence")
+        if attn_mask is not None and attn_mask.ndim > 2 and attn_mask.size(-3) > 1:
+            attn_mask = own_part(attn_mask, -3, [heads // count] * count, group)
+
+        def by_heads(tensor: Tensor) -> Tensor:
+            if tensor.size(1) % count:  # too few heads of keys and values
+                tensor = tensor.repeat_interleave(heads // tensor.size(1), 1)
+            return exchange(tensor, (1, [tensor.size(1) // count] * count), (2, sizes), group)
+
+        result = F.scaled_dot_product_attention(*map(by_heads, (query, key, value)), attn_mask, *args, **kwargs)  # type: ignore[call-overload]
+        return exchange(result, (2, sizes), (1, [heads // count] * count), group)
+
+
+def _own_random_stream(rank: int) -> Any:
+    return nullcontext() if torch.compiler.is_compiling() else _forked(rank)
+
+
+@contextmanager
+def _forked(rank: int) -> Iterator[None]:
+    """Parts need masks of their own, and use up different amounts. The shared stream moves on alike on all ranks."""
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    shared = [each.get_state() for each in generators]
+    seeds = [zlib.crc32(state.numpy().data) for state in shared]
+    forked = [
+        each.manual_seed((seed + rank + 1) % 2**32).get_state() for each, seed in zip(generators, seeds, strict=True)
+    ]
+    try:
+        yield
+    finally:
+        for generator, before, start in zip(generators, shared, forked, strict=True):
+            was_used = not torch.equal(generator.get_state(), start)
+            generator.set_state(before)
+            if was_used:
+                torch.rand(1, generator=generator, device=generator.device)

@@ -1,0 +1,325 @@
+"""Pipeline parallelism: every stage runs the user's step, with stand-ins for the blocks of the others.
+
+In training, the stand-in before a stage's first block returns what the stage before has sent, and the step is left
+after the stage's last block. At any other time each block's output is relayed to all stages, so that all of them
+compute the same.
+"""
+
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import MisconfigurationException, RankError
+from ...utils.elsewhere import Elsewhere
+from ...utils.nesting import map_nested, tensors_by_place
+from ...utils.random_state import RandomState, mix, seed_all
+from ..topology import PIPELINE
+from .blocks import Stages
+from .mirror import Mirror
+from .probing import in_backward, is_cache
+from .trial import Trial, out_of_order
+from .wire import Wire
+
+
+class StageEnd(Exception):
+    """Leaves the step after a stage's last block. The rest of it runs on later stages."""
+
+
+class _Shape(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class _MicroBatch:
+    """One micro-batch on this stage.
+
+    Attributes:
+        shapes: The outputs of the blocks so far, with `_Shape`s for their tensors.
+        arrived: The output of the block before this stage's first.
+        inputs: The tensors in that which need a gradient.
+        outputs: Those in what this stage has sent on.
+        gradients: Those that the next stage has sent back for them, if it had a loss.
+        loss: Stands for the rest of the step: its backward pass starts from `gradients`.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.shapes: list[Any] = []
+        self.arrived: Any = None
+        self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] | None = None
+        self.gradients: list[Tensor | None] | None = None
+        self.loss: Tensor | None = None
+        self.next_block = 0
+
+
+class Pipeline:
+    """One stage: its hooks in the model, and its schedule of one forward and one backward pass in turn.
+
+    Attributes:
+        is_under_way: Whether a batch is being run in micro-batches.
+        due: The micro-batch whose backward pass is about to run, on a stage that is not the last.
+    """
+
+    def __init__(self, root: nn.Module, stages: Stages, strategy: Any) -> None:
+        self._stages, self._device = stages, strategy.root_device
+        self._names = {module: name for name, module in root.named_modules()}
+        self._indices = {block: index for index, block in enumerate(stages.blocks)}
+        self._stage, self._count = strategy.topology.index(PIPELINE), strategy.topology.size(PIPELINE)
+        self._start, self._stop = [*stages.starts, len(stages.blocks)][self._stage : self._stage + 2]
+        self.is_last = self._stage == self._count - 1
+        inside = {each for layer in stages.layers for each in layer.modules()}
+        self._outside = [each for each in root.modules() if each not in inside]
+        # NCCL runs a group's messages in order, so two that cross on one would wait for each other.
+        self._forth, self._back = (
+            Wire(*(strategy.group_along((PIPELINE,), backend, way) for backend in ("gloo", None)), self._device)
+            for way in ("forth", "back")
+        )
+        self._trial: Trial | None = None
+        self.is_tried = False
+        self._waiting: deque[_MicroBatch] = deque()
+        self._running: _MicroBatch | None = None
+        self.due: _MicroBatch | None = None
+        self._left = self._seed = 0
+        self.is_under_way = self._awaits_backward = False
+        self._entered: nn.Module | None = None
+        self._mirror: Mirror | None = None
+
+    def runs(self, layer: nn.Module) -> bool:
+        """Whether this stage runs a block or an embedding."""
+        return self._stages.layers.get(layer, self._stage) == self._stage
+
+    def attach(self) -> list[Any]:
+        """Put the stand-ins in place, and hook into the layers of this stage, outside of FSDP's hooks."""
+        hooks = []
+        for layer in self._stages.layers:
+            if self.runs(layer):
+                hooks.append(layer.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True))
+                hooks.append(layer.register_forward_hook(self._after))
+            else:
+                vars(layer)["forward"] = partial(self._stand_in, layer, layer.forward)
+        return hooks
+
+    # Inside the step
+
+    def _before(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._trial is not None:
+            self._trial.enter(layer, (args, kwargs))
+        self._entered = layer
+        if (this := self._running) is None or layer not in self._indices or in_backward():
+            return
+        self._advance(this, layer)
+        self._refuse_absent((args, kwargs), self._names[layer])
+        if self._indices[layer] == self._start:  # up to here, all stages have drawn the same numbers
+            self._reseed(this.seed, self._stage + 1)
+
+    def _after(self, layer: nn.Module, args: Any, output: Any) -> Any:
+        if in_backward():
+            return None
+        if (this := self._running) is None:
+            return self._relay(layer, output)
+        if self.is_last or layer not in self._indices:
+            return None
+        if self._indices[layer] + 1 < self._stop:
+            this.shapes.append(map_nested(output, Tensor, _shape_of))
+            return None
+        self._forth.send((this.shapes, output), self._stage + 1)
+        this.outputs = _with_gradients(output)
+        raise StageEnd
+
+    def _stand_in(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (this := self._running) is None:
+            if self._trial is not None:
+                self._trial.enter(layer, (args, kwargs))
+            _keep_length(layer, args, kwargs)
+            return self._relay(layer, None)
+        if layer not in self._indices:
+            return forward(*args, **kwargs)  # on weights that are elsewhere, it costs next to nothing
+        if (index := self._advance(this, layer)) == self._start - 1:
+            this.shapes.append(map_nested(this.arrived, Tensor, _shape_of))
+            arrived, this.arrived = this.arrived, None
+            return map_nested(arrived, Tensor, lambda each: each.clone() if each.requires_grad else each)
+        origin = f"the output of {self._names[layer]}"
+        return map_nested(this.shapes[index], _Shape, lambda each: Elsewhere(*each, self._device, origin))
+
+    def _advance(self, this: _MicroBatch, block: nn.Module) -> int:
+        if (index := self._indices[block]) != this.next_block or this.outputs is not None:
+            raise out_of_order(self._names[block])
+        this.next_block += 1
+        return index
+
+    def _refuse_absent(self, values: Any, user: str) -> None:
+        for tensor in (each for _, each in tensors_by_place(values) if isinstance(each, Elsewhere)):
+            raise MisconfigurationException(
+                f"{user} needs {tensor.origin}, which is on another stage of the pipeline. Only the output of a "
+                "stage's last block crosses the cut after it. Have the blocks pass the tensor on, or move the cut."
+            )
+
+    def _relay(self, layer: nn.Module, output: Any) -> Any:
+        self._entered = None
+        output = self._forth.broadcast(output, self._stages.layers[layer])
+        if isinstance(output, Exception):
+            raise output
+        if self._trial is not None:
+            return self._trial.leave(layer, output)
+        if not torch.is_grad_enabled():
+            return output
+        return map_nested(output, Tensor, lambda each: _Relayed.apply(each) if each.requires_grad else each)  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def relaying(self) -> Iterator[None]:
+        """The context of any other pass. The stages that wait for a block's output learn of its error."""
+        self._entered = None
+        try:
+            yield
+        except Exception as error:
+            if self._entered is not None:
+                kind = MisconfigurationException if isinstance(error, MisconfigurationException) else RankError
+                self._forth.broadcast(kind(f"On stage {self._stage}: {error}"), self._stage)
+            raise
+
+    def _reseed(self, *parts: int) -> None:
+        seed_all(*parts)
+        if self._device.type == "cuda":
+            torch.cuda.default_generators[self._device.index].manual_seed(mix(*parts))
+
+    # A batch
+
+    def try_out(self, step: Callable[[], Any], placed: Any) -> None:
+        """Run the step once on all stages, and raise on all if the model cannot be cut."""
+        self._trial = Trial(self._stages, self._names, self._stage)
+        try:
+            self._trial.run(placed.module, step, placed.strategy)
+        finally:
+            self._trial = None
+        placed.reshard()
+        self.is_tried = True
+
+    @contextmanager
+    def batch(self, micro_batches: int, strategy: Any) -> Iterator[None]:
+        """The context of a batch's passes. The stages draw different amounts in it, so they use other streams."""
+        shared = RandomState(device=self._device)
+        strategy.pipelined_batches += 1
+        self._seed = zlib.crc32(torch.get_rng_state().numpy().data, strategy.pipelined_batches)
+        self._left, self._mirror, self.is_under_way = micro_batches, Mirror(self._outside), True
+        try:
+            yield
+            self._forth.wait()
+            self._back.wait()
+        finally:
+            self.is_under_way, self._awaits_backward, self.due = False, False, None
+            self._waiting.clear()
+            shared.restore(device=self._device)
+
+    def run_own_part(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the next micro-batch. The last stage returns what the step does, and the others a stand-in loss."""
+        if self._awaits_backward:
+            raise out_of_order(next(iter(self._stages.blocks.values())))
+        this = _MicroBatch(self._seed + self._left)
+        if self._stage:
+            this.shapes, this.arrived = self._forth.receive(self._stage - 1)
+            this.inputs = _with_gradients(this.arrived)
+        self._reseed(this.seed, 0)
+        self._running, self._left, self._awaits_backward = this, self._left - 1, True
+        try:
+            output = step(*args, **kwargs)
+        except StageEnd:
+            output = None
+        finally:
+            self._running = None
+        if this.next_block != self._stop:
+            raise self._not_run(this.next_block)
+        self._waiting.append(this)
+        if self.is_last:
+            self._refuse_absent(output, "The loss")
+            return output
+        return _Rest.apply(this, *this.outputs) if this.outputs else None  # type: ignore[no-untyped-call]
+
+    def keep(self, loss: Tensor | None) -> None:
+        """Keep that stand-in, as FSDP has handed it on, for the backward pass."""
+        self._waiting[-1].loss = loss
+
+    def _not_run(self, index: int) -> MisconfigurationException:
+        return MisconfigurationException(
+            f"The step has returned before it ran {list(self._stages.blocks.values())[index]}, for which other stages "
+            "wait. Run the model on every batch, and return None after that to leave one out."
+        )
+
+    def backward(self, loss: Tensor | None, backward: Callable[..., None]) -> None:
+        """After `forward`, run the passes that are due. A stage holds no more micro-batches than there are stages."""
+        if not self._awaits_backward:
+            raise self._not_run(0)
+        self._awaits_backward = False
+        ahead = self._count - 1 - self._stage if self._left else 0
+        while len(self._waiting) > ahead:
+            this = self._waiting.popleft()
+            if not self.is_last:
+                this.gradients, self.due = self._back.receive(self._stage + 1), this
+                self._forth.wait(but_for=len(self._waiting))
+                loss = None if this.gradients is None else this.loss
+            backward(loss, is_last=bool(self._left) or not self._waiting)
+            if self._stage:
+                self._back.wait(but_for=1)
+                self._back.send(None if loss is None else [each.grad for each in this.inputs], self._stage - 1)
+            self.due = this.loss = this.outputs = this.gradients = None
+
+    def from_last_stage(self, results: Any) -> Any:
+        """After a batch, return the last stage's `results` on all, and bring them what it changed in the module."""
+        mirror, self._mirror = self._mirror, None
+        assert mirror is not None
+        changes, results = self._forth.broadcast((mirror.changes(), results) if self.is_last else None, self._count - 1)
+        if not self.is_last:
+            mirror.apply(changes)
+        return results
+
+
+def _shape_of(tensor: Tensor) -> _Shape:
+    return _Shape(tensor.shape, tensor.dtype)
+
+
+def _with_gradients(output: Any) -> list[Tensor]:
+    return list(dict.fromkeys(each for _, each in tensors_by_place(output) if each.requires_grad))
+
+
+def _keep_length(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """transformers reads the position from the first layer's cache, which would stay empty on a later stage."""
+    layer = next((each.layer_idx for each in block.modules() if hasattr(each, "layer_idx")), None)
+    for cache in filter(is_cache, (*args, *kwargs.values())) if layer is not None else ():
+        hidden = next(tensors_by_place((args, kwargs)))[1]
+        nothing = hidden.new_zeros(len(hidden), 1, hidden.size(1), 1)
+        cache.update(nothing, nothing, layer)
+
+
+class _Rest(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, this: _MicroBatch, *outputs: Tensor) -> Tensor:
+        context.this = this
+        return outputs[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        this, context.this = context.this, None
+        gradients = this.gradients or [None] * len(this.outputs)
+        return None, *(
+            torch.zeros_like(output) if gradient is None else gradient
+            for gradient, output in zip(gradients, this.outputs, strict=True)
+        )
+
+
+class _Relayed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> Tensor:
+        raise MisconfigurationException(
+            "Gradients cross the stages of a pipeline only in a training step: under the Trainer with automatic "
+            "optimization, and under Fabric in fabric.forward_backward(model, loss_fn, batch)."
+        )

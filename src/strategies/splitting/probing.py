@@ -1,0 +1,109 @@
+"""Running a layer once split and once whole, to see that both give the same. Neither run leaves a trace."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...errors import MisconfigurationException
+from ...utils.random_state import isolate_rng
+from ...utils.replacing import replacing
+from ..sharded.recomputing import keeping_results
+
+is_probing = ContextVar("is_probing", default=False)
+
+
+def is_cache(value: Any) -> bool:
+    """Whether it is one of transformers' caches of keys and values."""
+    return hasattr(value, "get_seq_length")
+
+
+def in_backward() -> bool:
+    """Whether a layer is being run again for a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def map_arguments(function: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A call's arguments with `function(place, value)` for each, also inside tuples, lists and dicts."""
+
+    def visit(place: tuple[Any, ...], value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(visit((*place, index), item) for index, item in enumerate(value))
+        if type(value) is dict:
+            return {key: visit((*place, key), item) for key, item in value.items()}
+        return function(place, value)
+
+    return visit((), tuple(args)), visit((), kwargs)
+
+
+def without_cache(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments with `None` for a cache, which a call would add to."""
+    return map_arguments(lambda _, value: None if is_cache(value) else value, args, kwargs)
+
+
+@contextmanager
+def probing(layer: nn.Module) -> Iterator[None]:
+    """The context of such a run: with no dropout, no forward hooks, and copies of the buffers."""
+    with ExitStack() as stack:
+        stack.callback(is_probing.reset, is_probing.set(True))
+        for each in layer.modules():
+            copies = {name: buffer.clone() for name, buffer in each._buffers.items() if buffer is not None}
+            stack.enter_context(replacing(each._buffers, **copies))
+            stack.enter_context(replacing(vars(each), training=False, _forward_hooks=type(each._forward_hooks)()))
+            stack.enter_context(keeping_results(vars(each)))
+        # An enclosing `checkpoint` would count what is saved here.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+        stack.enter_context(isolate_rng())
+        stack.enter_context(_NoDropout())
+        yield
+
+
+class _NoDropout(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.dropout:
+            return args[0]
+        if func is F.scaled_dot_product_attention:
+            args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, {**kwargs, "dropout_p": 0.0})
+        return func(*args, **(kwargs or {}))
+
+
+def first_difference(split: Mapping[str, Tensor], whole: Mapping[str, Tensor], floor: float = 0.0) -> str | None:
+    """The first name whose tensors differ by more than rounding. Those smaller than `floor` count as that large."""
+    is_half = any(each.element_size() < 4 or torch.is_autocast_enabled(each.device.type) for each in whole.values())
+    for name, expected in whole.items():
+        if name not in split or split[name].shape != expected.shape:
+            return name
+        found, expected = (each.detach().float().nan_to_num(0, 0, 0) for each in (split[name], expected))
+        if (found - expected).norm() > (5e-2 if is_half else 3e-3) * max(float(expected.norm()), floor):
+            return name
+    return None
+
+
+def refuse_together(fault: str | None, group: Any, cause: Exception | None = None) -> None:
+    """Raise on all ranks of the group if one has found a fault."""
+    faults = [fault] * group.size()
+    dist.all_gather_object(faults, fault, group)
+    if first := next(filter(None, faults), None):
+        raise MisconfigurationException(first) from cause
+
+
+def nodes_behind(tensors: list[Tensor], is_end: Callable[[Any], bool] = lambda node: False) -> list[Any]:
+    """The nodes that a backward pass from the tensors would run, up to and including those that are ends."""
+    queue: list[Any] = list({tensor.grad_fn: None for tensor in tensors if tensor.grad_fn is not None})
+    seen = set(queue)
+    for node in queue:
+        for following, _ in () if is_end(node) else node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                queue.append(following)
+    return queue
+
+
+def next_node_number() -> int:
+    """The `_sequence_nr` that the next node of an autograd graph will have."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]

@@ -1,0 +1,83 @@
+"""A tensor whose values are on another stage of a pipeline."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..errors import MisconfigurationException
+
+
+class Elsewhere(Tensor):
+    """Has a shape, a dtype and a device, but no memory. What is computed from one is one too, and reading it raises.
+
+    Attributes:
+        origin: What it stands for, such as `"the output of blocks.0"`.
+    """
+
+    origin: str
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, shape: Any, dtype: torch.dtype, device: Any, origin: str, strides: Any = None) -> "Elsewhere":
+        self = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        self.origin = origin
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @property
+    def _local_tensor(self) -> Tensor:
+        return torch.empty(0, dtype=self.dtype, device=self.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        device, source = kwargs.get("device") or first.device, vars(first).get("source_rank")
+        if func._schema.is_mutable:
+            target = kwargs.get("out", args[0])
+            if not all(isinstance(each, cls) for each in tree_leaves(target)):
+                raise first.refusal()
+            return target if func._schema.returns else None
+        args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
+        if name.startswith("new_") or (name.endswith("_like") and source is None):  # these need no values
+            return func(*args, **{**kwargs, "device": device})
+        try:
+            result = func(*args, **{key: value for key, value in kwargs.items() if key != "device"})
+        except (RuntimeError, NotImplementedError) as error:
+            raise first.refusal() from error
+
+        def wrapped(meta: Tensor) -> Tensor:
+            new = cls(meta.shape, meta.dtype, device, first.origin, meta.stride())
+            vars(new).update({"source_rank": source} if source is not None and new.shape == first.shape else {})
+            return new
+
+        return tree_map_only(Tensor, wrapped, result)
+
+    def refusal(self) -> MisconfigurationException:
+        """The error for reading it."""
+        return MisconfigurationException(
+            f"The values of {self.origin} are needed here, but are on another stage of the pipeline. Only a block's "
+            "output crosses a cut, and weights are used by calling their layer. In a hook, use the parameters whose "
+            "grad is not None, or those for which fulmen.strategies.is_on_this_rank is true."
+        )
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise self.refusal()
+
+    tolist = numpy = __reduce_ex__ = _refuse
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Elsewhere({self.origin}, shape={tuple(self.shape)})"
+
+
+def is_on_this_rank(tensor: Tensor) -> bool:
+    """Whether this rank holds a weight, or a shard of it. Under pipeline parallelism, other stages hold some."""
+    return not isinstance(tensor, Elsewhere)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
