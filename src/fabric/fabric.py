@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -212,6 +212,31 @@ class Fabric(Ranks):
         """Use this in place of `tensor.backward(...)`, so that the loss is scaled and gradients are synced."""
         kwargs.update(zip(("gradient", "retain_graph", "create_graph", "inputs"), args, strict=False))
         self._strategy.run_backward(tensor, None if model is None else unwrapped(model), **kwargs)
+
+    def forward_backward(
+        self,
+        module: nn.Module,
+        loss_fn: Callable[[Any], Tensor],
+        batch: Any,
+        micro_batch_size: int | None = None,
+        weigh: Callable[[Any], Any] | None = None,
+    ) -> Tensor:
+        """Add the gradients of `loss_fn(batch)`, under any strategy. A pipeline trains only through this.
+
+        Args:
+            module: What `setup` has returned.
+            loss_fn: Takes a batch or a micro-batch, calls the model once, and returns the mean loss.
+            batch: Tensors in any nesting, with a row for each sample.
+            micro_batch_size: The most samples to run at once. By default a pipeline chooses, and others run all.
+            weigh: Takes a micro-batch, and returns what its loss is a mean over, such as its number of tokens. By
+                default that is its number of samples.
+
+        Returns:
+            The loss of the whole batch, detached, on every stage.
+        """
+        if (model := found_in(module)) is None:
+            raise TypeError("forward_backward needs the model that fabric.setup returned. Pass that one.")
+        return model._in_pieces(loss_fn, batch, micro_batch_size, weigh)
 
     def clip_gradients(
         self,

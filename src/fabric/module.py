@@ -16,6 +16,7 @@ from ..strategies import PlacedModel, Strategy
 from ..strategies.roll_call import do_all_call
 from ..utils.nesting import tensors_by_place
 from ..utils.shards import gather_whole, is_partial
+from .pieces import PiecewiseStep
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _SHARED = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
@@ -55,6 +56,7 @@ class FabricModule(nn.Module):
 
     stands_for_module = True
     _placed: PlacedModel
+    _in_pieces: PiecewiseStep
     _marked: set[str]
     _strategy: Strategy
 
@@ -67,7 +69,7 @@ class FabricModule(nn.Module):
         marked = {step for step in _STEPS if hasattr(placed.module, step)}
         vars(self).update({each: vars(placed.module)[each] for each in _SHARED}, _original_module=placed.module)
         vars(self).update(_placed=placed, _claim=_Claim(placed), _strategy=strategy, _marked=marked, _own_forward=None)
-        vars(self).update(_name=name, _roll_calls=itertools.count())
+        vars(self).update(_name=name, _roll_calls=itertools.count(), _in_pieces=PiecewiseStep(placed))
         del vars(self)["training"]
 
     @property

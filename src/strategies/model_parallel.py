@@ -211,12 +211,12 @@ class ModelParallelStrategy(MeshStrategy):
     def group_along(
         self, dimensions: Sequence[str], backend: str | None = None, purpose: str = "", among: Any = None
     ) -> Any:
-        """The ranks that differ from this one only in these dimensions, or those `among` them. All ranks have to ask."""
+        """The ranks that differ from this one only in these dimensions, or those `among` them. All have to ask."""
         groups = self.topology.groups_along(dimensions)
         groups = groups if among is None else [[ranks[index] for index in among] for ranks in groups]
         key = (dist.group.WORLD, f"{purpose} {backend} {groups}")
         if key not in self._side_groups:
-            self._side_groups[key] = dist.new_subgroups_by_enumeration(groups, self.timeout, backend)[0]  # type: ignore[no-untyped-call]
+            self._side_groups[key] = dist.new_subgroups_by_enumeration(groups, self.timeout, backend)[0]
         return self._side_groups[key]
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:

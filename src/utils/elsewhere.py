@@ -17,7 +17,7 @@ class Elsewhere(Tensor):
     """
 
     origin: str
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls, shape: Any, dtype: torch.dtype, device: Any, origin: str, strides: Any = None) -> "Elsewhere":
@@ -74,7 +74,7 @@ class Elsewhere(Tensor):
         return f"Elsewhere({self.origin}, shape={tuple(self.shape)})"
 
 
-def is_on_this_rank(tensor: Tensor) -> bool:
+def is_on_this_rank(tensor: object) -> bool:
     """Whether this rank holds a weight, or a shard of it. Under pipeline parallelism, other stages hold some."""
     return not isinstance(tensor, Elsewhere)
 

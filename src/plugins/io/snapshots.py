@@ -43,7 +43,7 @@ class HostBuffers:
             view: buffer.copy_(part.detach())
             for (view, part), buffer in zip(originals.items(), self._buffers, strict=True)
         }
-        copies = {id(tensor): as_part_of(tensor, by_view[_view_of(part)]) for tensor, part in parts}
+        copies = {id(tensor): as_part_of(tensor, by_view[_view_of(part)].detach()) for tensor, part in parts}
         snapshot = copy.deepcopy(checkpoint, copies)
         if torch.cuda.is_initialized():  # tensors inside other objects were copied on a stream that is not the writer's
             torch.cuda.current_stream().synchronize()

@@ -87,14 +87,14 @@ def _all_gather(part: Tensor, dimension: int, sizes: Sizes, group: Any) -> Tenso
 
 
 def _all_to_all(cut: tuple[int, Sizes], join: tuple[int, Sizes], group: Any, tensor: Tensor) -> Tensor:
-    pieces = tensor.split(list(cut[1]), cut[0])  # type: ignore[no-untyped-call]
+    pieces = tensor.split(list(cut[1]), cut[0])
     shapes = [_resized(pieces[group.rank()].shape, join[0], size) for size in join[1]]
     incoming, outgoing = [math.prod(shape) for shape in shapes], [piece.numel() for piece in pieces]
     sent, received = tensor.new_empty(sum(outgoing)), tensor.new_empty(sum(incoming))
-    for place, piece in zip(sent.split(outgoing), pieces, strict=True):  # type: ignore[no-untyped-call]
+    for place, piece in zip(sent.split(outgoing), pieces, strict=True):
         place.view(piece.shape).copy_(piece)
     dist.all_to_all_single(received, sent, incoming, outgoing, group=group)
-    arrived = received.split(incoming)  # type: ignore[no-untyped-call]
+    arrived = received.split(incoming)
     return torch.cat([flat.view(shape) for flat, shape in zip(arrived, shapes, strict=True)], join[0])
 
 

@@ -1,7 +1,7 @@
 """Context parallelism: inside the blocks, each rank has a part of the sequence.
 
-Around attention, the ranks trade parts of the sequence for parts of the heads. The backward pass of each collective
-is its exact adjoint, so the mean of the ranks' gradients is the gradient of one process, for every parameter.
+The backward pass of each collective is its exact adjoint, so the mean of the ranks' gradients is the gradient of one
+process, for every parameter.
 """
 
 import zlib
@@ -12,13 +12,13 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
 from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import tensors_by_place
-from .collectives import exchange, gather, own_part
+from .attention import WholeSequence
+from .collectives import gather, own_part
 from .probing import (
     first_difference,
     in_backward,
@@ -152,7 +152,8 @@ class SequenceSplit:
             return forward(*args, **kwargs)
         if block not in self._checked:
             torch.compiler.disable(self._check)(block, forward, args, kwargs, this)
-        with _Attention(self._blocks[block], this.sizes, self._group), _own_random_stream(self._group.rank()):
+        attention = WholeSequence(self._blocks[block], this.sizes, self._group)
+        with attention, attention.also_eager(block), _own_random_stream(self._group.rank()):
             return forward(*args, **kwargs)
 
     def _check(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, this: "_Pass") -> None:
@@ -174,8 +175,8 @@ class SequenceSplit:
             cause, fault = error, f"{name} fails on a part of the sequence ({error})."
         advice = (
             "Under context parallelism only scaled_dot_product_attention may mix positions (in transformers, set "
-            "attn_implementation='sdpa'), and a block has to get its positions and masks as arguments. Change the "
-            "block, or use another strategy."
+            "attn_implementation to 'sdpa' or 'eager'), and a block has to get its positions and masks as "
+            "arguments. Change the block, or use another strategy."
         )
         refuse_together(fault and f"{fault} {advice}", self._group, cause)
         self._checked.add(block)
@@ -203,7 +204,8 @@ class SequenceSplit:
             for path, layer in block.named_modules(prefix=name):
                 layer.register_forward_hook(partial(note_output, path))
             args, kwargs = map_arguments(lambda _, x: x.clone() if isinstance(x, Tensor) else x, args, kwargs)
-            with _Attention(name, None if is_whole else sizes, self._group, note_query):
+            attention = WholeSequence(name, None if is_whole else sizes, self._group, note_query)
+            with attention, attention.also_eager(block):
                 note(f"The output of {name}", next(tensors_by_place(forward(*args, **kwargs)))[1], 1)
         return values
 
@@ -230,47 +232,6 @@ def _sequence_dimension(place: Any, tensor: Tensor, rows: int, length: int) -> i
     if tensor.shape[:2] in ((rows, length), (1, length)) and (tensor.ndim > 2 or not tensor.is_floating_point()):
         return 1
     return next((index for index, size in enumerate(tensor.shape[: max(tensor.ndim - 1, 1)]) if size == length), None)
-
-
-class _Attention(torch.overrides.TorchFunctionMode):
-    """Runs `scaled_dot_product_attention` on the whole sequence and this rank's heads."""
-
-    def __init__(self, name: str, sizes: list[int] | None, group: Any, note: Any = None) -> None:
-        super().__init__()
-        self._name, self._sizes, self._group, self._note = name, sizes, group, note
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.scaled_dot_product_attention:
-            return func(*args, **(kwargs or {}))
-        return self._attend(*args, **(kwargs or {}))
-
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self._note is not None:
-            self._note(query)
-        if (sizes := self._sizes) is None:
-            return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
-        group, count, heads = self._group, len(sizes), query.size(1) if query.ndim == 4 else 1
-        if heads % count:
-            raise MisconfigurationException(
-                f"The attention in {self._name} has {heads} heads on a rank, which do not divide between {count} "
-                f"context-parallel ranks. Choose a context_parallel_size that divides {heads}."
-            )
-        if not query.size(2) == key.size(2) == sizes[group.rank()]:
-            raise RuntimeError("its attention is not over the sequence alone")
-        if attn_mask is not None and attn_mask.size(-1) not in (1, sum(sizes)):
-            raise RuntimeError("its attention mask is not that of the whole sequence")
-        if attn_mask is not None and attn_mask.ndim > 2 and attn_mask.size(-3) > 1:
-            attn_mask = own_part(attn_mask, -3, [heads // count] * count, group)
-
-        def by_heads(tensor: Tensor) -> Tensor:
-            if tensor.size(1) % count:  # too few heads of keys and values
-                tensor = tensor.repeat_interleave(heads // tensor.size(1), 1)
-            return exchange(tensor, (1, [tensor.size(1) // count] * count), (2, sizes), group)
-
-        result = F.scaled_dot_product_attention(*map(by_heads, (query, key, value)), attn_mask, *args, **kwargs)  # type: ignore[call-overload]
-        return exchange(result, (2, sizes), (1, [heads // count] * count), group)
 
 
 def _own_random_stream(rank: int) -> Any:

@@ -28,7 +28,7 @@ def add_up(parameters: list[Tensor], sparse: set[Tensor], group: Any, device: to
     for parts in (bucket for of_dtype in buckets.values() for bucket in of_dtype):
         flat = torch.cat([part.reshape(-1) for part in parts])
         dist.all_reduce(flat.div_(group.size()) if averages else flat, group=group)
-        for part, total in zip(parts, flat.split([part.numel() for part in parts]), strict=True):  # type: ignore[no-untyped-call]
+        for part, total in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
             part.copy_(total.view(part.shape))
     average_sparse(rest := [each for each in parameters if each in sparse], group, None, device)
     for parameter in () if averages else rest:

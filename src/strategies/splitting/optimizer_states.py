@@ -27,12 +27,12 @@ def states_of_all_stages(optimizer: Optimizer, strategy: Any) -> dict[str, Any]:
     own = {index: state for index, state in saved["state"].items() if state and is_on_this_rank(parameters[index])}
     everyones = strategy.all_gather_object(map_nested(own, Tensor, describe) if strategy.global_rank in firsts else {})
     states: dict[int, Any] = {}
-    for index, rank in sorted((index, rank) for rank in firsts for index in everyones[rank]):
+    for index, rank in sorted((at, first) for first in firsts for at in everyones[first]):
 
         def mark(each: Any, rank: int = rank) -> Tensor:
             if isinstance(each, _Described):
                 return held_by(rank, Elsewhere(each.shape, each.dtype, strategy.root_device, "an optimizer's state"))
-            return held_by(rank, each.detach()) if each.ndim or is_sharded(each) else each  # type: ignore[no-any-return]
+            return held_by(rank, each.detach()) if each.ndim or is_sharded(each) else each
 
         if index not in states:
             is_own = index in own

@@ -77,9 +77,9 @@ class Pipeline:
         inside = {each for layer in stages.layers for each in layer.modules()}
         self._outside = [each for each in root.modules() if each not in inside]
         # NCCL runs a group's messages in order, so two that cross on one would wait for each other.
+        group = partial(strategy.group_along, (PIPELINE,))
         self._forth, self._back = (
-            Wire(*(strategy.group_along((PIPELINE,), backend, way) for backend in ("gloo", None)), self._device)
-            for way in ("forth", "back")
+            Wire(group("gloo", way), group(None, way), self._device) for way in ("forth", "back")
         )
         self._trial: Trial | None = None
         self.is_tried = False
@@ -93,7 +93,7 @@ class Pipeline:
 
     def runs(self, layer: nn.Module) -> bool:
         """Whether this stage runs a block or an embedding."""
-        return self._stages.layers.get(layer, self._stage) == self._stage
+        return bool(self._stages.layers.get(layer, self._stage) == self._stage)
 
     def attach(self) -> list[Any]:
         """Put the stand-ins in place, and hook into the layers of this stage, outside of FSDP's hooks."""
@@ -216,6 +216,10 @@ class Pipeline:
             self.is_under_way, self._awaits_backward, self.due = False, False, None
             self._waiting.clear()
             shared.restore(device=self._device)
+
+    def seed_step(self) -> None:
+        """Give all stages the same random numbers for what a step draws before it calls the model."""
+        self._reseed(self._seed + self._left, self._count + 1)
 
     def run_own_part(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the next micro-batch. The last stage returns what the step does, and the others a stand-in loss."""

@@ -64,7 +64,7 @@ class SplitModel(PeersModel):
         self._calls: Counter[str] = Counter()
 
     @property
-    def pipeline(self) -> Pipeline | None:  # type: ignore[override]
+    def pipeline(self) -> Pipeline | None:
         return self._split and self._split.pipeline  # type: ignore[no-any-return]
 
     # Stages
@@ -165,7 +165,7 @@ class SplitModel(PeersModel):
             self._lockstep.check_now()
 
     def blocks_to_compile(self) -> list[nn.Module]:
-        return self._split.own_blocks or super().blocks_to_compile()  # type: ignore[no-any-return]
+        return self._split.own_blocks or super().blocks_to_compile()
 
     def in_pieces(self, count: int) -> AbstractContextManager[Any]:
         if self.pipeline is None:

@@ -13,7 +13,7 @@ from ..sharded.fsdp_options import Dtypes, ShardingOptions
 from ..sharded.fsdp_units import repeated_blocks
 from ..sharded.lockstep import is_unit, own_modules
 from ..sharded.meta_init import direct_tensors
-from ..topology import CONTEXT, DATA, PIPELINE, TENSOR
+from ..topology import CONTEXT, DATA, PIPELINE, TENSOR, Topology
 from ..weights.plan import planned_for
 from .blocks import cut_into_stages, find_blocks
 from .context import SequenceSplit
@@ -34,7 +34,8 @@ class SplitModule(ShardedModel):
     sequence: SequenceSplit | None = None
 
     def __init__(self, module: nn.Module, strategy: Any) -> None:
-        self._topology, self.layout = (topology := strategy.topology), strategy.layout
+        self._topology: Topology = (topology := strategy.topology)
+        self.layout = strategy.layout
         self._mesh, self.is_fully_sharded = strategy.weight_mesh, strategy.is_fully_sharded
         needs_blocks = topology.size(PIPELINE) > 1 or topology.size(CONTEXT) > 1
         self._blocks = blocks = find_blocks(module, strategy.blocks) if needs_blocks else {}
@@ -97,8 +98,8 @@ class SplitModule(ShardedModel):
         self.mark_holders()
         for owner in dict.fromkeys(owner for owner, _ in self.holders):
             self._hooks.append(owner._register_state_dict_hook(self._mark_state))
-        for part in filter(None, (self.pipeline, self.sequence)):
-            self._hooks += part.attach()
+        for part in (self.pipeline, self.sequence):
+            self._hooks += part.attach() if part else []
 
     def _prepare_layer(self, materialise: Any, path: str, layer: nn.Module) -> None:
         materialise(path, layer)

@@ -139,7 +139,7 @@ class _Region:
             with self._own_parameters(leaves, is_whole):
                 output = forward(*args, **kwargs) if is_whole else self._run(forward, args, kwargs)
                 outputs = [each for _, each in tensors_by_place(output)][:1]  # others may have a value for each head
-                values |= {"its output": each for each in outputs}
+                values |= {"its output": outputs[0]} if outputs else {}
                 weighed = [(each * _pattern(each)).sum() for each in outputs if each.requires_grad]
                 found = (
                     torch.autograd.grad(weighed, [*leaves.values()], allow_unused=True) if weighed and leaves else ()
@@ -171,10 +171,10 @@ def _multiply(layer: Any, forward: Any, style: str, region: _Region | None, grou
     stays_split = style in (COLUMNS, ROWS) and region is not None and region.is_running
     if style in (COLUMNS, COLUMNS_GATHERED):
         entered = sum_gradient(input, group) if region is None else region.enter(input)
-        part = F.linear(entered, weight.to_local(), None if bias is None else bias.to_local())  # type: ignore[attr-defined]
+        part = F.linear(entered, weight.to_local(), None if bias is None else bias.to_local())
         return part if stays_split else gather(part, -1, shard_sizes(weight.size(0), group.size()), group)
     part = input if stays_split else scatter(input, -1, shard_sizes(weight.size(1), group.size()), group)
-    total = sum_parts(F.linear(part, weight.to_local()), group)  # type: ignore[attr-defined]
+    total = sum_parts(F.linear(part, weight.to_local()), group)
     return total if bias is None else total + bias.to(total.dtype)
 
 
@@ -188,7 +188,7 @@ def _look_up(layer: Any, forward: Any, style: str, region: Any, group: Any, /, i
     indices = torch.where(is_own, input - rows.start, is_invalid * -1)
     has_padding = layer.padding_idx is not None and rows.start <= layer.padding_idx < rows.stop
     with (
-        replacing(layer._parameters, weight=weight.to_local()),  # type: ignore[attr-defined]
+        replacing(layer._parameters, weight=weight.to_local()),
         replacing(vars(layer), padding_idx=layer.padding_idx - rows.start if has_padding else None),
     ):
         return sum_parts(forward(indices) * is_own.unsqueeze(-1), group)

@@ -131,12 +131,12 @@ def _check_sizes(root: nn.Module, plan: Plan, names: dict[nn.Module, str], size:
     for layer, style in plan.items():
         if style not in (COLUMNS, ROWS):
             continue
-        features = layer.out_features if style == COLUMNS else layer.in_features
+        features: Any = layer.out_features if style == COLUMNS else layer.in_features
         head = head_sizes.get(layer)
         count, what = (
             (features // head, "heads") if type(head) is int and not features % head else (features, "features")
-        )  # type: ignore[operator]
-        if count % size:  # type: ignore[operator]
+        )
+        if count % size:
             raise MisconfigurationException(
                 f"{names[layer]} has {count} {what}, which do not divide between {size} tensor-parallel ranks. Choose "
                 f"a tensor_parallel_size that divides {count}, or give the layer and those that pair with it the "

@@ -46,7 +46,7 @@ class TokenCounts:
         if any(max(each) > 1.01 * min(each) for each in zip(*rates, strict=False)):
             self._batches = _CHECKED_BATCHES
             warnings.warn(  # the last stage's rank is not rank zero
-                "The loss holds a mean over tokens, and the micro-batches of the pipeline have different numbers of "
-                f"those a sample. The update is therefore not that of the whole batch. {self._advice}",
+                "The loss holds a mean over tokens, and the micro-batches have different numbers of those a sample. "
+                f"The update is therefore not that of the whole batch. {self._advice}",
                 stacklevel=2,
             )

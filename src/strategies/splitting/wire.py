@@ -66,7 +66,7 @@ class Wire:
 
         text = io.BytesIO()
         pickler = _Pickler(text)
-        pickler.persistent_id = describe  # type: ignore[method-assign, assignment]
+        pickler.persistent_id = describe  # type: ignore[method-assign]
         pickler.dump(message)
         header = text.tell().to_bytes(_LENGTH_BYTES, "little") + text.getvalue()
         whole = torch.frombuffer(bytearray(header.ljust(_HEADER_BYTES, b"\0")), dtype=torch.uint8)
@@ -86,6 +86,7 @@ class Wire:
         tensors: list[Tensor] = []
 
         def build(description: Any) -> Tensor:
+            place: int
             place, shape, dtype, is_cpu, requires_grad = description
             if place == len(tensors):
                 tensors.append(torch.empty(shape, dtype=dtype, device="cpu" if is_cpu else self._device))
@@ -95,7 +96,7 @@ class Wire:
             return tensors[place]
 
         unpickler = _Unpickler(io.BytesIO(header[_LENGTH_BYTES:] + (header_part(rest) if rest > 0 else b"")))
-        unpickler.persistent_load = build  # type: ignore[method-assign, assignment]
+        unpickler.persistent_load = build  # type: ignore[method-assign]
         return unpickler.load()
 
 
