@@ -1,5 +1,6 @@
 """Tensors of which each rank holds a part: torch's `DTensor`, which is slow to import and so imported on demand."""
 
+import logging
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .elsewhere import Elsewhere
+from .replacing import replacing
 
 Region = tuple[slice, ...]
 
@@ -96,7 +98,9 @@ def gather_whole(tensor: Any) -> Tensor:
         shared = own.to(device) if is_source else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         broadcast_part(shared, device, source=source)
         return shared
-    whole: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    # Over two dimensions, torch gives advice on speed that no user can follow.
+    with replacing(vars(logging.getLogger("torch.distributed.tensor._redistribute")), disabled=True):
+        whole: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return whole.clone() if whole.untyped_storage().nbytes() > whole.nbytes else whole  # without the padding
 
 

@@ -1,10 +1,12 @@
 """Small language models with an ordinary step, and strategies by the initials of their dimensions."""
 
 import copy
+import functools
+import os
 
 import pytest
 import torch
-from strategy_kit import QUIET, assert_same_weights
+from strategy_kit import QUIET, _call_wrapped, assert_same_weights, on_forked_ranks, on_ranks
 from torch import nn
 
 import fulmen as L
@@ -13,10 +15,33 @@ from fulmen.strategies import ModelParallelStrategy
 NAMES = ("tensor_parallel", "pipeline_parallel", "context_parallel")
 FAMILIES = ("llama", "mistral", "qwen3", "gemma2", "gpt")
 VOCABULARY, ROWS = 37, 8
+IS_FULL = bool(os.environ.get("FULMEN_FULL_MATRIX"))
 
 
 def on(count):
     return pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=count))])
+
+
+def in_ranks(count):
+    """As `ranks`. On the CPU they are forked, so that transformers is imported only once."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**arguments):
+            if arguments.get("accelerator") == "cuda":
+                return on_ranks(count, _call_wrapped, launch, arguments)
+            _import_models()
+            return on_forked_ranks(count, lambda: test(**arguments))
+
+        return launch
+
+    return decorate
+
+
+@functools.cache
+def _import_models():
+    for family in FAMILIES:
+        Tuned(family, lora=family == "llama").loss(make_batches()[0])
 
 
 def make_batches(count=3, lengths=(11, 8, 13), pads=True):

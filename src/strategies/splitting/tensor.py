@@ -153,7 +153,8 @@ class _Region:
             for layer in self._owner.modules():
                 copies = {}
                 for name, parameter in layer.named_parameters(recurse=False):
-                    copies[name] = gather_whole(parameter) if is_whole and is_sharded(parameter) else parameter.detach()
+                    own = parameter.detach()  # without the note of its stage, as only that gathers it
+                    copies[name] = gather_whole(own) if is_whole and is_sharded(own) else own
                     if not is_sharded(parameter) and parameter.requires_grad:
                         leaves[f"the gradient of {self._names[layer]}.{name}"] = copies[name].requires_grad_()
                 stack.enter_context(replacing(layer._parameters, **copies))

@@ -1,0 +1,32 @@
+"""Language models under each dimension, and under several at once, equal a plain torch loop."""
+
+import pytest
+from split_kit import FAMILIES, IS_FULL, NAMES, Tuned, check_equal, in_ranks, on
+
+PAIRS = ("tp", "tc", "pc", "td", "pd", "cd", "pr", "tr", "cr")
+
+
+@on(2)
+@in_ranks(2)
+def test_each_name(accelerator):
+    for turn, name in enumerate(NAMES):
+        for family in FAMILIES if IS_FULL or accelerator == "cpu" else FAMILIES[2 + turn :][:1]:
+            check_equal(Tuned(family), name, 2, accelerator)
+        check_equal(Tuned(lora=True, adam=True), name, 2, accelerator, accumulate=2)
+
+
+@on(4)
+@in_ranks(4)
+@pytest.mark.timeout(900)
+def test_each_pair_of_dimensions(accelerator):
+    for turn, name in enumerate(PAIRS if IS_FULL else PAIRS[:7]):
+        for family in FAMILIES if IS_FULL else [FAMILIES[(turn + 2) % len(FAMILIES)]]:
+            check_equal(Tuned(family), name, 4, accelerator, accumulate=1 + turn % 2)
+
+
+@on(8)
+@in_ranks(8)
+@pytest.mark.timeout(900)
+def test_three_dimensions(accelerator):
+    for name in ("tpd", "tpc", "pcd", "tcr") if IS_FULL else ("tpd",):
+        check_equal(Tuned("qwen3"), name, 8, accelerator)

@@ -1,0 +1,240 @@
+"""What the Trainer promises holds for a model that is split."""
+
+import itertools
+import os
+import signal
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics
+from split_kit import (
+    NAMES,
+    Tuned,
+    check_equal,
+    fit,
+    in_ranks,
+    make_batches,
+    on,
+    plain_loop,
+    share,
+    strategy_for,
+    trainer_for,
+)
+from strategy_kit import assert_same_weights
+
+import fulmen as L
+from fulmen.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from fulmen.plugins import AsyncCheckpointIO
+from fulmen.strategies import StrategyRegistry
+
+
+def assert_alike_on_all_ranks(value):
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, value)
+    for each in everyones:
+        torch.testing.assert_close(each, value, rtol=0, atol=0)
+
+
+@on(2)
+@in_ranks(2)
+def test_every_precision(accelerator):
+    tolerances = {"64-true": 1e-5, "16-mixed": 4e-3, "bf16-mixed": 3e-2, "bf16-true": 6e-2, "16-true": 1e-2}
+    expected = plain_loop(Tuned("gpt"), clip=0.5)[0].state_dict()
+    for name in NAMES:
+        for precision, tolerance in tolerances.items():
+            fit(model := Tuned("gpt"), name, 2, accelerator, precision=precision, gradient_clip_val=0.5)
+            assert_same_weights(model.float(), expected, tolerance, f"{name} {precision}")
+    start = Tuned("gpt").state_dict()
+    assert max((expected[key] - start[key]).abs().max() for key in start) > 0.02
+
+
+class Overflowing(Tuned):
+    def on_after_backward(self):
+        weight = self.lm.blocks[0].mlp[0].weight
+        if self.trainer.global_step == 1 and self.global_rank == 0 and weight.grad is not None:
+            getattr(weight.grad, "_local_tensor", weight.grad).fill_(float("inf"))
+
+
+@on(2)
+@in_ranks(2)
+def test_an_overflow_on_one_rank_skips_the_step_on_all(accelerator):
+    batches = make_batches()
+    expected = plain_loop(Tuned("gpt"), batches[::2])[0].state_dict()
+    for name in NAMES:
+        trainer = fit(model := Overflowing("gpt"), name, 2, accelerator, precision="16-mixed")
+        assert_same_weights(model, expected, 4e-3, name)
+        assert_alike_on_all_ranks(trainer.precision_plugin.state_dict()["scale"])
+
+
+@in_ranks(2)
+def test_recomputing():
+    for name in NAMES:
+        check_equal(Tuned("qwen3", use_cache=False), name, activation_checkpointing=True)
+        model = Tuned("gemma2")
+        model.lm.gradient_checkpointing_enable()
+        check_equal(model, name)
+
+
+@in_ranks(2)
+def test_micro_batches_of_a_given_size():
+    for name in NAMES:
+        check_equal(Tuned("gpt"), name, micro_batch_size=3, accumulate=2)
+
+
+@in_ranks(2)
+def test_a_pipeline_weighs_micro_batches_by_their_tokens_or_warns():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The loss holds a mean")
+        check_equal(Tuned(weighs=False), "pipeline_parallel")
+
+    class WithPenalty(Tuned):
+        def loss(self, batch):
+            return 2 * super().loss(batch)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer = fit(WithPenalty(weighs=False), "pipeline_parallel")
+    assert any("loss_weight" in str(each.message) for each in caught) == (trainer.global_rank == 1)
+
+
+class Evaluated(Tuned):
+    def __init__(self, family="llama"):
+        super().__init__(family)
+        self.mean, self.seen, self.losses = torchmetrics.MeanMetric(), 0, []
+
+    def training_step(self, batch, batch_idx):
+        output = super().training_step(batch, batch_idx)
+        self.seen += len(batch["labels"])
+        self.mean(batch["attention_mask"].float())
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+        self.log("rows", float(len(batch["labels"])), reduce_fx="sum", on_epoch=True, on_step=False)
+        return output
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.losses.append(outputs["loss"].item())
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val", self.loss(batch), batch_size=len(batch["labels"]))
+
+    def predict_step(self, batch, batch_idx):
+        return self.lm.generate(batch["input_ids"][:, :4], max_new_tokens=3, do_sample=False)
+
+
+def evaluate(name, devices, accelerator):
+    callbacks = [ModelCheckpoint(f"best-{name}", monitor="val"), EarlyStopping("train_loss", min_delta=9, patience=1)]
+    trainer = trainer_for(name, devices, accelerator, max_epochs=4, callbacks=callbacks, enable_checkpointing=True)
+    trainer.fit(model := Evaluated(), make_batches(2), make_batches(1))
+    results = {key: float(value) for key, value in trainer.callback_metrics.items()}
+    results |= {"epochs": trainer.current_epoch, "best": float(callbacks[0].best_model_score), "seen": model.seen}
+    results |= trainer.validate(model, make_batches(3), verbose=False)[0]
+    return results, model.losses, [each.cpu() for each in trainer.predict(model, make_batches(1))]
+
+
+@on(2)
+@in_ranks(2)
+def test_logs_callbacks_validation_and_prediction_are_those_of_one_process(accelerator):
+    expected = evaluate("single_device", 1, "cpu")
+    assert expected[0]["epochs"] == 2
+    for name in NAMES:
+        torch.testing.assert_close(
+            evaluate(name, 2, accelerator), expected, rtol=0, atol=1e-5, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+@in_ranks(2)
+def test_dropout_leaves_peers_alike_and_a_resumed_run_the_same_bits():
+    def build():
+        model = Tuned("qwen3", adam=True, attention_dropout=0.2)
+        model.lm.model.norm.register_forward_hook(lambda _, __, x: torch.nn.functional.dropout(x, 0.2))
+        torch.manual_seed(int(os.environ["LOCAL_RANK"]))
+        return model
+
+    for name in NAMES:
+        saving = ModelCheckpoint(name, "{step}", every_n_train_steps=1, save_top_k=-1)
+        flags = {"batches": make_batches(6), "accumulate_grad_batches": 2}
+        fit(unbroken := build(), name, callbacks=[saving], enable_checkpointing=True, **flags)
+        assert_alike_on_all_ranks(unbroken.state_dict())
+        fit(resumed := build(), name, ckpt_path=f"{name}/step=1.ckpt", **flags)
+        assert_same_weights(resumed, unbroken.state_dict(), 0, name)
+
+
+class Preempting(L.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 2 and trainer.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+@in_ranks(2)
+def test_a_signal_to_one_rank_saves_the_run():
+    flags = {"batches": make_batches(9), "accumulate_grad_batches": 3}
+    for name in NAMES:
+        fit(unbroken := Tuned("gpt", adam=True), name, **flags)
+        saving = {"default_root_dir": name, "enable_checkpointing": True, **flags}
+        with pytest.raises(SystemExit):
+            fit(Tuned("gpt", adam=True), name, callbacks=[Preempting()], **saving)
+        trainer = fit(resumed := Tuned("gpt", adam=True, seed=1), name, ckpt_path="last", **saving)
+        assert trainer.ckpt_path
+        assert_same_weights(resumed, unbroken.state_dict(), 0, name)
+
+
+@on(2)
+@in_ranks(2)
+def test_a_checkpoint_opens_plainly_and_resumes_under_another_strategy(accelerator):
+    batches = make_batches(4)
+    halfway = plain_loop(Tuned("qwen3", adam=True), batches[:2])[0].state_dict()
+    expected = plain_loop(Tuned("qwen3", adam=True), batches)[0].state_dict()
+    names = ("t", "p", "c", "fsdp", "p", "t", "ddp", "p")
+    for turn, (first, second) in enumerate(itertools.pairwise(names)):
+        strategy = strategy_for(first, save_distributed_checkpoint=turn < 4)
+        plugins = [AsyncCheckpointIO()] if turn % 3 == 1 else None
+        saving = ModelCheckpoint(f"{turn}", "saved", every_n_train_steps=2)
+        flags = {"max_steps": 2, "plugins": plugins, "callbacks": [saving], "enable_checkpointing": True}
+        fit(Tuned("qwen3", adam=True), strategy, 2, accelerator, batches, **flags)
+        assert_same_weights(Tuned.load_from_checkpoint(f"{turn}/saved.ckpt", "cpu"), halfway, label=first)
+        fit(model := Tuned("qwen3", adam=True, seed=1), second, 2, accelerator, batches, f"{turn}/saved.ckpt")
+        assert_same_weights(model, expected, label=f"{first} to {second}")
+
+
+@in_ranks(2)
+def test_weights_go_in_and_come_out():
+    from transformers import AutoModelForCausalLM
+
+    source = Tuned("qwen3", seed=3)
+    expected = plain_loop(source)[0].lm.state_dict()
+    for name in NAMES:
+        trainer = trainer_for(name)
+        source.lm.save_pretrained(folder := f"in-{trainer.global_rank}")
+        with trainer.init_module(empty_init=True):
+            model = Tuned("qwen3")
+        L.load_weights(model.lm, folder)
+        trainer.fit(model, share(trainer.strategy, make_batches()))
+        assert sum(getattr(each, "_local_tensor", each).numel() for each in model.parameters()) < 0.7 * sum(
+            each.numel() for each in source.parameters()
+        )
+        L.save_weights(model.lm, name)
+        assert_same_weights(AutoModelForCausalLM.from_pretrained(name), expected, label=name)
+
+
+@in_ranks(2)
+def test_weight_averaging():
+    fit(expected := Tuned("gpt"), "single_device", 1, callbacks=[EMAWeightAveraging(decay=0.5)])
+    for name in NAMES:
+        fit(model := Tuned("gpt"), name, callbacks=[EMAWeightAveraging(decay=0.5)])
+        assert_same_weights(model, expected.state_dict(), label=name)
+
+
+@in_ranks(2)
+def test_compiling():
+    for name in NAMES:
+        check_equal(Tuned("gpt"), name, batches=make_batches(2, (8,)), compile={"backend": "aot_eager"})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_spawned_ranks_give_the_weights_back(name, monkeypatch):
+    model = Tuned("gpt")
+    expected = plain_loop(model)[0]
+    monkeypatch.setitem(StrategyRegistry[f"{name}_spawn"]["init_params"], "start_method", "forkserver")
+    fit(model, f"{name}_spawn")
+    assert_same_weights(model, expected.state_dict())
