@@ -29,6 +29,24 @@ from .split_module import SplitModule
 _COMPARED_BATCHES = 3
 
 
+class _GatherOver:
+    """A metric's `dist_sync_fn`. As its `process_group`, the group would keep it from being copied or pickled."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def __call__(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
+        from torchmetrics.utilities.distributed import gather_all_tensors
+
+        return gather_all_tensors(tensor, group or self.group)
+
+    def __deepcopy__(self, memo: Any) -> "_GatherOver":
+        return self
+
+    def __reduce__(self) -> Any:
+        return _GatherOver, (None,)
+
+
 class PeersModel(MeshModel):
     """A module of which several ranks, the peers, work on each batch together."""
 
@@ -39,13 +57,13 @@ class PeersModel(MeshModel):
         strategy, device = self.strategy, self.strategy.root_device
         states = strategy.all_gather_object(RandomState(device=device).state_dict())
         RandomState.from_state_dict(states[strategy.topology.batch_peers[0]]).restore(device=device)
-        self._metrics = tuple(each for each in self.module.modules() if is_metric(each) and each.process_group is None)
+        self._metrics = tuple(each for each in self.module.modules() if is_metric(each) and each.dist_sync_fn is None)
         for metric in self._metrics:
-            metric.process_group = strategy.device_mesh.get_group(DATA)
+            metric.dist_sync_fn = _GatherOver(strategy.device_mesh.get_group(DATA))
 
     def release(self) -> None:
         for metric in self._metrics:
-            metric.process_group = None
+            metric.dist_sync_fn.group = metric.dist_sync_fn = None
         self._metrics = ()
         super().release()
 

@@ -121,7 +121,7 @@ def test_what_does_not_fit_the_model_or_the_run_is_named():
         with pytest.raises(MisconfigurationException, match=message):
             fit(model, strategy, callbacks=[NoUpdate()])
     trainer = trainer_for("t", callbacks=[NoUpdate()])
-    with pytest.raises(MisconfigurationException, match="got different batches.*distributed_sampler_kwargs"):
+    with pytest.raises(MisconfigurationException, match=r"got different batches.*distributed_sampler_kwargs"):
         trainer.fit(Tuned(), make_batches()[trainer.global_rank :][:2])
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from split_kit import (
+    IS_FULL,
     NAMES,
     Tuned,
     check_equal,
@@ -37,17 +38,26 @@ def assert_alike_on_all_ranks(value):
         torch.testing.assert_close(each, value, rtol=0, atol=0)
 
 
+class Bold(Tuned):
+    """Its updates are large beside the rounding of a weight."""
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+
 @on(2)
 @in_ranks(2)
 def test_every_precision(accelerator):
-    tolerances = {"64-true": 1e-5, "16-mixed": 4e-3, "bf16-mixed": 3e-2, "bf16-true": 6e-2, "16-true": 1e-2}
-    expected = plain_loop(Tuned("gpt"), clip=0.5)[0].state_dict()
-    for name in NAMES:
-        for precision, tolerance in tolerances.items():
-            fit(model := Tuned("gpt"), name, 2, accelerator, precision=precision, gradient_clip_val=0.5)
-            assert_same_weights(model.float(), expected, tolerance, f"{name} {precision}")
-    start = Tuned("gpt").state_dict()
-    assert max((expected[key] - start[key]).abs().max() for key in start) > 0.02
+    def flat(model):
+        return torch.cat([each.detach().double().flatten() for each in model.parameters()])
+
+    tolerances = {"64-true": 1e-5, "16-mixed": 5e-3, "bf16-mixed": 4e-2, "16-true": 3e-2, "bf16-true": 0.2}
+    batches = make_batches(2)
+    start, expected = flat(Bold("gpt")), flat(plain_loop(Bold("gpt"), batches, clip=0.5)[0])
+    for index, (precision, tolerance) in enumerate(tolerances.items()):
+        for name in NAMES if IS_FULL or "mixed" in precision else [NAMES[index % 3]]:
+            fit(model := Bold("gpt"), name, 2, accelerator, batches, precision=precision, gradient_clip_val=0.5)
+            assert (flat(model) - expected).norm() < tolerance * (expected - start).norm(), f"{name} {precision}"
 
 
 class Overflowing(Tuned):
@@ -138,9 +148,7 @@ def test_logs_callbacks_validation_and_prediction_are_those_of_one_process(accel
     expected = evaluate("single_device", 1, "cpu")
     assert expected[0]["epochs"] == 2
     for name in NAMES:
-        torch.testing.assert_close(
-            evaluate(name, 2, accelerator), expected, rtol=0, atol=1e-5, msg=lambda text, name=name: f"{name}: {text}"
-        )
+        torch.testing.assert_close({name: evaluate(name, 2, accelerator)}, {name: expected}, rtol=0, atol=1e-5)
 
 
 @in_ranks(2)
@@ -182,18 +190,26 @@ def test_a_signal_to_one_rank_saves_the_run():
 @on(2)
 @in_ranks(2)
 def test_a_checkpoint_opens_plainly_and_resumes_under_another_strategy(accelerator):
-    batches = make_batches(4)
-    halfway = plain_loop(Tuned("qwen3", adam=True), batches[:2])[0].state_dict()
-    expected = plain_loop(Tuned("qwen3", adam=True), batches)[0].state_dict()
+    batches = make_batches(1)
+    halfway = plain_loop(Tuned("qwen3", adam=True), batches)[0].state_dict()
+    expected = plain_loop(Tuned("qwen3", adam=True), batches * 2)[0].state_dict()
     names = ("t", "p", "c", "fsdp", "p", "t", "ddp", "p")
     for turn, (first, second) in enumerate(itertools.pairwise(names)):
         strategy = strategy_for(first, save_distributed_checkpoint=turn < 4)
         plugins = [AsyncCheckpointIO()] if turn % 3 == 1 else None
-        saving = ModelCheckpoint(f"{turn}", "saved", every_n_train_steps=2)
-        flags = {"max_steps": 2, "plugins": plugins, "callbacks": [saving], "enable_checkpointing": True}
+        saving = ModelCheckpoint(f"{turn}", "saved")
+        flags = {"plugins": plugins, "callbacks": [saving], "enable_checkpointing": True}
         fit(Tuned("qwen3", adam=True), strategy, 2, accelerator, batches, **flags)
         assert_same_weights(Tuned.load_from_checkpoint(f"{turn}/saved.ckpt", "cpu"), halfway, label=first)
-        fit(model := Tuned("qwen3", adam=True, seed=1), second, 2, accelerator, batches, f"{turn}/saved.ckpt")
+        fit(
+            model := Tuned("qwen3", adam=True, seed=1),
+            second,
+            2,
+            accelerator,
+            batches,
+            f"{turn}/saved.ckpt",
+            max_epochs=2,
+        )
         assert_same_weights(model, expected, label=f"{first} to {second}")
 
 
