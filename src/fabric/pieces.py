@@ -1,8 +1,8 @@
 """A batch's forward and backward pass in micro-batches, which is the only way through a pipeline."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -45,12 +45,24 @@ class PiecewiseStep:
                 return loss
             return None
 
-        with placed.in_pieces(len(pieces)):
+        with self._syncing_afterwards() if pipeline else nullcontext(), placed.in_pieces(len(pieces)):
             for index, (piece, share) in enumerate(zip(pieces, shares, strict=True), start=1):
                 with nullcontext() if index == len(pieces) else placed.no_sync():
                     self._strategy.forward_backward(piece, lambda each, at=share: forward(each, at), self._backward)
         self._tokens.end_batch()
         return total if pipeline is None else pipeline.from_last_stage(total)
+
+    @contextmanager
+    def _syncing_afterwards(self) -> Iterator[None]:
+        """The stages run their last backward passes one after the other, so none may wait for the rest in it."""
+        models = list(self._strategy.placed_models)
+        with ExitStack() as stack:
+            for each in models:
+                stack.enter_context(each.no_sync())
+            yield
+        for each in (each for each in models if each.syncs):
+            each.finish_backward()
+            each.synced_passes += 1
 
     def _cut(self, batch: Any, size: int | None, weigh: Callable[[Any], Any] | None) -> tuple[list[Any], list[Any]]:
         """The micro-batches, and each one's share of the loss."""

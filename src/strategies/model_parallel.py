@@ -254,9 +254,15 @@ class ModelParallelStrategy(MeshStrategy):
     def forward_backward(
         self, batch: Any, forward: Callable[..., Tensor | None], backward: Callable[..., None]
     ) -> None:
-        loss = forward(batch)
-        pipelines = [each.pipeline for each in self.placed_models if each.pipeline and each.pipeline.is_under_way]
-        pipelines[0].backward(loss, backward) if pipelines else backward(loss)
+        loss, pipeline = forward(batch), self.pipeline_under_way
+        backward(loss) if pipeline is None else pipeline.backward(loss, backward)
+
+    @property
+    def pipeline_under_way(self) -> Any:
+        """The pipeline whose stages are running a batch's micro-batches, if there is one."""
+        return next(
+            (each.pipeline for each in self.placed_models if each.pipeline and each.pipeline.is_under_way), None
+        )
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         if group is None and self._has_split_a_model:  # as the step is written for one process, a batch counts once
@@ -264,7 +270,7 @@ class ModelParallelStrategy(MeshStrategy):
         return super().all_gather(tensor, group, sync_grads)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if group is None and any(each.pipeline and each.pipeline.is_under_way for each in self.placed_models):
+        if group is None and self.pipeline_under_way is not None:
             group = self.device_mesh.get_group(DATA)  # the other stages are at other micro-batches
         return super().reduce(tensor, group, reduce_op)
 

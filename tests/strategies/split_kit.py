@@ -102,7 +102,7 @@ class Tuned(L.LightningModule):
 
 def strategy_for(name, **options):
     """`"tp"` is tensor parallel times pipeline parallel, 2 each. `d` is FSDP, and `r` replicas."""
-    if not isinstance(name, str) or not set(name) <= set("tpcdr"):
+    if not isinstance(name, str) or name in ("dp", "ddp") or not set(name) <= set("tpcdr"):
         return name
     size = {initial: 2 ** name.count(initial) for initial in "tpcdr"}
     return ModelParallelStrategy(

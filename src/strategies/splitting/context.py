@@ -44,6 +44,7 @@ class SequenceSplit:
         *_, self._last = blocks
         self._sizes: list[int] | None = None
         self._latest: Tensor | None = None
+        self._parts: list[Tensor | None] = []  # the blocks' outputs in a first pass, which may skip to later ones
         self._dimensions: dict[tuple[nn.Module, Any], int | None] = {}
         self._checked: set[nn.Module] = set()
         self._unfilled: WeakSet[Any] = WeakSet()
@@ -73,6 +74,7 @@ class SequenceSplit:
     def _before(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         place, hidden = next(tensors_by_place({**dict(enumerate(args)), **kwargs}), ((), None))
         if block is self._first:
+            self._parts = []
             self._sizes = self._plan(hidden, [each for each in (*args, *kwargs.values()) if is_cache(each)])
         elif self._sizes is not None and not in_backward() and not _is_same(hidden, self._latest):
             raise MisconfigurationException(
@@ -124,8 +126,9 @@ class SequenceSplit:
             self._inside.append((self._start, next_node_number(), self._blocks[block]))
         _, self._latest = next(tensors_by_place(output), ((), None))
         if block is not self._last:
+            self._parts += [self._latest] if self._last not in self._checked else []
             return None
-        part, self._latest = self._latest, None
+        part, self._latest, self._parts = self._latest, None, []
         assert part is not None
         whole = gather(part, 1, sizes, self._group, sums_gradients=True)
         if self._inside is not None and whole.grad_fn is not None:
@@ -159,11 +162,15 @@ class SequenceSplit:
     def _check(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, this: "_Pass") -> None:
         name, sizes, cause = self._blocks[block], this.sizes, None
         part = dict(tensors_by_place({**dict(enumerate(args)), **kwargs}))[this.place]
-        hidden = gather(part.detach(), 1, sizes, self._group)
+
+        def joined(at: Any, value: Any) -> Any:
+            is_part = at == this.place or any(value is each for each in self._parts)
+            return gather((part if at == this.place else value).detach(), 1, sizes, self._group) if is_part else value
+
         assert this.whole is not None
-        whole, this.whole = map_arguments(lambda at, value: hidden if at == this.place else value, *this.whole), None
-        expected = self._probe(block, forward, *whole, sizes, len(part), is_whole=True)
+        whole, this.whole = map_arguments(joined, *this.whole), None
         try:
+            expected = self._probe(block, forward, *whole, sizes, len(part), is_whole=True)
             found = self._probe(block, forward, args, kwargs, sizes, len(part), is_whole=False)
             what = first_difference(found, expected)
             fault = what and f"{what} changes when the sequence is split over {len(sizes)} ranks."

@@ -145,6 +145,11 @@ class SplitModel(PeersModel):
     def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
         pipeline = self.pipeline
         if pipeline is None or not pipeline.is_under_way:
+            if self.strategy.pipeline_under_way is not None:
+                raise MisconfigurationException(
+                    f"{type(self.module).__name__} is a pipeline of its own, and cannot run inside another's step. "
+                    "Call it before forward_backward, and put its output into the batch."
+                )
             self._compare_batches(method, (args, kwargs))
             with pipeline.relaying() if pipeline else nullcontext():
                 return super().run(method, trains, *args, **kwargs)
