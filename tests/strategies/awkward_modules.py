@@ -43,6 +43,7 @@ class Draw:
     manual: bool = False
     clip: str | None = None
     accumulate: int = 1
+    hidden: int = 7
 
     @classmethod
     def of(cls, seed):
@@ -141,7 +142,7 @@ class Scalar(nn.Module):
 def by_arm(layers, x, arms):
     """Calls only the layers that some row asks for."""
     for arm in arms.unique().tolist():
-        x = torch.where((arms == arm)[:, None], layers[arm](x), x)
+        x = torch.where((arms == arm)[..., None], layers[arm](x), x)
     return x
 
 
@@ -161,11 +162,11 @@ class Expert(nn.Module):
 class Layer(nn.Module):
     def __init__(self, draw):
         super().__init__()
-        self.draw, self.up, self.down = draw, nn.Linear(WIDTH, 7), nn.Linear(7, WIDTH)
+        self.draw, self.up, self.down = draw, nn.Linear(WIDTH, draw.hidden), nn.Linear(draw.hidden, WIDTH)
         # Under torch's own checkpoint, a plain loop would count twice too.
         self.counts = Buffers(draw.buffers if draw.recompute in (None, "policy") else ())
         self.unused = nn.Linear(2, 2) if draw.unused == "block" else None
-        self.table = nn.Embedding(7, WIDTH, sparse=True) if draw.sparse == "block" else None
+        self.table = nn.Embedding(draw.hidden, WIDTH, sparse=True) if draw.sparse == "block" else None
         self.arms = nn.ModuleDict({"a": mlp(), "b": mlp()}) if draw.branch == "block" else None
         self.router = nn.Linear(WIDTH, 3) if draw.side_loss else None
 
@@ -197,8 +198,14 @@ class Awkward(L.LightningModule):
         self.draw, self.automatic_optimization = draw, not draw.manual
         self.first = nn.Linear(WIDTH, WIDTH)
         self.blocks = nn.ModuleList([Layer(draw), Layer(draw)])
-        self.wide, self.head, self.counts = nn.Linear(WIDTH, 7), nn.Linear(7, 1), Buffers(draw.buffers)
-        self.table = nn.Embedding(7, WIDTH, sparse=True) if draw.sparse in ("root", "tied", "one arm") else None
+        self.wide, self.head, self.counts = (
+            nn.Linear(WIDTH, draw.hidden),
+            nn.Linear(draw.hidden, 1),
+            Buffers(draw.buffers),
+        )
+        self.table = (
+            nn.Embedding(draw.hidden, WIDTH, sparse=True) if draw.sparse in ("root", "tied", "one arm") else None
+        )
         self.unused = nn.Linear(2, 2) if draw.unused == "root" else Scalar() if draw.unused == "scalar" else None
         if draw.branch == "root":
             self.arms = nn.ModuleDict({"a": mlp(), "b": mlp()})
@@ -234,8 +241,8 @@ class Awkward(L.LightningModule):
                 own.data = (own.data + other.data) / 2
 
     def loss(self, rows):
-        draw, tokens, arms, side_losses = self.draw, rows[:, -2].long(), rows[:, -1].long(), []
-        x = self.counts(self.first(rows[:, :WIDTH]))
+        draw, tokens, arms, side_losses = self.draw, rows[..., -2].long(), rows[..., -1].long(), []
+        x = self.counts(self.first(rows[..., :WIDTH]))
         if draw.sparse == "one arm":
             x = by_arm([lambda x: x + self.table(tokens), lambda x: x], x, arms)
         elif self.table is not None:
@@ -243,8 +250,8 @@ class Awkward(L.LightningModule):
         if draw.teacher:
             self.move_teacher()
             with torch.no_grad():
-                wanted = self.teacher(rows[:, :WIDTH])
-            side_losses.append((self.student(rows[:, :WIDTH]) - wanted).square().mean())
+                wanted = self.teacher(rows[..., :WIDTH])
+            side_losses.append((self.student(rows[..., :WIDTH]) - wanted).square().mean())
         for block in self.blocks:
             is_reentrant = draw.recompute == "reentrant" and x.requires_grad and not draw.side_loss
             if draw.recompute == "checkpoint" or is_reentrant:
@@ -255,7 +262,7 @@ class Awkward(L.LightningModule):
             side_losses += [block.side_loss] if draw.side_loss not in (None, "list") else []
         if draw.branch in ("root", "experts"):
             x = by_arm(self.experts if draw.branch == "experts" else list(self.arms.values()), x, arms)
-        return (self.head(torch.tanh(self.wide(x)))[:, 0] - rows[:, WIDTH]).square().mean() + sum(side_losses)
+        return (self.head(torch.tanh(self.wide(x)))[..., 0] - rows[..., WIDTH]).square().mean() + sum(side_losses)
 
     def training_step(self, rows, batch_idx):
         if not self.draw.manual:

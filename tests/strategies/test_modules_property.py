@@ -6,18 +6,20 @@ FULMEN_DRAWS multiplies the number of draws, and FULMEN_SEED chooses others.
 import os
 import re
 import warnings
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from awkward_modules import Draw, Layer, build, by_torch_alone, global_batches
+from awkward_modules import BATCH, Draw, Layer, build, by_torch_alone, global_batches
 from strategy_kit import make_trainer, on_ranks
 
 import fulmen as L
 from fulmen.errors import MisconfigurationException
-from fulmen.strategies import DDPShardedStrategy, DDPStrategy, FSDPStrategy
-from fulmen.utils.shards import gather_whole, is_sharded
+from fulmen.strategies import DDPShardedStrategy, DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from fulmen.utils.shards import gather_whole, is_partial
 
 TIMES, SEED = float(os.environ.get("FULMEN_DRAWS", 1)), int(os.environ.get("FULMEN_SEED", 0))
 SOON = timedelta(seconds=60)  # a hang ends as an error
@@ -33,6 +35,20 @@ ON_RANKS = {
     ),
 }
 
+
+def plan_for(draw):
+    styles = ("colwise_gather_output", "rowwise_split_input") if draw.hidden % 2 else ("colwise", "rowwise")
+    return {"blocks.*.up": styles[0], "blocks.*.down": styles[1], "wide": "colwise_gather_output"}
+
+
+_splitting = partial(ModelParallelStrategy, 1, save_distributed_checkpoint=False, timeout=SOON)
+SPLITTING = {
+    "tensor_parallel": lambda draw: _splitting(2, tensor_parallel_plan=plan_for(draw)),
+    "pipeline_parallel": lambda draw: _splitting(1, pipeline_parallel_size=2),
+    "context_parallel": lambda draw: _splitting(1, context_parallel_size=2),
+}
+BUILDERS = ON_RANKS | SPLITTING
+
 pytestmark = pytest.mark.timeout(300 * max(TIMES, 1))
 
 
@@ -41,17 +57,30 @@ def grounds_for_refusal(name, draw):
     is_ddp = name.startswith("ddp")
     needs_gradient_on_one_rank = (draw.frozen, draw.sparse) == ("first", "one arm")  # the first unit's input
     grounds = {
-        "meta device.*strategy='fsdp'": draw.meta and name != "fsdp",
+        "meta device.*strategy='fsdp'": draw.meta and name not in ("fsdp", *SPLITTING),
         "manual optimization.*'ddp'": draw.manual and name == "dp",
         "no part in the loss.*find_unused": is_ddp
         and name != "ddp_find_unused"
         and (draw.unused or draw.side_loss == "only"),
         "two backward passes.*use_reentrant=False": is_ddp and draw.recompute == "reentrant",
         "statistics over all parameters.*'ddp'": draw.optimizer == "global statistic"
-        and name in ("ddp_sharded", "fsdp"),
+        and name in ("ddp_sharded", "fsdp", *SPLITTING),
         "different sharded units.*auto_wrap_policy": name == "fsdp"
         and (draw.branch == "experts" or needs_gradient_on_one_rank),
         r"data was assigned to.*copy_": name == "fsdp" and (draw.teacher, draw.update) == ("blocks", "data ="),
+    }
+    is_tensor, is_pipeline, is_context = (name == each for each in SPLITTING)
+    assigns_teacher = draw.teacher and draw.update == "data ="
+    grounds |= {
+        r"table.weight are one tensor.*tensor_parallel_plan": is_tensor and draw.sparse == "tied",
+        r"(Splitting blocks.0|up.weight.data was assigned).*(tensor_parallel_plan|copy_)": is_tensor
+        and draw.constraint in ("data =", "data *="),
+        r"teacher.*data was assigned to.*copy_": is_context and assigns_teacher,
+        "needs automatic optimization": is_pipeline and draw.manual,
+        "blocks.0 runs inside a reentrant.*use_reentrant=False": is_pipeline and draw.recompute == "reentrant",
+        "changes .* in place.*on_train_batch_start": is_pipeline and (draw.teacher or draw.constraint),
+        "value from inside .*blocks.*another strategy": (is_pipeline or is_context) and draw.side_loss,
+        r"blocks\.0 skips over a cut.*pipeline_cuts": is_pipeline and draw.side_loss == "only",
     }
     return [pattern for pattern, applies in grounds.items() if applies]
 
@@ -68,7 +97,7 @@ class Watching(L.Callback):
 
 def tensors_of(module):
     named = (*module.named_parameters(), *module.named_buffers())
-    return {name: gather_whole(tensor) if is_sharded(tensor) else tensor.detach() for name, tensor in named}
+    return {name: gather_whole(tensor) if is_partial(tensor) else tensor.detach() for name, tensor in named}
 
 
 def dense(state):
@@ -80,13 +109,21 @@ def outcome(name, draw, accelerator):
     flags = {"accumulate_grad_batches": draw.accumulate, "accelerator": accelerator, "callbacks": [watching]}
     if draw.clip and not draw.manual:
         flags |= {"gradient_clip_val": 0.2, "gradient_clip_algorithm": draw.clip}
-    trainer = make_trainer(ON_RANKS[name](draw) if name in ON_RANKS else name, devices, **flags)
-    rank, ranks = trainer.global_rank, trainer.world_size
+    if name in SPLITTING:
+        flags |= {"activation_checkpointing": {Layer} if draw.recompute == "policy" else None}
+    if name == "pipeline_parallel" and draw.buffers and not draw.manual:  # they would count the micro-batches
+        flags |= {"micro_batch_size": BATCH}
+    trainer = make_trainer(BUILDERS[name](draw) if name in BUILDERS else name, devices, **flags)
+    rank, batches = trainer.global_rank, global_batches()
+    if name == "context_parallel":
+        batches = [rows.unflatten(0, (2, -1)) for rows in batches]
+    elif name not in SPLITTING:
+        batches = [rows[rank :: trainer.world_size] for rows in batches]
     module, reference = build(draw, draw.meta == "all ranks" or (draw.meta, rank) == ("rank 1", 1)), build(draw)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", module=r"awkward_modules|test_modules_property")
-            trainer.fit(module, [rows[rank::ranks] for rows in global_batches()])
+            trainer.fit(module, batches)
     except MisconfigurationException as error:
         if not any(re.search(pattern, str(error)) for pattern in grounds_for_refusal(name, draw)):
             raise
@@ -116,12 +153,12 @@ def check(names, count, accelerator):
     seen = []
     for seed in range(SEED * 10**6, SEED * 10**6 + max(round(count * TIMES), 1)):
         for name in names:
-            draw = Draw.of(seed)
+            draw = replace(Draw.of(seed), hidden=8 if name == "tensor_parallel" and seed % 3 else 7)
             try:
                 seen.append(outcome(name, draw, accelerator))
             except Exception as error:
                 raise AssertionError(f"{name}: {draw}") from error
-            if name in ON_RANKS:
+            if name in BUILDERS:
                 everyone = [None, None]
                 dist.all_gather_object(everyone, seen[-1])
                 assert everyone == [seen[-1]] * 2, f"{name}: {draw}"
@@ -136,7 +173,12 @@ def test_on_ranks():
     on_ranks(2, check, tuple(ON_RANKS), 20, "cpu")
 
 
+def test_split():
+    on_ranks(2, check, tuple(SPLITTING), 12, "cpu")
+
+
 @pytest.mark.gpu(count=2)
 def test_on_gpus():
     check(("single_device", "dp"), 20, "cuda")
     on_ranks(2, check, tuple(ON_RANKS), 12, "cuda")
+    on_ranks(2, check, tuple(SPLITTING), 4, "cuda")

@@ -4,12 +4,13 @@ The backward pass of each collective is its exact adjoint, so the mean of the ra
 process, for every parameter.
 """
 
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,7 @@ class SequenceSplit:
         self._first, *_ = blocks
         *_, self._last = blocks
         self._sizes: list[int] | None = None
+        self._sizes_by_input: WeakKeyDictionary[Any, list[int] | None] = WeakKeyDictionary()
         self._latest: Tensor | None = None
         self._parts: list[Tensor | None] = []  # the blocks' outputs in a first pass, which may skip to later ones
         self._dimensions: dict[tuple[nn.Module, Any], int | None] = {}
@@ -76,11 +78,15 @@ class SequenceSplit:
         if block is self._first:
             self._parts = []
             self._sizes = self._plan(hidden, [each for each in (*args, *kwargs.values()) if is_cache(each)])
-        elif self._sizes is not None and not in_backward() and not _is_same(hidden, self._latest):
+        elif in_backward() and hidden is not None:  # under a checkpoint function, and perhaps not for the latest pass
+            self._sizes = self._sizes_by_input.get(hidden.untyped_storage(), self._sizes)
+        elif self._sizes is not None and not _is_same(hidden, self._latest):
             raise MisconfigurationException(
                 f"{self._blocks[block]} does not get the output of the block before it as its first argument. Under "
                 f"context parallelism a rank has only a part of that, which code between the blocks may mix. {_WAY_OUT}"
             )
+        if type(hidden) is Tensor:
+            self._sizes_by_input[hidden.untyped_storage()] = self._sizes
         if (sizes := self._sizes) is None or hidden is None:
             return None
 
@@ -120,7 +126,7 @@ class SequenceSplit:
         return [length // count + (rank < length % count) for rank in range(count)]
 
     def _after(self, block: nn.Module, args: Any, output: Any) -> Any:
-        if (sizes := self._sizes) is None or in_backward():
+        if (sizes := self._sizes) is None or (in_backward() and block is not self._last):
             return None
         if self._inside is not None and torch.is_grad_enabled():
             self._inside.append((self._start, next_node_number(), self._blocks[block]))
@@ -134,6 +140,21 @@ class SequenceSplit:
         if self._inside is not None and whole.grad_fn is not None:
             self._exits.add(whole.grad_fn._sequence_nr())
         return map_arguments(lambda _, value: whole if value is part else value, [output], {})[0][0]
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """The context of a step. In the first, a clash of a part's length with the whole's gets its cause."""
+        try:
+            yield
+        except RuntimeError as error:
+            sizes, numbers = self._sizes, set(map(int, re.findall(r"\d+", str(error))))
+            if self._inside is None or sizes is None or not {sizes[self._group.rank()], sum(sizes)} <= numbers:
+                raise
+            raise MisconfigurationException(
+                f"The step seems to use a value from inside the blocks, {self._blocks[self._first]} to "
+                f"{self._blocks[self._last]}, which under context parallelism covers only a part of the sequence "
+                f"({error}). Use only the last block's output, or another strategy."
+            ) from error
 
     def check_loss(self, loss: Tensor) -> None:
         """Raise if the first loss depends on the blocks other than through the last one's output."""

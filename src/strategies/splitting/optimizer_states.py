@@ -24,15 +24,20 @@ def states_of_all_stages(optimizer: Optimizer, strategy: Any) -> dict[str, Any]:
     def describe(tensor: Tensor) -> Any:
         return _Described(tensor) if tensor.ndim or is_sharded(tensor) else tensor.cpu()  # a counter goes along
 
-    own = {index: state for index, state in saved["state"].items() if state and is_on_this_rank(parameters[index])}
+    of_parameters = {index: state for index, state in saved["state"].items() if isinstance(index, int)}
+    own = {index: state for index, state in of_parameters.items() if state and is_on_this_rank(parameters[index])}
     everyones = strategy.all_gather_object(map_nested(own, Tensor, describe) if strategy.global_rank in firsts else {})
-    states: dict[int, Any] = {}
+    states = {key: value for key, value in saved["state"].items() if key not in of_parameters}
     for index, rank in sorted((at, first) for first in firsts for at in everyones[first]):
 
         def mark(each: Any, rank: int = rank) -> Tensor:
             if isinstance(each, _Described):
                 return held_by(rank, Elsewhere(each.shape, each.dtype, strategy.root_device, "an optimizer's state"))
-            return held_by(rank, each.detach()) if each.ndim or is_sharded(each) else each
+            return (
+                held_by(rank, (each.to_dense() if each.is_sparse else each).detach())
+                if each.ndim or is_sharded(each)
+                else each
+            )
 
         if index not in states:
             is_own = index in own

@@ -8,7 +8,7 @@ compute the same.
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,10 @@ from .blocks import Stages
 from .mirror import Mirror
 from .probing import in_backward, is_cache
 from .trial import Trial, out_of_order
+from .weight_watch import refusing_changes
 from .wire import Wire
+
+_WATCHED_BATCHES = 3  # an average of the weights may start out equal to them
 
 
 class StageEnd(Exception):
@@ -81,6 +84,7 @@ class Pipeline:
         self._forth, self._back = (
             Wire(group("gloo", way), group(None, way), self._device) for way in ("forth", "back")
         )
+        self._host_group, self._root, self._batches = group("gloo", "forth"), root, 0
         self._trial: Trial | None = None
         self.is_tried = False
         self._waiting: deque[_MicroBatch] = deque()
@@ -163,6 +167,8 @@ class Pipeline:
 
     def _relay(self, layer: nn.Module, output: Any) -> Any:
         self._entered = None
+        if self._trial is not None:
+            self._trial.agree()
         output = self._forth.broadcast(output, self._stages.layers[layer])
         if isinstance(output, Exception):
             raise output
@@ -179,7 +185,7 @@ class Pipeline:
         try:
             yield
         except Exception as error:
-            if self._entered is not None:
+            if self._entered is not None and self._trial is None:
                 kind = MisconfigurationException if isinstance(error, MisconfigurationException) else RankError
                 self._forth.broadcast(kind(f"On stage {self._stage}: {error}"), self._stage)
             raise
@@ -193,12 +199,13 @@ class Pipeline:
 
     def try_out(self, step: Callable[[], Any], placed: Any) -> None:
         """Run the step once on all stages, and raise on all if the model cannot be cut."""
-        self._trial = Trial(self._stages, self._names, self._stage)
+        self._trial = Trial(self._stages, self._names, self._stage, self._host_group)
         try:
-            self._trial.run(placed.module, step, placed.strategy)
+            with refusing_changes(placed.module, placed.strategy.host_group):
+                self._trial.run(placed.module, step, placed.strategy)
+                placed.reshard()
         finally:
             self._trial = None
-        placed.reshard()
         self.is_tried = True
 
     @contextmanager
@@ -208,10 +215,16 @@ class Pipeline:
         strategy.pipelined_batches += 1
         self._seed = zlib.crc32(torch.get_rng_state().numpy().data, strategy.pipelined_batches)
         self._left, self._mirror, self.is_under_way = micro_batches, Mirror(self._outside), True
+        self._batches += 1
         try:
-            yield
-            self._forth.wait()
-            self._back.wait()
+            with (
+                refusing_changes(self._root, strategy.host_group)
+                if self._batches <= _WATCHED_BATCHES
+                else nullcontext()
+            ):
+                yield
+                self._forth.wait()
+                self._back.wait()
         finally:
             self.is_under_way, self._awaits_backward, self.due = False, False, None
             self._waiting.clear()

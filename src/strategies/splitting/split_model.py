@@ -3,7 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -163,6 +163,13 @@ class SplitModel(PeersModel):
             pipeline.keep(output)
             raise StageEnd
         return output
+
+    def _pass(self, kind: str) -> AbstractContextManager[Any]:
+        stack = ExitStack()
+        stack.enter_context(super()._pass(kind))
+        if self._split is not None and self._split.sequence is not None:
+            stack.enter_context(self._split.sequence.explaining())
+        return stack
 
     def _compare_batches(self, method: str, arguments: Any) -> None:
         if self._split is None or self._calls[method] >= _COMPARED_BATCHES:

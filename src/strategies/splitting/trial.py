@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...errors import MisconfigurationException
+from ...errors import MisconfigurationException, RankError
 from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import map_nested, tensors_by_place
 from ...utils.random_state import isolate_rng
@@ -28,8 +30,9 @@ def out_of_order(name: str) -> MisconfigurationException:
 class Trial:
     """Each layer's output starts a new autograd graph here, so that the graph tells who uses it."""
 
-    def __init__(self, stages: Stages, names: dict[nn.Module, str], stage: int) -> None:
-        self._stages, self._names, self._stage = stages, names, stage
+    def __init__(self, stages: Stages, names: dict[nn.Module, str], stage: int, group: Any) -> None:
+        self._stages, self._names, self._stage, self._group = stages, names, stage, group
+        self._has_failed = False
         self._blocks = list(stages.blocks)
         self._ran = self._start = 0
         self._made_by: dict[Tensor, nn.Module] = {}
@@ -90,6 +93,20 @@ class Trial:
             if tensor.grad_fn is not None and start <= tensor.grad_fn._sequence_nr() < stop
         ]
 
+    def agree(self, error: Exception | None = None) -> None:
+        """Where the stages meet, raise on all if the step has failed on one."""
+        refusal = str(error) if isinstance(error, MisconfigurationException) else None
+        reports: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(reports, (error and repr(error), refusal, self._kept_values()[:1]), self._group)
+        failures, refusals, kept = zip(*reports, strict=True)
+        self._has_failed = any(failures)
+        is_anywhere = all(failures) and len(set(failures)) == 1  # and so has nothing to do with the cuts
+        causes = [*filter(None, refusals), *(() if is_anywhere else chain(*kept))]
+        if self._has_failed and causes:
+            raise MisconfigurationException(causes[0]) from error
+        if self._has_failed:
+            raise error or RankError(f"On another stage of the pipeline: {next(filter(None, failures))}")
+
     def run(self, root: nn.Module, step: Callable[[], Any], strategy: Any) -> None:
         """Raise on all ranks if one finds a fault."""
         with ExitStack() as stack:
@@ -101,10 +118,10 @@ class Trial:
             try:
                 output = step()
             except Exception as error:
-                if self._ran < len(self._blocks) or isinstance(error, MisconfigurationException):
-                    raise  # the other stages may be waiting in a block
-                refuse_together(next(iter(self._kept_values()), None), strategy.host_group, error)
+                if not self._has_failed:
+                    self.agree(error)
                 raise
+            self.agree()
             loss = output.get("loss") if isinstance(output, Mapping) else output
             self._check_uses(loss, "the loss", len(self._stages.starts) - 1)
         if self._ran < len(self._blocks):
