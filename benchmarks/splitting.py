@@ -76,7 +76,9 @@ def weigh(name, devices, rows, length, **flags):
     torch.manual_seed(0)
     batches = list(torch.randint(2000, (2, rows, length)))
     trainer = with_trainer(name, Llama(), batches, devices, callbacks=[scale := Scale()], **flags)
-    return [max(each) for each in zip(*trainer.strategy.all_gather_object((scale.held, scale.activations)), strict=True)]
+    return [
+        max(each) for each in zip(*trainer.strategy.all_gather_object((scale.held, scale.activations)), strict=True)
+    ]
 
 
 def weigh_all():

@@ -87,6 +87,16 @@ def test_own_plugins_train_on_two_ranks():
         StrategyRegistry.remove("one_bucket")
 
 
+def test_the_loop_on_fabric_learns_and_goes_on_with_the_same_bits(capsys):
+    import own_loop
+
+    for folder, steps in (("broken", 30), ("broken", 100), ("unbroken", 100)):
+        own_loop.main([f"--folder={folder}", f"--steps={steps}"])
+    assert float(capsys.readouterr().out.split()[-1]) > 0.9
+    resumed, unbroken = (torch.load(f"{folder}/last.ckpt")["model"] for folder in ("broken", "unbroken"))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
 def test_fine_tuning_under_fsdp_goes_on_where_it_stopped_and_exports(capfd):
     import finetune
     from weights_kit import assert_same, pretrained_with_tokenizer, read

@@ -118,7 +118,7 @@ class Ranks:
             strategy.end_at_exit()
             self._launched_in = os.getpid()
             atexit.register(_leave, self._launched_in, self._loggers, strategy.checkpoint_io)
-            if strategy.is_distributed:
+            if strategy.is_distributed and getattr(strategy, "subgroup", None) is None:
                 self._agree_on_log_folders()
         with strategy.explaining():
             return None if job is None else job()

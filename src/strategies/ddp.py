@@ -116,6 +116,11 @@ class DDPStrategy(ParallelStrategy):
                 )
 
     @property
+    def subgroup(self) -> Any:
+        group = self._ddp_kwargs.get("process_group")
+        return group if isinstance(group, torch.distributed.ProcessGroup) and group.size() < self.world_size else None
+
+    @property
     def syncs_buffers(self) -> bool:
         given = (self._ddp_kwargs.get(name) for name in ("forward_sync_buffers", "broadcast_buffers"))
         return next((bool(value) for value in given if value is not None), True)  # the newer name wins, as in torch

@@ -7,11 +7,13 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import MisconfigurationException
+from ..utils.replacing import replacing
 from ..utils.shards import SENDABLE_DTYPES, broadcast_part
 from .gathering import reached_nodes
 from .placed import PlacedModel, call_or_forward, runs_own_backward
@@ -52,6 +54,15 @@ class DDPModel(PlacedModel):
     @host_state.setter
     def host_state(self, syncs_buffers: Hashable) -> None:
         self.wrapper.require_forward_param_sync = syncs_buffers
+
+    def prepare(self, training: bool) -> None:
+        def among_subgroup(own: Any) -> list[Any]:
+            dist.all_gather_object(everyones := [own] * group.size(), own, group)
+            return everyones
+
+        group = self.strategy.subgroup
+        with nullcontext() if group is None else replacing(vars(self.strategy), all_gather_object=among_subgroup):
+            super().prepare(training)
 
     def shard(self, training: bool) -> None:
         self._name = next(_names)
@@ -184,7 +195,9 @@ class DDPModel(PlacedModel):
                 self.strategy.step_flags.deliver([round(mean * world_size) for mean in flags.grad.tolist()])
                 flags.grad = None
         if self._entry is not None and self._entry.sparse:
-            average_sparse(list(self._entry.sparse), None, self.strategy.host_group, self.strategy.root_device)
+            group = self.strategy.subgroup
+            host_group = None if group else self.strategy.host_group
+            average_sparse(list(self._entry.sparse), group, host_group, self.strategy.root_device)
         super().finish_backward()
 
     def load_gradients(self, gradients: Mapping[int, Tensor]) -> None:
@@ -221,13 +234,14 @@ class DDPModel(PlacedModel):
         known, strategy = self._entry.known, self.strategy
         if frozen := {known[index] for index in indices if not known[index].requires_grad}:
             return frozen  # as while another optimizer has its turn
-        store, prefix = strategy.host_group.get_group_store(), f"unused/{self._name}/{self._finished_passes}"
+        group = strategy.subgroup or strategy.host_group
+        store, prefix = group.get_group_store(), f"unused/{self._name}/{self._finished_passes}"
         for index in indices:
             store.add(f"{prefix}/{index}", 1)
         zero_loss([known[index] for index in indices], self.module).backward()
         if strategy.root_device.type == "cuda":  # once the gradients are here, all ranks have counted
             torch.cuda.current_stream(strategy.root_device).synchronize()
-        return {known[index] for index in indices if store.add(f"{prefix}/{index}", 0) == strategy.world_size}
+        return {known[index] for index in indices if store.add(f"{prefix}/{index}", 0) == group.size()}
 
     def _broadcast_odd_buffers(self) -> None:
         """Those of dtypes that DDP cannot send, whenever it sends the others."""
@@ -239,7 +253,7 @@ class DDPModel(PlacedModel):
         ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
         for name, tensor in named_tensors:
             if self.strategy.is_distributed and name not in ignored and not nn.parameter.is_lazy(tensor):
-                broadcast_part(tensor, tensor.device)
+                broadcast_part(tensor, tensor.device, self.strategy.subgroup)
 
 
 def _has_trainable(module: nn.Module) -> bool:

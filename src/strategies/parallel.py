@@ -116,6 +116,11 @@ class ParallelStrategy(Strategy):
             self._host_groups[world] = dist.new_group(backend="gloo", timeout=self.timeout)
         return self._host_groups[world]
 
+    @property
+    def subgroup(self) -> Any:
+        """The ranks that train together, if the user has chosen only some."""
+        return None
+
     def side_group(self, purpose: str, backend: str | None = "gloo") -> Any:
         """A group for messages that are under way beside others, with which they must not be paired."""
         key = (dist.group.WORLD, purpose)
@@ -163,7 +168,8 @@ class ParallelStrategy(Strategy):
                 f"This script runs as {dist.get_world_size()} processes already, but this Trainer asks for "
                 f"{self.world_size}. Give every Trainer of a script the same devices and num_nodes."
             )
-        self.step_flags = StepFlags(self.host_group)
+        if self.subgroup is None or self.lightning_module is not None:  # else the other ranks may never come here
+            self.step_flags = StepFlags(self.host_group)
         self._run_number = ParallelStrategy._runs_started = ParallelStrategy._runs_started + 1
 
     def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:

@@ -8,13 +8,14 @@ import time
 
 import pytest
 import torch
-from fabric_kit import both_accelerators, by_torch_alone, fabric_for, train, weights
+from fabric_kit import assert_close, both_accelerators, by_torch_alone, fabric_for, train, weights
 from strategy_kit import ranks
 
 import fulmen as L
+from fulmen.compat.collectives import TorchCollective
 from fulmen.fabric import SpikeDetection, ThroughputMonitor
 from fulmen.loggers import CSVLogger
-from fulmen.strategies import DDPShardedStrategy
+from fulmen.strategies import DDPShardedStrategy, DDPStrategy
 from fulmen.utils.spikes import TrainingSpikeException
 
 
@@ -54,18 +55,21 @@ fabric.print(fabric.logger.root_dir, type(fabric).__module__)
 """
 
 
-def test_a_script_goes_on_in_each_rank_and_its_logs_are_written_at_exit():
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+@pytest.mark.parametrize("starter", [[], TORCHRUN], ids=["by itself", "torchrun"])
+def test_a_script_goes_on_in_each_rank_and_its_logs_are_written_at_exit(starter):
     pathlib.Path("script.py").write_text(SCRIPT)
-    ended = subprocess.run([sys.executable, "-m", "fulmen", "run", "script.py"], capture_output=True, text=True)
-    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "logs fulmen.fabric.fabric\n", "")
+    command = [sys.executable, *starter, "-m", "fulmen", "run", "script.py"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (0, "logs fulmen.fabric.fabric\n") and (starter or not ended.stderr)
     assert rows_in("logs/own/version_0") == [{"sum": "3", "step": "0"}]
 
 
 @both_accelerators
 @ranks(2)
 def test_collectives_take_nested_data(accelerator):
-    from fulmen.compat.collectives import TorchCollective
-
     fabric = fabric_for("ddp", 2, accelerator)
     rank = fabric.global_rank
     gathered = fabric.all_gather({"count": rank, "both": [rank / 2, fabric.to_device(torch.full((3,), rank))]})
@@ -87,6 +91,17 @@ def test_collectives_take_nested_data(accelerator):
     assert collective.broadcast_object_list([rank], src=1) == [1] and collective.world_size == 2
     assert collective.all_reduce(torch.tensor(rank + 1), op="sum") == 3
     collective.teardown()
+
+
+@ranks(3)
+def test_some_ranks_train_in_a_group_of_their_own():
+    world = TorchCollective().setup(backend="gloo")
+    trainers = TorchCollective().create_group(ranks=[1, 2])
+    if world.rank:
+        fabric = L.Fabric(accelerator="cpu", devices=3, strategy=DDPStrategy(process_group=trainers.group))
+        model, _ = train(fabric, clip={"max_norm": 0.3}, split=lambda _, batch: batch[trainers.rank :: 2])
+        assert_close(model, by_torch_alone(clip={"max_norm": 0.3})[0])
+    world.barrier()
 
 
 def test_one_process_adds_no_axis():

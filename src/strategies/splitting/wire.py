@@ -86,14 +86,14 @@ class Wire:
         tensors: list[Tensor] = []
 
         def build(description: Any) -> Tensor:
-            place: int
             place, shape, dtype, is_cpu, requires_grad = description
             if place == len(tensors):
                 tensors.append(torch.empty(shape, dtype=dtype, device="cpu" if is_cpu else self._device))
                 if tensors[-1].numel():
                     fill(*self._as_bytes(tensors[-1]))
                 tensors[-1].requires_grad_(requires_grad)
-            return tensors[place]
+            built: Tensor = tensors[place]
+            return built
 
         unpickler = _Unpickler(io.BytesIO(header[_LENGTH_BYTES:] + (header_part(rest) if rest > 0 else b"")))
         unpickler.persistent_load = build  # type: ignore[method-assign]

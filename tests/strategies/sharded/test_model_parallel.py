@@ -28,6 +28,12 @@ def test_ways_to_shard():
         fit(Net(), "model_parallel", 4)
 
 
+@ranks(2)
+def test_tensor_parallel_alone():
+    fit(model := ParallelNet(fsdp=None), ModelParallelStrategy(1, 2), 2, ROWS[:24])
+    assert_same_weights(model, plain_loop(Net(), rows=ROWS[:24]))
+
+
 @ranks(4)
 def test_peers_read_the_same_data_and_draw_the_same_numbers():
     class Noting(ParallelNet):
