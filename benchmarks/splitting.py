@@ -76,9 +76,7 @@ def weigh(name, devices, rows, length, **flags):
     torch.manual_seed(0)
     batches = list(torch.randint(2000, (2, rows, length)))
     trainer = with_trainer(name, Llama(), batches, devices, callbacks=[scale := Scale()], **flags)
-    return [
-        max(each) for each in zip(*trainer.strategy.all_gather_object((scale.held, scale.activations)), strict=True)
-    ]
+    return [max(trainer.strategy.all_gather_object(each)) for each in (scale.held, scale.activations)]
 
 
 def weigh_all():
@@ -145,9 +143,10 @@ def report_time(steps):
     for name in ("tensor_parallel", "pipeline_parallel"):
         ours, theirs = on_ranks(RANKS, time_steps, name, steps)
         low, ratio, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)], n=4)
+        ours, theirs = statistics.median(ours) * 1e3, statistics.median(theirs) * 1e3
         print(
-            f"  {name:18} Trainer {statistics.median(ours) * 1e3:4.0f} ms, by hand {statistics.median(theirs) * 1e3:4.0f}"
-            f" ms, ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f}; target at most 1.10)"
+            f"  {name:18} Trainer {ours:4.0f} ms, by hand {theirs:4.0f} ms, "
+            f"ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f}; target at most 1.10)"
         )
 
 
