@@ -40,10 +40,10 @@ class HostBuffers:
         originals = {_view_of(part): part for _, part in parts}  # tied weights are copied once
         self._fit_to(list(originals.values()))
         by_view = {
-            view: buffer.copy_(part.detach())
+            view: buffer.copy_(part.detach()).detach()  # a new object, as `as_part_of` may put a note on it
             for (view, part), buffer in zip(originals.items(), self._buffers, strict=True)
         }
-        copies = {id(tensor): as_part_of(tensor, by_view[_view_of(part)].detach()) for tensor, part in parts}
+        copies = {id(tensor): as_part_of(tensor, by_view[_view_of(part)]) for tensor, part in parts}
         snapshot = copy.deepcopy(checkpoint, copies)
         if torch.cuda.is_initialized():  # tensors inside other objects were copied on a stream that is not the writer's
             torch.cuda.current_stream().synchronize()

@@ -100,7 +100,7 @@ class Trial:
         dist.all_gather_object(reports, (error and repr(error), refusal, self._kept_values()[:1]), self._group)
         failures, refusals, kept = zip(*reports, strict=True)
         self._has_failed = any(failures)
-        is_anywhere = all(failures) and len(set(failures)) == 1  # and so has nothing to do with the cuts
+        is_anywhere = len(set(failures)) == 1 and not isinstance(error, AttributeError)  # not due to the cuts
         causes = [*filter(None, refusals), *(() if is_anywhere else chain(*kept))]
         if self._has_failed and causes:
             raise MisconfigurationException(causes[0]) from error
