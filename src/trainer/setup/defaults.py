@@ -1,7 +1,9 @@
 """The callbacks and loggers of a Trainer: those that were given, and the ones that its flags add."""
 
+import sys
 from collections.abc import Iterable
-from importlib.metadata import entry_points
+from functools import lru_cache
+from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Any
 
@@ -34,10 +36,16 @@ def _savers_last(callbacks: list[Callback]) -> list[Callback]:
     return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
 
 
+@lru_cache(maxsize=1)
+def _factories_on(path: tuple[str, ...]) -> tuple[EntryPoint, ...]:
+    """Searching reads every installed package's metadata, so it is done anew only for another `sys.path`."""
+    return tuple(entry_points(group="lightning.pytorch.callbacks_factory"))
+
+
 def _installed_callbacks() -> list[Callback]:
     """Those that packages add to every Trainer."""
     callbacks = []
-    for entry in entry_points(group="lightning.pytorch.callbacks_factory"):
+    for entry in _factories_on(tuple(sys.path)):
         try:
             callbacks += _list_of(Callback, f"What {entry.value} returned", entry.load()())
         except Exception as error:
