@@ -34,8 +34,8 @@ test-cpu: $(READY)
 test-pretend: $(READY)
 	env -u CUDA_VISIBLE_DEVICES PRETEND_GPUS=2 $(PYTEST) -m gpu -rfEs $(ARGS)
 
-# The property tests with ten times the draws, and the whole of each matrix. `FULMEN_SEED=n` chooses other draws.
-LONG := FULMEN_DRAWS=10 FULMEN_FULL_MATRIX=1 $(PYTEST) --timeout 3600 -k "property or matrix or same_answer"
+# All tests, with ten times the draws and the whole of each matrix. `FULMEN_SEED=n` chooses other draws.
+LONG := FULMEN_DRAWS=10 FULMEN_FULL_MATRIX=1 $(PYTEST) --timeout 3600
 
 test-long: $(READY)
 	CUDA_VISIBLE_DEVICES= $(LONG) -m "not gpu" $(ARGS)

@@ -1,11 +1,14 @@
+import gc
 import importlib
 import multiprocessing
 import os
 
+import breadth
 import pretend_cuda
 import pytest
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(100_000)  # imports make a million objects that stay, and collecting would look through them in vain
 _WHY_NO_GPU = "needs a GPU: `make test` runs it on pretend ones, and `make test-gpu` on real ones"
 if "PRETEND_GPUS" in os.environ:
     if reason := pretend_cuda.obstacle():
@@ -36,6 +39,12 @@ def _own_folder_and_environment(tmp_path, monkeypatch):
     os.environ.update(before)
     if torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(False)
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = [] if breadth.IS_FULL else [item for item in items if item.get_closest_marker("long")]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish(session):

@@ -6,6 +6,7 @@ import importlib
 
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch.distributed.checkpoint")
 _OF_TESTS = ("pytest", "hypothesis", "torchmetrics", "torchdata.stateful_dataloader", "s3fs")
+gc.set_threshold(100_000)
 for name in ("torch._dynamo", "fulmen.trainer.trainer", "fulmen.callbacks", *_SHARDING, *_OF_TESTS):
     with contextlib.suppress(ImportError):  # the GPU tests do without some
         importlib.import_module(name)

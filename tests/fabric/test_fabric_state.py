@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from breadth import breadth
 from fabric_kit import Model, assert_close, both_accelerators, fabric_for, loss_of, own_rows, weights
 from strategy_kit import ROWS, on_ranks, ranks
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
@@ -58,10 +59,10 @@ def run(fabric, data="shuffled", save_at=(), resume=None, epochs=3):
     return model
 
 
-def check_resume(make, data, steps):
-    unbroken = run(make(), data, steps)
+def check_resume(make, data, steps, epochs=3):
+    unbroken = run(make(), data, steps, epochs=epochs)
     for path in ("epoch.ckpt", *(f"step{step}.ckpt" for step in steps)):
-        assert_close(run(make(), data, resume=path), unbroken, 0, path)
+        assert_close(run(make(), data, resume=path, epochs=epochs), unbroken, 0, path)
 
 
 @pytest.mark.parametrize(("data", "precision"), [("shuffled", "16-mixed"), ("workers", "32"), ("stream", "32")])
@@ -73,7 +74,8 @@ def test_a_loop_resumes_with_the_same_bits(data, precision):
 @ranks(2)
 def test_ranks_resume_with_the_same_bits(accelerator):
     for name in ("ddp", "ddp_sharded", "fsdp", "fsdp_shards", "model_parallel"):
-        check_resume(lambda name=name: fabric_for(name, 2, accelerator), "shuffled", (2, 3, 5))
+        steps = (2, 3, 5) if name == "ddp" else breadth((5,), (2, 3, 5))  # the loader's part is the same under all
+        check_resume(lambda name=name: fabric_for(name, 2, accelerator), "shuffled", steps, 3 if name == "ddp" else 2)
 
 
 def two_steps(name, devices, load=None, save=None):
@@ -97,8 +99,8 @@ KINDS = ("ddp", "ddp_sharded", "fsdp", "fsdp_shards", "model_parallel")
 def save_and_load_all(expected):
     for name in KINDS:
         two_steps(name, 2, save=name)
-    for name in KINDS:
-        for source in ("one", *KINDS):
+    for place, name in enumerate(KINDS):
+        for source in breadth((KINDS[place - 1], "fsdp_shards" if place < 3 else "one"), ("one", *KINDS)):
             torch.testing.assert_close(two_steps(name, 2, load=source), expected, rtol=0, atol=1e-5)
 
 

@@ -1,10 +1,10 @@
 """Strategy x precision x accumulation x clipping, against a plain torch loop on the same global batch."""
 
 import itertools
-import os
 
 import pytest
 import torch
+from breadth import IS_FULL
 from strategy_kit import (
     ROWS,
     Net,
@@ -37,11 +37,14 @@ TOLERANCES = {"32-true": 1e-5, "16-mixed": 1e-3, "bf16-mixed": 8e-3, "bf16-true"
 
 MATRIX = list(itertools.product(TOLERANCES, (1, 2), CLIPPING))
 # Ranks take long over the whole matrix, so they do each precision, window and clipping in a few combinations.
-SAMPLE = [MATRIX[index] for index in (0, 1, 4, 5, 10, 14, 19)]
+SAMPLE = [MATRIX[index] for index in (1, 4, 5, 10, 14, 19)]
+# FSDP's options share most of their code with `fsdp`.
+OF_OPTIONS = [MATRIX[index] for index in (4, 10, 14)]
 
 
 def check_matrix(name, devices):
-    for precision, accumulate, clip in MATRIX if name == "dp" or os.environ.get("FULMEN_FULL_MATRIX") else SAMPLE:
+    short = OF_OPTIONS if name.startswith("fsdp_") or devices == 1 else SAMPLE
+    for precision, accumulate, clip in MATRIX if name == "dp" or IS_FULL else short:
         optimizer = "adamw" if precision == "32-true" and accumulate == 2 else "sgd"
         model, label = model_for(name, optimizer), f"{precision}, accumulating {accumulate}, clipping {clip}"
         expected = plain_loop(model, precision, accumulate, clip)

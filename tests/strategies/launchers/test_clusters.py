@@ -101,7 +101,14 @@ def test_slurm_on_two_nodes(nodes, flags, ranks):
 @pytest.mark.gpu(count=2)
 def test_slurm_tasks_that_each_see_only_their_own_gpu():
     tasks = [
-        start("accelerator=auto", *devices, command=SCRIPT, CUDA_VISIBLE_DEVICES=gpu, **task | {"SLURM_NNODES": 1})
+        start(
+            "accelerator=auto",
+            *devices,
+            command=SCRIPT,
+            fresh=True,
+            CUDA_VISIBLE_DEVICES=gpu,
+            **task | {"SLURM_NNODES": 1},
+        )
         for gpu, (task, devices) in enumerate(zip(slurm_tasks([0, 0]), [[], ["devices=2"]], strict=True))
     ]
     for code, output in map(finish, tasks):

@@ -12,19 +12,19 @@ import job
 import psutil
 import pytest
 import torch
+from breadth import IS_FULL
+from forked_script import ForkedScript
 
 JOB = [sys.executable, str(Path(job.__file__))]
 
 
-def start(*arguments, command=JOB, **variables):
-    return subprocess.Popen(
-        [*command, *map(str, arguments)],
-        env={**os.environ, **{name: str(value) for name, value in variables.items()}},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
+def start(*arguments, command=JOB, fresh=False, **variables):
+    """A script is forked, unless it is to be `fresh`: for tests of what a new interpreter does, or how one ends."""
+    words, env = [*command, *map(str, arguments)], os.environ | {name: str(value) for name, value in variables.items()}
+    if not (fresh or IS_FULL or command[1] == "-m"):
+        return ForkedScript(words, env)
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(words, env=env, start_new_session=True, **output)
 
 
 def finish(process):
@@ -59,6 +59,7 @@ def assert_equals_unbroken_run(folder, devices):
     )
 
 
+@pytest.mark.long
 def test_two_nodes_with_two_torchrun_agents(tmp_path):
     shared = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *shared]
@@ -100,7 +101,7 @@ def test_slurm_tasks_find_each_other_and_only_the_requeue_signal_requeues(name, 
     ],
 )
 def test_a_signal_saves_and_the_same_command_finishes_the_run(strategy, devices, event, settings, tmp_path):
-    code, output = finish(start(tmp_path, strategy, devices, event, *settings))
+    code, output = finish(start(tmp_path, strategy, devices, event, *settings, fresh=strategy == "ddp_spawn"))
 
     assert code == 128 + signal.Signals[event.split(":")[1]], output
     assert torch.load(tmp_path / "saved" / "interrupted.ckpt")["global_step"] in ([14] if devices == 1 else [14, 15])
@@ -112,7 +113,7 @@ def test_a_signal_saves_and_the_same_command_finishes_the_run(strategy, devices,
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
-    code, output = finish(start(tmp_path, "auto", 1, "self:SIGINT:SIGINT"))
+    code, output = finish(start(tmp_path, "auto", 1, "self:SIGINT:SIGINT", fresh=True))
     assert code == -signal.SIGINT, output
     assert not (tmp_path / "saved").exists()
 
@@ -143,7 +144,7 @@ def test_in_a_notebook_ctrl_c_saves_and_python_lives_on(tmp_path, monkeypatch):
     ],
 )
 def test_a_failed_rank_ends_all_and_is_named(strategy, event, messages, tmp_path):
-    code, output = finish(start(tmp_path, strategy, 2, event))
+    code, output = finish(start(tmp_path, strategy, 2, event, fresh=event == "raise"))
 
     assert code == 1, output
     assert all(message in output for message in messages), output
@@ -164,6 +165,6 @@ def test_no_rank_outlives_a_killed_parent(strategy, tmp_path):
 
 def test_sigkill_at_random_moments_loses_nothing():
     script = Path(job.__file__).parents[3] / "benchmarks" / "kills.py"
-    code, output = finish(start("--kills", 6, command=[sys.executable, str(script)]))
+    code, output = finish(start("--kills", 6, command=[sys.executable, str(script)], fresh=True))
     assert code == 0, output
     assert "the same weights" in output

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from breadth import breadth
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from resume_kit import LOADERS, QUIET, Model, assert_identical, assert_resumes_exactly, train
@@ -14,7 +15,8 @@ from fulmen.strategies import DDPStrategy
 
 @pytest.mark.parametrize("data", LOADERS)
 def test_every_kind_of_data_from_every_point(data, tmp_path):
-    assert_resumes_exactly(tmp_path, data=data)
+    every = breadth(2, 1) if "workers" in data else 1  # every other point still has each kind of point
+    assert_resumes_exactly(tmp_path, lambda points: points[::every], data=data)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,7 @@ def test_every_kind_of_flag_from_every_point(flags, tmp_path):
     assert_resumes_exactly(tmp_path, **flags)
 
 
-@settings(max_examples=25)
+@settings(max_examples=breadth(8, 100))
 @given(
     flags=st.fixed_dictionaries(
         {
@@ -75,7 +77,7 @@ def ranks(count, **flags):
     ids=str,
 )
 def test_several_ranks(flags, tmp_path):
-    assert_resumes_exactly(tmp_path, lambda points: points[::3], **flags)
+    assert_resumes_exactly(tmp_path, lambda points: points[:: breadth(5, 1)], **flags)
 
 
 @pytest.mark.parametrize("first_limit", [{"max_steps": 3}, {"max_steps": 5}, {"max_epochs": 1}], ids=str)

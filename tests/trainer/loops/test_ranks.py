@@ -206,7 +206,7 @@ def test_unused_parameters_are_named_with_the_remedy():
     assert model.applied == 1.5
 
 
-@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+@pytest.mark.parametrize("start_method", ["forkserver", "fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_after_a_spawned_run_the_parent_has_what_one_process_would_leave(start_method):
     def run(name, **flags):
         callbacks = [ModelCheckpoint(name, monitor="val"), EarlyStopping("val", min_delta=9)]

@@ -1,0 +1,58 @@
+"""Running a script in a process that has torch imported already, which takes a tenth of a new interpreter's time."""
+
+import atexit
+import multiprocessing.util
+import os
+import runpy
+import subprocess
+import sys
+import threading
+
+
+class ForkedScript:
+    """As much of `subprocess.Popen` as the tests use, for `python SCRIPT ...` in a session of its own.
+
+    Ranks that the script starts are new interpreters, as ever.
+    """
+
+    def __init__(self, command, env):
+        context = multiprocessing.get_context("forkserver")
+        self._output, theirs = context.Pipe(duplex=False)
+        self._process = context.Process(target=_run, args=(list(map(str, command)), env, theirs))
+        self._process.start()
+        theirs.close()
+        self.args, self.pid, self.kill = command, self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def communicate(self, timeout):
+        """Standard output and error as one text, once every process that inherited them has ended."""
+        texts = []
+
+        def read():
+            with open(self._output.fileno(), closefd=False) as stream:
+                texts.append(stream.read())
+
+        (reader := threading.Thread(target=read, daemon=True)).start()
+        reader.join(timeout)
+        if not texts:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        self._process.join()
+        return texts[0], None
+
+
+def _run(command, variables, output):
+    os.setsid()
+    for descriptor in (1, 2):
+        os.dup2(output.fileno(), descriptor)
+    output.close()
+    os.environ.clear()
+    os.environ.update(variables)
+    sys.orig_argv, sys.argv = command, command[1:]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(command[1])))
+    atexit._clear()  # those of the process that was forked
+    multiprocessing.util.Finalize(None, atexit._run_exitfuncs, exitpriority=0)
+    runpy.run_path(command[1], run_name="__main__")
