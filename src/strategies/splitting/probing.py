@@ -16,6 +16,8 @@ from ...utils.replacing import replacing
 from ..sharded.recomputing import keeping_results
 
 is_probing = ContextVar("is_probing", default=False)
+compares_values = ContextVar("compares_values", default=True)
+"""An estimate turns it off, as its values are made up. Both runs still take their memory."""
 
 
 def is_cache(value: Any) -> bool:
@@ -79,7 +81,8 @@ def first_difference(split: Mapping[str, Tensor], whole: Mapping[str, Tensor], f
         if name not in split or split[name].shape != expected.shape:
             return name
         found, expected = (each.detach().float().nan_to_num(0, 0, 0) for each in (split[name], expected))
-        if (found - expected).norm() > (5e-2 if is_half else 3e-3) * max(float(expected.norm()), floor):
+        allowed = (5e-2 if is_half else 3e-3) * max(float(expected.norm()), floor)
+        if (found - expected).norm() > allowed and compares_values.get():
             return name
     return None
 
