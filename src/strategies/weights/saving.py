@@ -1,6 +1,8 @@
 """`save_weights`: gathering a module tensor by tensor, and writing it file by file."""
 
+import ctypes
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,13 +13,16 @@ from ...errors import MisconfigurationException
 from ...plugins.io.sharded_checkpoint import StoredTensor
 from ...plugins.io.weight_folder import WeightFolder, into_files
 from ...utils.messages import rank_zero_warn
-from ...utils.shards import gather_whole, is_partial
+from ...utils.shards import Region, gather_whole, is_partial, is_sharded, source_rank
 from ...utils.sizes import byte_count
 from ...utils.storage import Path
 from .layout import Layout, layout_of, module_in, named_tensors
 from .writers import Writers
 
 DEFAULT_FILE_SIZE = "2GB"
+
+_LARGE_TENSOR = 1 << 20
+_MOST_SLABS = 8
 
 
 def save_weights(
@@ -75,20 +80,25 @@ def write_weights(
         nonlocal folder
         folder = WeightFolder(path, layout.stem, len(files))
 
-    def add(file: dict[str, Tensor], name: str, whole: list[Tensor]) -> None:
+    def add(file: dict[str, Tensor], name: str, slab: Region, whole: list[Tensor]) -> None:
         update = layout.updates.get(layout.names[name])
         value = _merged(whole[0], whole[1], whole[2], *update[2:]) if update else whole[0]
-        file[name] = _converted(name, value, dtypes[name])
+        if name not in file:
+            file[name] = torch.empty(sources[name].shape, dtype=dtypes[name], device="cpu")
+        _convert(name, value, file[name][slab])
 
     try:
         writers.on_rank_zero(start)
         for number, names in enumerate(files):
             file: dict[str, Tensor] = {}
             for name in names:
-                key = layout.names[name]
-                whole = [_whole(tensors[each]) for each in (key, *layout.updates.get(key, ())[:2])]
-                writers.on_rank_zero(add, file, name, whole, tells=False)
-                del whole
+                factors = layout.updates.get(layout.names[name], ())[:2]
+                for slab in [()] if factors else _slabs(sources[name], most_bytes):
+                    whole = [_whole(sources[name], slab), *(_whole(tensors[key]) for key in factors)]
+                    writers.on_rank_zero(add, file, name, slab, whole, tells=False)
+                    del whole
+                    if sizes[name] >= _LARGE_TENSOR:
+                        _return_freed_memory()
             writers.on_rank_zero(lambda: folder.write(number, file))  # noqa: B023
         by_size = sorted((name for name in sizes if dtypes[name].is_floating_point), key=sizes.__getitem__)
         writers.on_rank_zero(lambda: folder.finish(layout.texts_for(dtypes[by_size[-1]] if by_size else None)))
@@ -114,10 +124,31 @@ def _check(layout: Layout, tensors: Mapping[str, Any], dtype: Any) -> None:
             raise MisconfigurationException(f"{key} has no values yet. Save the module once a strategy has placed it.")
 
 
-def _whole(tensor: Tensor) -> Tensor:
+def _slabs(tensor: Any, file_size: float) -> list[Region]:
+    """The regions to gather a tensor in. Gathering takes twice the result's memory, on every rank."""
+    if not is_sharded(tensor) or source_rank(tensor) is not None:  # a pipeline's other stages do not know its split
+        return [()]
+    split = {getattr(each, "dim", None) for each in tensor.placements}
+    dimension = next((each for each in range(tensor.ndim) if each not in split), None)
+    count = min(math.ceil(_MOST_SLABS * tensor.numel() * tensor.dtype.itemsize / file_size), _MOST_SLABS)
+    if dimension is None or count < 2:
+        return [()]
+    length, step = tensor.size(dimension), math.ceil(tensor.size(dimension) / count)
+    return [(*[slice(None)] * dimension, slice(start, start + step)) for start in range(0, length, step)]
+
+
+def _whole(tensor: Tensor, slab: Region = ()) -> Tensor:
+    if slab:
+        return gather_whole(tensor.detach()[slab].contiguous())
     if isinstance(tensor, StoredTensor):
         return tensor.read()  # any other use would keep it in memory
     return gather_whole(tensor) if is_partial(tensor) else tensor.detach()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what gathered tensors leave behind, which comes to several files' worth."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def _merged(weight: Tensor, b: Tensor, a: Tensor, scale: float, is_transposed: bool) -> Tensor:
@@ -127,9 +158,8 @@ def _merged(weight: Tensor, b: Tensor, a: Tensor, scale: float, is_transposed: b
     return weight.to("cpu", exact) + (update.T if is_transposed else update)
 
 
-def _converted(name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
-    result = value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)  # no two may share memory
-    can_overflow = dtype == torch.float16 != value.dtype
-    if can_overflow and result.isinf().sum() > value.isinf().sum().cpu():
-        raise MisconfigurationException(f"{name} has values too large for {dtype}. Save it as torch.bfloat16.")
-    return result
+def _convert(name: str, value: Tensor, target: Tensor) -> None:
+    target.copy_(value)
+    can_overflow = target.dtype == torch.float16 != value.dtype
+    if can_overflow and target.isinf().sum() > value.isinf().sum().cpu():
+        raise MisconfigurationException(f"{name} has values too large for {target.dtype}. Save it as torch.bfloat16.")
