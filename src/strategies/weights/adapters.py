@@ -5,9 +5,12 @@ import json
 import re
 import sys
 import tempfile
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +19,7 @@ from ...errors import MisconfigurationException
 from ..state_dicts import clean_name
 
 _BASE = "base_model.model."
+_known_names: WeakKeyDictionary[nn.Module, tuple[Any, dict[str, str]]] = WeakKeyDictionary()
 
 
 def is_peft_model(module: nn.Module) -> bool:
@@ -33,6 +37,14 @@ def names_in_file(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
     """For each name in the active adapter's file, the key in the model's state dict."""
     if model.active_peft_config.is_prompt_learning:
         raise MisconfigurationException("peft computes the file of a prompt adapter. Use its save_pretrained.")
+    # Each checkpoint asks, and peft takes longer to answer than the checkpoint to write.
+    question = (list(tensors), _active(model), config_text(model))
+    if model not in _known_names or _known_names[model][0] != question:
+        _known_names[model] = question, _ask_for_names(model, tensors)
+    return dict(_known_names[model][1])
+
+
+def _ask_for_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
     # Stand-ins, as peft would gather the real ones.
     empty = {key: torch.empty(each.shape, device="meta") for key, each in tensors.items() if isinstance(each, Tensor)}
     keys = {id(each): key for key, each in empty.items()}
@@ -65,21 +77,24 @@ def merged_names(
     updates: dict[str, Any] = {}
     if model.peft_config[adapter].peft_type != "LORA":
         raise MisconfigurationException("Only LoRA can be merged. Save the adapter, and let peft merge that.")
+    uses, in_order = Counter(map(id, tensors.values())), sorted(tensors)
     for path, layer in model.named_modules():
-        if hasattr(layer, "adapter_layer_names") and hasattr(layer, "base_layer"):
-            updates |= _update_of(clean_name(path), layer, adapter, tensors)
+        if "base_layer" in layer._modules and hasattr(layer, "adapter_layer_names"):
+            start, stop = (bisect_left(in_order, clean_name(path) + end) for end in "./")  # "/" follows "."
+            own = {key: tensors[key] for key in in_order[start:stop]}
+            updates |= _update_of(clean_name(path), layer, adapter, own, uses)
     for key in sorted(tensors, key=lambda key: ".modules_to_save." in key):  # those replace their originals
         if ".lora_" not in key and (".modules_to_save." not in key or f".modules_to_save.{adapter}." in key):
             name = re.sub(rf"\.(base_layer|original_module|modules_to_save\.{re.escape(adapter)})(?=\.)", "", key)
-            if name in names and sum(each is tensors[names[name]] for each in tensors.values()) > 1:
+            if name in names and uses[id(tensors[names[name]])] > 1:
                 raise _unmergeable(name, "is tied to another weight")
             names[name] = key
     return {name.removeprefix(_BASE): key for name, key in names.items()}, updates
 
 
-def _update_of(path: str, layer: Any, adapter: str, tensors: Mapping[str, Any]) -> dict[str, Any]:
+def _update_of(path: str, layer: Any, adapter: str, tensors: Mapping[str, Any], uses: Counter[int]) -> dict[str, Any]:
     weight = f"{path}.base_layer.weight"
-    parts = [key for key in tensors if key.startswith(f"{path}.") and not key.startswith(f"{path}.base_layer.")]
+    parts = [key for key in tensors if not key.startswith(f"{path}.base_layer.")]
     parts = sorted((key for key in parts if adapter in key.removeprefix(path).split(".")), reverse=True)
     if not parts or adapter in layer.merged_adapters:
         return {}
@@ -88,7 +103,7 @@ def _update_of(path: str, layer: Any, adapter: str, tensors: Mapping[str, Any]) 
     is_plain = (is_linear or is_embedding) and adapter not in getattr(layer, "lora_variant", ())
     if not is_plain or weight not in tensors or tensors[weight].ndim != 2:
         raise _unmergeable(path, "has no plain LoRA on a matrix")
-    if sum(each is tensors[weight] for each in tensors.values()) > 1:
+    if uses[id(tensors[weight])] > 1:
         raise _unmergeable(path, "is tied to another weight")
     return {weight: (*parts, float(layer.scaling[adapter]), is_embedding or bool(layer.fan_in_fan_out))}
 

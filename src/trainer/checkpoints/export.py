@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -37,7 +36,7 @@ def layouts_in(module: nn.Module) -> dict[str, dict[str, Any]]:
         tensors, of_model = named_tensors(model), layouts.setdefault(clean_name(path), {})
         for kind in ("plain", "merged") if is_peft_model(model) else ("plain",):
             try:
-                of_model[kind] = asdict(layout_of(model, tensors, merge=kind == "merged"))
+                of_model[kind] = vars(layout_of(model, tensors, merge=kind == "merged"))
             except Exception as error:  # a checkpoint must not fail for the sake of an export
                 of_model[kind] = str(error)
     return layouts
