@@ -19,11 +19,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from ..plugins.environments import ClusterEnvironment
-from ..strategies.topology import DATA, TENSOR, Topology
+from ..strategies.topology import CONTEXT, DATA, TENSOR, Topology
 from .hollow import SMALL, is_hollow, leave_unknown
 from .traffic import group_of, named_arguments
 
-_SAME_WORK = (DATA, TENSOR, "context_parallel")
+_SAME_WORK = (DATA, CONTEXT, TENSOR)
 _REDUCTIONS = {"SUM": torch.sum, "PRODUCT": torch.prod, "MIN": torch.amin, "MAX": torch.amax}
 
 
@@ -186,7 +186,8 @@ def _values(tensor: Tensor) -> Tensor:
 
 def _is_message(tensor: Tensor) -> bool:
     """Whether its values may steer the program. All ranks have to come to the same answer."""
-    return tensor.layout == torch.strided and tensor.nbytes <= (1 << 10 if tensor.is_floating_point() else SMALL << 6)
+    may_be_gradient = tensor.is_floating_point() and tensor.dtype != torch.float64  # counts are sent in that
+    return tensor.layout == torch.strided and tensor.nbytes <= (1 << 10 if may_be_gradient else SMALL << 6)
 
 
 def _fill(target: Tensor, values: Tensor) -> None:

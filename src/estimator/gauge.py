@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..trainer.callbacks.callback import Callback
+from ..utils.elsewhere import is_on_this_rank
 from .ledger import Ledger
 from .traffic import Sent
 
@@ -50,13 +51,15 @@ class Gauge(Callback):
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._count("gradients", (parameter.grad for parameter in pl_module.parameters()))
-        idle = {name for name, each in pl_module.named_parameters() if each.requires_grad and each.grad is None}
+        own = ((name, each) for name, each in pl_module.named_parameters() if is_on_this_rank(each))
+        idle = {name for name, each in own if each.requires_grad and each.grad is None}
         self._idle = idle if self._idle is None else self._idle & idle
         self._update_start = self._ledger.mark()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._sent_after_batches.append(self._sent.copy())
-        for kept in self._kept:  # what outlasts the batch, as gradients and DDP's buckets do, is no activation
+        # The first batch holds a strategy's checks too. What outlasts a batch, as gradients do, is no activation.
+        for kept in self._kept if batch_idx else ():
             freed = sum(size for number, size in kept.items() if number not in self._ledger.sizes)
             self._sizes["activations"] = max(self._sizes["activations"], freed)
         self._count("optimizer", tree_leaves([list(each.state.values()) for each in trainer.optimizers]))

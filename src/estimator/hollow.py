@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ..utils.elsewhere import Elsewhere
 from .ledger import Ledger
 from .traffic import NAMESPACES, Sent, named_arguments, sent_by
 
@@ -25,6 +26,7 @@ _LARGEST_FLOATS, _LARGEST_INTEGERS = 1 << 18, 1 << 25  # that are computed, wher
 _HOLLOW, _MADE_UP = "_is_hollow", "_is_made_up"
 _aten = torch.ops.aten
 _UNFILLED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty)
+_MEANS_OVER_TOKENS = (_aten.nll_loss_forward, _aten.nll_loss2d_forward)  # a pipeline skips a piece that has none
 _OVERFLOW_CHECK = _aten._amp_foreach_non_finite_check_and_unscale_  # made-up gradients must not cost a step
 
 
@@ -102,7 +104,7 @@ class HollowTensors(TorchDispatchMode):
         if (backward := torch._C._current_graph_task_id()) > self._last_backward:
             self._last_backward = backward
             self.before_backward()  # no hook would tell of a pipeline's stage that has no loss
-        if any(map(is_traceable_wrapper_subclass_type, types)):
+        if Elsewhere in types or any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # a DTensor comes back as operations on its part
         if (types and torch._guards.detect_fake_mode((args, kwargs))) or not hasattr(func, "_schema"):
             return func(*args, **kwargs)
@@ -145,7 +147,10 @@ class HollowTensors(TorchDispatchMode):
             return _marked(func(*args, **kwargs), is_made_up and func.overloadpacket not in _UNFILLED)
         for written in _written(func, args, kwargs):
             leave_unknown(written)
-        return _carried_out(plan, inputs)
+        result = _carried_out(plan, inputs)
+        if func.overloadpacket in _MEANS_OVER_TOKENS:
+            result[1].fill_(args[1].numel())
+        return result
 
 
 def _is_dense(value: Any) -> bool:

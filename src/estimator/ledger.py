@@ -6,6 +6,7 @@ from itertools import accumulate, count
 
 from torch import Tensor, UntypedStorage
 
+from ..utils.elsewhere import is_on_this_rank
 from ..utils.shards import local_part
 
 _BLOCK = 512  # CUDA's allocator rounds up to this
@@ -35,7 +36,8 @@ class Ledger:
 
     def enter_all(self, tensors: Iterable[Tensor]) -> set[int]:
         """The same for what this rank holds of tensors."""
-        parts = (local_part(each._values() if each.is_sparse else each) for each in tensors if not each.is_meta)
+        own = (each for each in tensors if is_on_this_rank(each) and not each.is_meta)
+        parts = (local_part(each._values() if each.is_sparse else each) for each in own)
         return {self.enter(part.untyped_storage()) for part in parts}
 
     def update(self, storage: UntypedStorage) -> None:

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..data.combined import CombinedLoader
 from ..errors import MisconfigurationException
 from ..loggers.logger import DummyLogger
+from ..strategies.splitting.probing import compares_values
 from ..strategies.weights.loading import reads_weights
 from ..trainer.callbacks.callback import Callback, Checkpoint
 from ..trainer.callbacks.model_summary import ModelSummary
@@ -130,6 +131,7 @@ def _take_over_process(is_for_cuda: bool) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
     torch.compiler.set_stance("force_eager")
     reads_weights.set(False)
+    compares_values.set(False)
     if is_for_cuda:
         behave_as_on_cuda()
 
