@@ -109,9 +109,8 @@ class AutomaticStep(Step):
         is_torchs = has_several or type(self.optimizer).step.__module__.startswith("torch.optim.")
         can_do_without = is_torchs and not isinstance(self.optimizer, LBFGS) and self.has_stock_update
         self._needs_closure = bool(self.hooks.optimizer_step) or not can_do_without
-        self._update = self._optimizer_step
-        if self.has_stock_update and getattr(self._update, "__func__", None) is Precision.optimizer_step:
-            self._update = direct_update(self.optimizer, self._update)
+        if not self._needs_closure and getattr(self._optimizer_step, "__func__", None) is Precision.optimizer_step:
+            self._optimizer_step = direct_update(self.optimizer, self._optimizer_step)
 
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
         progress = self.progress
@@ -132,7 +131,7 @@ class AutomaticStep(Step):
             return self._update_with_closure(batch, batch_idx, window, planned)
         outputs, part, _ = self._add_gradients(batch, batch_idx, window, planned, closes)
         self._finish_gradients(window.plus(part) if window.batches else part, planned)
-        self._update(self.optimizer, model=self.module, closure=None)
+        self._optimizer_step(self.optimizer, model=self.module, closure=None)
         return outputs, part
 
     def _add_gradients(

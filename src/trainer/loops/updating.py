@@ -11,7 +11,7 @@ _WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def direct_update(optimizer: Optimizer, usual: Callable[..., Any]) -> Callable[..., Any]:
-    """A stand-in for `usual`, which must do no more than call `optimizer.step()`.
+    """A stand-in for `usual`, the plain `Precision.optimizer_step`.
 
     The wrapper's label for profilers costs a twentieth of a small step, even when nothing is being profiled.
     """
@@ -24,9 +24,12 @@ def direct_update(optimizer: Optimizer, usual: Callable[..., Any]) -> Callable[.
     if of_scheduler is not None and not _is_schedulers(of_scheduler, wrapper):
         return usual
 
-    def update(*args: Any, **kwargs: Any) -> Any:
+    def update(given: Optimizer, model: Any, closure: Any, **kwargs: Any) -> Any:
         if (
-            optimizer._optimizer_step_pre_hooks
+            given is not optimizer
+            or closure is not None
+            or kwargs
+            or optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or torchs._global_optimizer_pre_hooks
             or torchs._global_optimizer_post_hooks
@@ -34,7 +37,7 @@ def direct_update(optimizer: Optimizer, usual: Callable[..., Any]) -> Callable[.
             or attributes.get("step") is not of_scheduler
             or kind.step is not wrapper
         ):
-            return usual(*args, **kwargs)
+            return usual(given, model=model, closure=closure, **kwargs)
         if of_scheduler is not None:
             attributes["_opt_called"] = True
         return inner(optimizer)
