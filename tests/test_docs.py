@@ -3,14 +3,15 @@
 import ast
 import importlib
 import inspect
+import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from forked_script import ForkedScript
 
 import fulmen
 from fulmen import errors
@@ -19,6 +20,13 @@ from fulmen.strategies import StrategyRegistry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run(*command):
+    script = ForkedScript([sys.executable, *command], dict(os.environ))
+    output, _ = script.communicate(timeout=170)
+    assert script.returncode == 0, output
+    return output
 
 
 def blocks_of(page, language=r"\w+"):
@@ -40,8 +48,7 @@ def test_a_pages_code_runs_as_one_script(page):
     for name in re.findall(r'"(HuggingFaceTB/[^"]+)"', code):  # a folder of that name comes before the hub
         importlib.import_module("weights_kit").pretrained_with_tokenizer(name)
     if "__main__" in code:  # it starts processes that import it
-        result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
+        run("page.py")
         return
     registered = [(registry, set(registry)) for registry in (StrategyRegistry, PRECISIONS)]
     try:
@@ -57,9 +64,7 @@ def run_sweep(script):
     for name, text in files_of(page).items():
         Path(name).write_text(text)
     (command,) = [block.split()[1:] for block in blocks_of(page, "sh") if script in block]
-    result = subprocess.run([sys.executable, *command], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    return run(*command)
 
 
 def rates_saved_below(folder):
@@ -72,7 +77,7 @@ def test_hydras_sweep_leaves_a_checkpoint_in_each_trials_folder():
 
 
 def test_optunas_best_trial_has_a_checkpoint():
-    best = ast.literal_eval(run_sweep("search.py").splitlines()[-1])
+    best = ast.literal_eval(re.search(r"(?m)^\{.*\}$", run_sweep("search.py"))[0])
     assert len(list(Path("trials").iterdir())) == 8 and best["lr"] in rates_saved_below("trials")
 
 

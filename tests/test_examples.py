@@ -23,8 +23,12 @@ def forked_ranks(monkeypatch):
             monkeypatch.setitem(entry["init_params"], "start_method", "fork")
 
 
+NAMES = [name for name in StrategyRegistry if "find_unused" not in name or "ddp_find" in name]
+ALIKE_WHEN_FORKED = re.compile("_(spawn|fork|notebook|false)$")
+
+
 @pytest.mark.parametrize(
-    "strategy", [name for name in StrategyRegistry if "find_unused" not in name or "ddp_find" in name]
+    "strategy", [pytest.param(name, marks=[pytest.mark.long] * bool(ALIKE_WHEN_FORKED.search(name))) for name in NAMES]
 )
 def test_the_gpt_learns_under_every_name(strategy, forked_ranks, monkeypatch, capfd):
     import gpt

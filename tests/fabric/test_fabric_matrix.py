@@ -2,10 +2,10 @@
 
 import itertools
 import math
-import os
 
 import pytest
 import torch
+from breadth import IS_FULL
 from fabric_kit import ON_RANKS, assert_close, both_accelerators, by_torch_alone, fabric_for, train
 from strategy_kit import ranks
 
@@ -16,8 +16,10 @@ CLIPS = (None, {"max_norm": 0.3}, {"clip_val": 0.05})
 def check(name, devices, accelerator):
     cases = [*itertools.product(TOLERANCES, (1, 2), CLIPS)]
     cases += [("32-true", 3, {"max_norm": 0.3, "norm_type": kind}) for kind in (1, math.inf)]
-    if name in ON_RANKS and not os.environ.get("FULMEN_FULL_MATRIX"):
+    if name in ON_RANKS and not IS_FULL:
         cases = cases[ON_RANKS.index(name) :: 5]  # between them, the strategies have each case
+    if accelerator != "cpu" and not IS_FULL:
+        cases = cases[ON_RANKS.index(name) % 2 :: 2] if name in ON_RANKS else cases[1::5]
     for precision, accumulate, clip in cases:
         fabric = fabric_for(name, devices, accelerator, precision=precision)
         if scaler := getattr(fabric.strategy.precision, "scaler", None):

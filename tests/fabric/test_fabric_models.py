@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from breadth import breadth
 from fabric_kit import (
     ON_RANKS,
     Model,
@@ -110,9 +111,10 @@ def unfrozen_later(fabric, rows_of):
 @both_accelerators
 @ranks(2)
 def test_odd_loops_equal_torch_alone(accelerator):
-    for loop in (adversaries, with_plain_backward, past_forward, past_both, unfrozen_later):
+    every = 1 if accelerator == "cpu" else breadth(3, 1)
+    for place, loop in enumerate((adversaries, with_plain_backward, past_forward, past_both, unfrozen_later)):
         expected = loop(Plain(), lambda batch: batch)
-        for name in ON_RANKS:
+        for name in ON_RANKS[place % every :: every]:
             if (name, loop) == ("own", with_plain_backward):  # its one bucket takes no sparse gradient
                 continue
             fabric = fabric_for(name, 2, accelerator)

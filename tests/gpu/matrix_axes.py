@@ -2,16 +2,15 @@
 
 import functools
 import itertools
-import os
 from dataclasses import dataclass
 
 import torch
+from breadth import IS_FULL
 from strategy_kit import Block
 
 from fulmen import callbacks, loggers
 from fulmen.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 
-IS_FULL = bool(os.environ.get("FULMEN_FULL_MATRIX"))
 LOG_EVERY = 4
 
 
@@ -34,7 +33,7 @@ IN_RANKS = {
     "data_parallel_mesh": lambda shards: ModelParallelStrategy(2, 1, shards),
 }
 IN_ONE_PROCESS = ["single_device", "dp"]
-FORKING = ["ddp_fork", "ddp_notebook"]
+FORKING = ["ddp_notebook", *["ddp_fork"] * IS_FULL]
 SPAWNING = ["ddp_spawn", *["ddp_sharded_spawn", "fsdp_spawn"] * IS_FULL]
 STRATEGIES = [*IN_ONE_PROCESS, *IN_RANKS, *FORKING, *SPAWNING]
 

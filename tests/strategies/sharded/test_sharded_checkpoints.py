@@ -9,6 +9,7 @@ import fsspec
 import pytest
 import torch
 import torch.distributed as dist
+from breadth import breadth
 from resume_kit import assert_identical
 from strategy_kit import (
     ROWS,
@@ -82,7 +83,7 @@ def check_exact_resume(name, devices, precision, folder):
 
     # Inside the first window, before any update; at the end of an epoch; inside a later window.
     expected = run(None, SaveAt(folder, 0, 2, 3))
-    for number in (0, 2, 3):
+    for number in (0, 2, 3) if devices < 4 else breadth((3,), (0, 2, 3)):
         resumed = run(f"{folder}/{number}.ckpt")
         if expected[-1]:
             assert_identical(resumed, expected)
