@@ -40,6 +40,7 @@ LONG := FULMEN_DRAWS=10 FULMEN_FULL_MATRIX=1 $(PYTEST) --timeout 3600
 test-long: $(READY)
 	CUDA_VISIBLE_DEVICES= $(LONG) -m "not gpu" $(ARGS)
 	env -u CUDA_VISIBLE_DEVICES PRETEND_GPUS=2 $(LONG) -m gpu $(ARGS)
+	env -u CUDA_VISIBLE_DEVICES PRETEND_GPUS=8 $(LONG) -m gpu -k "pair_of_dimensions or three_dimensions" $(ARGS)
 
 test-gpu: $(NEEDS)
 	$(RUN) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"

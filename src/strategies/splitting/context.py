@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from fractions import Fraction
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -148,7 +149,8 @@ class SequenceSplit:
             yield
         except RuntimeError as error:
             sizes, numbers = self._sizes, set(map(int, re.findall(r"\d+", str(error))))
-            if self._inside is None or sizes is None or not {sizes[self._group.rank()], sum(sizes)} <= numbers:
+            shares = {Fraction(part, whole) for part in numbers for whole in numbers if whole}
+            if self._inside is None or sizes is None or Fraction(sizes[self._group.rank()], sum(sizes)) not in shares:
                 raise
             raise MisconfigurationException(
                 f"The step seems to use a value from inside the blocks, {self._blocks[self._first]} to "

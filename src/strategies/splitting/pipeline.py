@@ -310,7 +310,7 @@ def _keep_length(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     for cache in filter(is_cache, (*args, *kwargs.values())) if layer is not None else ():
         hidden = next(tensors_by_place((args, kwargs)))[1]
         nothing = hidden.new_zeros(len(hidden), 1, hidden.size(1), 1)
-        cache.update(nothing, nothing, layer)
+        getattr(cache, "self_attention_cache", cache).update(nothing, nothing, layer)
 
 
 class _Rest(torch.autograd.Function):

@@ -114,6 +114,8 @@ def test_what_does_not_fit_the_model_or_the_run_is_named():
     for model, strategy, message in (
         (Tuned(num_key_value_heads=1), "t", r"k_proj has 1 heads.*tensor_parallel_size that divides 1"),
         (Tuned(), strategy_for("t", tensor_parallel_plan={"lm.model.layer.*.mlp": "colwise"}), "matches no submodule"),
+        (Tuned("mixtral", output_router_logits=True), "c", r"from inside the blocks, lm\.model\.layers\.0"),
+        (Tuned("mixtral", output_router_logits=True), "p", r"from inside lm\.model\.layers\.0"),
         (Tuned(num_hidden_layers=1), "p", "2 stages need as many blocks"),
         (Tuned(), strategy_for("p", pipeline_cuts=["lm.model.layers.0"]), r"pipeline_cuts=.*'lm\.model\.layers\.1'"),
         (Tuned(), strategy_for("c", blocks="lm.layers"), "is no submodule"),
