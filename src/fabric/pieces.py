@@ -45,7 +45,7 @@ class PiecewiseStep:
                 return loss
             return None
 
-        with self._syncing_afterwards() if pipeline else nullcontext(), placed.in_pieces(len(pieces)):
+        with self._syncing_afterwards() if pipeline else nullcontext(), placed.in_pieces(batch, len(pieces)):
             for index, (piece, share) in enumerate(zip(pieces, shares, strict=True), start=1):
                 with nullcontext() if index == len(pieces) else placed.no_sync():
                     self._strategy.forward_backward(piece, lambda each, at=share: forward(each, at), self._backward)

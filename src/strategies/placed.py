@@ -154,7 +154,7 @@ class PlacedModel:
         with replacing(vars(self.module), forward=detour):
             return self.wrapper(*args, **kwargs)
 
-    def in_pieces(self, count: int) -> AbstractContextManager[Any]:
+    def in_pieces(self, batch: Any, count: int) -> AbstractContextManager[Any]:
         """The context in which `Strategy.forward_backward` is called for each of a batch's micro-batches."""
         return nullcontext()
 

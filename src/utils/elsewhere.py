@@ -1,5 +1,6 @@
 """A tensor whose values are on another stage of a pipeline."""
 
+import sys
 from typing import Any
 
 import torch
@@ -31,6 +32,19 @@ class Elsewhere(Tensor):
     @property
     def _local_tensor(self) -> Tensor:
         return torch.empty(0, dtype=self.dtype, device=self.device)
+
+    @property  # type: ignore[override]
+    def grad(self) -> None:
+        if sys._getframe(1).f_globals.get("__name__") == "torch.nn.utils.clip_grad":  # it would pass over a `None`
+            raise MisconfigurationException(
+                "torch's clipping functions see only the gradients of this stage of the pipeline. Use the Trainer's "
+                "gradient_clip_val, self.clip_gradients or fabric.clip_gradients."
+            )
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not None:
+            raise self.refusal()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -6,10 +6,12 @@ import pickle
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
+from .shards import source_rank
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUDNN_STATUS_NOT_SUPPORTED", "CUBLAS_STATUS_ALLOC_FAILED")
 
@@ -21,6 +23,10 @@ def grad_norm(module: nn.Module, norm_type: float | int | str, group_separator: 
         raise MisconfigurationException(f"norm_type={norm_type!r} must be a positive number, or 'inf'.")
     gradients = {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
     norms = {f"grad_{order}_norm{group_separator}{name}": _whole(each.norm(order)) for name, each in gradients.items()}
+    if any(source_rank(each) is not None for each in module.parameters()):  # other stages have the rest
+        device, everyones = next(module.parameters()).device, [norms] * dist.get_world_size()
+        dist.all_gather_object(everyones, {name: norm.cpu() for name, norm in norms.items()})
+        norms = {name: norm.to(device) for each in everyones for name, norm in each.items()}
     return norms | {f"grad_{order}_norm_total": torch.stack(list(norms.values())).norm(order)} if norms else {}
 
 

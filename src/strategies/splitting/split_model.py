@@ -1,19 +1,15 @@
 """A module that the strategy has split, as a run sees it."""
 
-import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
 from ...utils.elsewhere import is_on_this_rank
 from ...utils.metric_objects import is_metric
-from ...utils.nesting import bytes_of, tensors_by_place
 from ...utils.random_state import RandomState, mix
 from ...utils.shards import broadcast_part, count_parts, local_part
 from ..placed import PlacedModel, runs_own_backward
@@ -23,10 +19,9 @@ from ..sharded.recomputing import start_recomputing
 from ..sparse import sparse_parameters
 from ..topology import CONTEXT, DATA, PIPELINE, TENSOR
 from .gradients import add_up
+from .peers import Peers
 from .pipeline import Pipeline, StageEnd
 from .split_module import SplitModule
-
-_COMPARED_BATCHES = 3
 
 
 class _GatherOver:
@@ -77,10 +72,6 @@ class SplitModel(PeersModel):
     _is_summed = False
     _layout = "split"
 
-    def __init__(self, module: Any, strategy: Any) -> None:
-        super().__init__(module, strategy)
-        self._calls: Counter[str] = Counter()
-
     @property
     def pipeline(self) -> Pipeline | None:
         return self._split and self._split.pipeline  # type: ignore[no-any-return]
@@ -121,7 +112,7 @@ class SplitModel(PeersModel):
             self.pipeline.is_tried = False
         self._stage_ranks = strategy.group_along((DATA, CONTEXT, TENSOR), "gloo", "flags")
         self._copies = strategy.weight_mesh.get_group(DATA)
-        self._peers = strategy.group_along((PIPELINE, CONTEXT, TENSOR), "gloo", "peers")
+        self._peers = Peers(strategy.group_along((PIPELINE, CONTEXT, TENSOR), "gloo", "peers"), strategy.root_device)
         self._sparse = set(sparse_parameters(self.module))
         self._holders = {getattr(*slot): holders for slot, holders in split.holders.items()}
         shared = {None, *(holders for holders in self._holders.values() if len(holders) > 1)} if self.pipeline else ()
@@ -150,7 +141,8 @@ class SplitModel(PeersModel):
                     f"{type(self.module).__name__} is a pipeline of its own, and cannot run inside another's step. "
                     "Call it before forward_backward, and put its output into the batch."
                 )
-            self._compare_batches(method, (args, kwargs))
+            if self._split is not None:
+                self._peers.begin(method, trains, (args, kwargs))
             with pipeline.relaying() if pipeline else nullcontext():
                 return super().run(method, trains, *args, **kwargs)
         step = self.replaced_steps[method] if method in self.replaced_steps else getattr(self.module, method)
@@ -171,21 +163,6 @@ class SplitModel(PeersModel):
             stack.enter_context(self._split.sequence.explaining())
         return stack
 
-    def _compare_batches(self, method: str, arguments: Any) -> None:
-        if self._split is None or self._calls[method] >= _COMPARED_BATCHES:
-            return
-        self._calls[method] += 1
-        tensors = [each for _, each in tensors_by_place(arguments) if type(each) is Tensor and not each.is_sparse]
-        own = [(tuple(each.shape), zlib.crc32(bytes_of(each).data)) for each in tensors if not each.requires_grad]
-        everyones = [own] * self._peers.size()
-        dist.all_gather_object(everyones, own, self._peers)
-        if any(each != own for each in everyones):
-            raise MisconfigurationException(
-                f"The ranks {self.strategy.topology.batch_peers} share one copy of the model, but got different "
-                "batches. Divide the data, and seed its randomness, by strategy.distributed_sampler_kwargs rather "
-                "than by the global rank."
-            )
-
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         for buffer in filter(is_on_this_rank, self.module.buffers()) if self._copies.size() > 1 else ():
@@ -197,9 +174,10 @@ class SplitModel(PeersModel):
     def blocks_to_compile(self) -> list[nn.Module]:
         return self._split.own_blocks or super().blocks_to_compile()
 
-    def in_pieces(self, count: int) -> AbstractContextManager[Any]:
+    def in_pieces(self, batch: Any, count: int) -> AbstractContextManager[Any]:
         if self.pipeline is None:
-            return super().in_pieces(count)
+            return super().in_pieces(batch, count)
+        self._peers.begin("in_pieces", True, batch)
         for parameter, holders in self._shared() if self._is_summed else ():
             if parameter.grad is not None and self.strategy.topology.index(PIPELINE) != (holders or (0,))[0]:
                 parameter.grad = None  # the first stage has the sum so far

@@ -76,7 +76,7 @@ class PipelinedStep(MicroBatchStep):
         pieces = self._cut(batch, size)
         if pieces.spans and not self._pipeline.is_tried:
             self._try_out(self._piece(pieces, 0), batch_idx)
-        with self.strategy.placed.in_pieces(pieces.count if pieces.spans else 0):
+        with self.strategy.placed.in_pieces(batch, pieces.count if pieces.spans else 0):
             self._run_pieces(pieces, batch_idx, window, planned, closes)
         return pieces
 

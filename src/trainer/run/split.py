@@ -8,12 +8,20 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from ...data.combined import CombinedLoader
 from ...data.feed import Feed
 from ...data.repeats import RepeatCheck
-from ...data.sampling import RankShare, in_fixed_order, is_map_style, order_seed, samplers_of, split_over_ranks
+from ...data.sampling import (
+    RankShare,
+    in_fixed_order,
+    is_map_style,
+    order_seed,
+    sampler_in_use,
+    samplers_of,
+    split_over_ranks,
+)
 from ...errors import MisconfigurationException
 from ...utils.messages import rank_zero_warn
 from ...utils.random_state import RandomState, generators_in, isolate_rng
@@ -127,7 +135,10 @@ class DataSplit:
         split = run.strategy.distributed_sampler_kwargs
         if split is None or not run.settings.use_distributed_sampler:
             return loader
-        loader = split_over_ranks(loader, trains, trains and not overfits, seed, **split)
+        # Ranks that all share one split model stand for one process, which would not shuffle by itself.
+        are_one = split["num_replicas"] == 1 < run.strategy.world_size and run.strategy.placed.hides_shards
+        keeps_order = overfits or (are_one and isinstance(sampler_in_use(loader), SequentialSampler))
+        loader = split_over_ranks(loader, trains, trains and not keeps_order, seed, **split)
         if any(isinstance(each, RankShare) for each in samplers_of(loader)):  # so must a sampler's own generators
             own = generators_in(*samplers_of(loader, also_wrapped=True))
             with isolate_rng(include_cuda=False):

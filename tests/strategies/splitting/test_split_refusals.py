@@ -10,6 +10,7 @@ from strategy_kit import assert_same_weights
 from torch import nn
 
 import fulmen as L
+from fulmen.callbacks import LambdaCallback
 from fulmen.errors import MisconfigurationException
 from fulmen.strategies import ModelParallelStrategy
 
@@ -122,6 +123,12 @@ def test_what_does_not_fit_the_model_or_the_run_is_named():
     ):
         with pytest.raises(MisconfigurationException, match=message):
             fit(model, strategy, callbacks=[NoUpdate()])
+
+    def clip(trainer, module, optimizer):
+        nn.utils.clip_grad_norm_(module.parameters(), 1)
+
+    with pytest.raises(MisconfigurationException, match="only the gradients of this stage"):
+        fit(Tuned(), "p", callbacks=[LambdaCallback(on_before_optimizer_step=clip), NoUpdate()])
     trainer = trainer_for("t", callbacks=[NoUpdate()])
     with pytest.raises(MisconfigurationException, match=r"got different batches.*distributed_sampler_kwargs"):
         trainer.fit(Tuned(), make_batches()[trainer.global_rank :][:2])

@@ -24,11 +24,13 @@ from split_kit import (
     trainer_for,
 )
 from strategy_kit import assert_same_weights
+from torch.utils.data import DataLoader
 
 import fulmen as L
 from fulmen.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from fulmen.plugins import AsyncCheckpointIO
 from fulmen.strategies import StrategyRegistry
+from fulmen.utilities import grad_norm
 
 
 def assert_alike_on_all_ranks(value):
@@ -166,6 +168,44 @@ def test_dropout_leaves_peers_alike_and_a_resumed_run_the_same_bits():
         assert_alike_on_all_ranks(unbroken.state_dict())
         fit(resumed := build(), name, ckpt_path=f"{name}/step=1.ckpt", **flags)
         assert_same_weights(resumed, unbroken.state_dict(), 0, name)
+
+
+class DrawingAlone(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        torch.rand(3 * trainer.global_rank)
+
+
+@in_ranks(2)
+def test_numbers_that_one_rank_draws_alone_change_nothing():
+    for name in NAMES:
+        models = [Tuned("gpt"), Tuned("gpt")]
+        for model, callbacks in zip(models, ([], [DrawingAlone()]), strict=True):
+            model.lm.blocks[0].register_forward_pre_hook(lambda _, x: torch.nn.functional.dropout(x[0], 0.2))
+            torch.manual_seed(0)
+            fit(model, name, batches=make_batches(2), callbacks=callbacks)
+        assert_same_weights(models[1], models[0].state_dict(), 0, name)
+
+
+class WithTwoOptimizers(Evaluated):
+    def configure_optimizers(self):
+        inner = list(self.lm.model.layers.parameters())
+        outer = [each for each in self.parameters() if all(each is not other for other in inner)]
+        optimizers = [torch.optim.SGD(inner, 0.05, 0.9), torch.optim.AdamW(outer, 0.01, eps=1e-4)]
+        return optimizers, [torch.optim.lr_scheduler.StepLR(each, 1) for each in optimizers]
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(grad_norm(self, 2))
+
+
+@in_ranks(2)
+def test_loaders_keep_their_order_and_gradient_norms_are_whole():
+    (batch,) = make_batches(1)
+    rows, results = [{key: value[row] for key, value in batch.items()} for row in range(7)], []
+    for name in ("single_device", *NAMES):
+        trainer = trainer_for(name, 1 if name == "single_device" else 2, num_sanity_val_steps=1)
+        trainer.fit(model := WithTwoOptimizers(), DataLoader(rows, 4), DataLoader(rows[:3], 2))
+        results.append((model.state_dict(), dict(trainer.callback_metrics)))
+        torch.testing.assert_close({name: results[-1]}, {name: results[0]}, rtol=1e-5, atol=1e-5)
 
 
 class Preempting(L.Callback):
