@@ -11,7 +11,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
-from .shards import source_rank
+from .shards import gather_whole, is_sharded, source_rank
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUDNN_STATUS_NOT_SUPPORTED", "CUBLAS_STATUS_ALLOC_FAILED")
 
@@ -31,7 +31,7 @@ def grad_norm(module: nn.Module, norm_type: float | int | str, group_separator: 
 
 
 def _whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return gather_whole(tensor) if is_sharded(tensor) else tensor
 
 
 def is_oom_error(exception: BaseException) -> bool:

@@ -274,6 +274,31 @@ def test_weights_go_in_and_come_out():
 
 
 @in_ranks(2)
+def test_a_checkpoint_of_adapters_alone_resumes_under_the_next_name():
+    def build():
+        model = Tuned(lora=True, adam=True)
+        model.save_trained_only = True
+        return model
+
+    batches = make_batches(1)
+    expected = plain_loop(build(), batches * 4)[0].state_dict()
+    for epochs, name in enumerate((*NAMES, "fsdp"), start=1):
+        trainer = fit(
+            model := build(),
+            name,
+            2,
+            "cpu",
+            batches,
+            f"{epochs}.ckpt" if epochs > 1 else None,
+            max_epochs=epochs,
+            callbacks=[ModelCheckpoint(".", f"{epochs + 1}")],
+            enable_checkpointing=True,
+        )
+        assert all("lora" in key for key in trainer.strategy.load_checkpoint(f"{epochs + 1}.ckpt")["state_dict"])
+    assert_same_weights(model, expected)
+
+
+@in_ranks(2)
 def test_weight_averaging():
     fit(expected := Tuned("gpt"), "single_device", 1, callbacks=[EMAWeightAveraging(decay=0.5)])
     for name in NAMES:
