@@ -13,7 +13,7 @@ from ...utils.shards import is_sharded, local_part, local_region
 Checksum = tuple[str, tuple[int, ...], int]
 """The dtype, the shape, and a sum over the values' bits, each times a factor for its position."""
 
-_SUMMED_AT_ONCE = 1 << 20
+_SUMMED_AT_ONCE = 1 << 22
 
 
 def checksums(
@@ -45,26 +45,35 @@ def _of_part(tensor: Tensor, dtype: torch.dtype) -> tuple[tuple[int, ...] | None
     total = torch.zeros((), dtype=torch.int64, device=part.device)
     part, (row, *rest) = torch.atleast_1d(part), starts or (0,)
     for rows in part.split(max(1, _SUMMED_AT_ONCE // part[0].numel())):
-        sums, offsets = _bits(rows.to(dtype)), (row, *rest, 0)  # complex numbers have gained a dimension
+        sums, offsets = _words(rows.to(dtype), (row, *rest))
         while sums.ndim:
             sums = _weighed(sums, offsets[sums.ndim - 1])
         total, row = total + sums, row + len(rows)
     return starts, int(total)
 
 
-def _bits(values: Tensor) -> Tensor:
-    values = torch.view_as_real(values) if values.is_complex() else values
+def _words(values: Tensor, starts: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
+    """The bits in words of 64, and where those start. Zeros stand in where a word reaches into another rank's part."""
+    if values.is_complex():
+        values, starts = torch.view_as_real(values), (*starts, 0)
     if not values.is_floating_point():
-        return values.long()
-    return values.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
+        return values.long(), starts
+    bits = values.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
+    per_word = 8 // bits.element_size()
+    before, after = starts[-1] % per_word, -(starts[-1] + bits.size(-1)) % per_word
+    if before or after or bits.storage_offset() % per_word or not bits.is_contiguous():
+        padded = bits.new_zeros(*bits.shape[:-1], before + bits.size(-1) + after)
+        padded.narrow(-1, before, bits.size(-1)).copy_(bits)
+        bits = padded
+    return bits.view(-1).view(torch.int64).view(*bits.shape[:-1], -1), (*starts[:-1], starts[-1] // per_word)
 
 
 def _weighed(values: Tensor, start: int) -> Tensor:
     """The sums along the last dimension, each value times the factor for its position."""
     place = (values.ndim, start, values.shape[-1])
     if not values.is_cpu:
-        return (values.long() * _factors(*place, values.device)).sum(-1)
-    # Every save reads the whole base. This takes one pass over it, where torch takes three.
+        return (values * _factors(*place, values.device)).sum(-1)
+    # Every save reads the whole base. This takes one pass over it, where torch takes two.
     return torch.from_numpy(np.asarray(np.einsum("...j,j", values.numpy(), _factors_on_host(*place))))
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 _ATTRIBUTE = "_skipped_initialiser"
+_INITIALISERS = ("torch.nn.init", "transformers.initialization")  # the second swaps its own in while a model is built
 
 
 class SkipInitialisers(torch.overrides.TorchFunctionMode):
@@ -14,7 +15,8 @@ class SkipInitialisers(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensor = kwargs.get("tensor") if getattr(func, "__module__", None) == "torch.nn.init" and not args else None
+        is_initialiser = getattr(func, "__module__", None) in _INITIALISERS and hasattr(nn.init, func.__name__)
+        tensor = kwargs.get("tensor") if is_initialiser and not args else None
         if type(tensor) is not nn.Parameter or not tensor.is_floating_point() or kwargs.get("generator") is not None:
             return func(*args, **kwargs)  # no file has to hold a buffer
         vars(tensor)[_ATTRIBUTE] = func.__name__, {name: value for name, value in kwargs.items() if name != "tensor"}

@@ -53,11 +53,12 @@ def test_property_any_placement_is_read_written_and_summed_by_shares():
 
 
 def test_checksums_tell_values_and_their_order():
-    values = torch.randn(1100, 1000, generator=torch.Generator().manual_seed(0))
+    values = torch.randn(4400, 1000, generator=torch.Generator().manual_seed(0))
     nudged = values.clone()
     nudged[-1, -1] = nudged[-1, -1].nextafter(torch.tensor(9.0))
-    variants = [values, nudged, -values, values.flip(0), values.flip(1), values.roll(1048, 0)]
+    variants = [values, nudged, -values, values.flip(0), values.flip(1), values.roll(4194, 0)]
     assert len({checksums({"": each})[""] for each in variants}) == len(variants)
+    assert checksums({"": values.T.contiguous().T}) == checksums({"": values})
 
 
 @pytest.mark.gpu

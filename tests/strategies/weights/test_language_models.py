@@ -126,6 +126,15 @@ def test_new_layers_get_their_own_initialisation_under_any_strategy():
     on_forked_ranks(2, in_rank)
 
 
+def test_empty_init_on_one_device_draws_nothing_for_weights_that_are_loaded():
+    config = AutoConfig.from_pretrained(pretrained("source"))
+    before = torch.get_rng_state()
+    with make_trainer("auto", 1).init_module(empty_init=True):
+        L.load_weights(lm := AutoModelForCausalLM.from_config(config), "source")
+    assert torch.equal(torch.get_rng_state(), before)
+    assert_same(lm, read("source"), 0)
+
+
 class WithoutNorm(Tuned):
     strict_loading = False
 
