@@ -4,10 +4,13 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
+from ..plugins.precision import Precision
+from ..plugins.precision.updating import direct_update
 from ..strategies import DDPShardedStrategy, PlacedModel, Strategy
 from ..strategies.roll_call import do_all_call
 
@@ -36,6 +39,9 @@ class FabricOptimizer:
     ) -> None:
         vars(self).update(optimizer=optimizer, _strategy=strategy, _after_step=after_step, _models=list(models))
         vars(self).update(_name=f"optimizer-state/{next(_names)}", _roll_calls=itertools.count())
+        update = strategy.precision_plugin.optimizer_step
+        is_plain = getattr(update, "__func__", None) is Precision.optimizer_step
+        vars(self)["_direct"] = direct_update(optimizer, update) if is_plain else None
         vars(self)["_passes"] = {each._placed: each._placed.synced_passes for each in self._models}
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -44,7 +50,10 @@ class FabricOptimizer:
             self.complete_gradients()
         else:
             kwargs["closure"] = closure
-        result = self._strategy.precision_plugin.optimizer_step(self.optimizer, **kwargs)
+        if kwargs or self._direct is None or torch.compiler.is_compiling():
+            result = self._strategy.precision_plugin.optimizer_step(self.optimizer, **kwargs)
+        else:
+            result = self._direct(self.optimizer, model=None, closure=None)
         for placed in self._passes:
             self._passes[placed] = placed.synced_passes
         if self._after_step is not None:

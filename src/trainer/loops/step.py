@@ -10,6 +10,7 @@ from torch.optim import LBFGS, Optimizer
 
 from ...errors import MisconfigurationException
 from ...plugins.precision import Precision, ScaledPrecision
+from ...plugins.precision.updating import direct_update
 from ...utils.replacing import replacing
 from ...utils.shards import gradient_entries
 from ..optimizers import JointOptimizer, LightningOptimizer
@@ -18,7 +19,6 @@ from ..run.hooks import positional_range
 from ..run.run import Run
 from ..state.window import EMPTY, Window
 from .losses import LossWeights, read_loss, read_manual_output
-from .updating import direct_update
 
 NO_BATCH: Any = object()
 """Closes an accumulation window whose last batch never came."""
