@@ -55,4 +55,8 @@ def _run(command, variables, output):
     sys.path.insert(0, os.path.dirname(os.path.abspath(command[1])))
     atexit._clear()  # those of the process that was forked
     multiprocessing.util.Finalize(None, atexit._run_exitfuncs, exitpriority=0)
-    runpy.run_path(command[1], run_name="__main__")
+    try:
+        runpy.run_path(command[1], run_name="__main__")
+    except Exception as error:
+        sys.last_value = error  # as the interpreter leaves it for exit handlers
+        raise

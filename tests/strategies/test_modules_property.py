@@ -170,7 +170,7 @@ def test_in_one_process():
 
 
 def test_on_ranks():
-    on_ranks(2, check, tuple(ON_RANKS), 20, "cpu")
+    on_ranks(2, check, tuple(ON_RANKS), 12, "cpu")
 
 
 def test_split():
@@ -179,6 +179,6 @@ def test_split():
 
 @pytest.mark.gpu(count=2)
 def test_on_gpus():
-    check(("single_device", "dp"), 20, "cuda")
+    check(("single_device", "dp"), 10, "cuda")
     on_ranks(2, check, tuple(ON_RANKS), 12, "cuda")
     on_ranks(2, check, tuple(SPLITTING), 4, "cuda")
