@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 
+from fulmen.strategies.launchers import command as launching
+
 
 class ForkedScript:
     """As much of `subprocess.Popen` as the tests use, for `python SCRIPT ...` in a session of its own.
@@ -53,6 +55,7 @@ def _run(command, variables, output):
     os.environ.update(variables)
     sys.orig_argv, sys.argv = command, command[1:]
     sys.path.insert(0, os.path.dirname(os.path.abspath(command[1])))
+    launching._START_FOLDER = os.getcwd()  # which a new interpreter notes when it imports Fulmen
     atexit._clear()  # those of the process that was forked
     multiprocessing.util.Finalize(None, atexit._run_exitfuncs, exitpriority=0)
     try:

@@ -24,7 +24,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def run(*command):
     script = ForkedScript([sys.executable, *command], dict(os.environ))
-    output, _ = script.communicate(timeout=170)
+    try:
+        output, _ = script.communicate(timeout=170)
+    finally:
+        script.kill()  # its ranks end with it
     assert script.returncode == 0, output
     return output
 
