@@ -47,9 +47,11 @@ class SpikeWatch:
         self._recent: deque[list[float]] = deque(maxlen=window)  # every rank's losses, so that a checkpoint has all
 
     def state_dict(self) -> dict[str, Any]:
+        """The recent losses, and the batches that were suspect."""
         return {"recent": list(self._recent), "bad_batches": list(self.bad_batches)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a `state_dict`."""
         self._recent = deque(state_dict.get("recent", ()), self._recent.maxlen)
         self.bad_batches = list(state_dict["bad_batches"])
 
