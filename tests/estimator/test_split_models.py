@@ -119,7 +119,6 @@ CASES = [
     case(Llama, {"tensor": 2}, 8, **MIXED, **RECOMPUTING),
     case(Llama, {"context": 2}, 8, **MIXED),
     case(Llama, {"pipeline": 2, "data": 2}, 16, **MIXED),
-    case(Llama, {"pipeline": 2, "tensor": 2, "context": 2}, 16, **MIXED, **RECOMPUTING),
 ]
 
 

@@ -32,15 +32,16 @@ def in_backward() -> bool:
 
 def map_arguments(function: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A call's arguments with `function(place, value)` for each, also inside tuples, lists and dicts."""
+    return _mapped(function, (), tuple(args)), _mapped(function, (), kwargs)
 
-    def visit(place: tuple[Any, ...], value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(visit((*place, index), item) for index, item in enumerate(value))
-        if type(value) is dict:
-            return {key: visit((*place, key), item) for key, item in value.items()}
-        return function(place, value)
 
-    return visit((), tuple(args)), visit((), kwargs)
+def _mapped(function: Callable[[Any, Any], Any], place: tuple[Any, ...], value: Any) -> Any:
+    """No closure: one that calls itself is a cycle, which would keep activations until the next garbage collection."""
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(function, (*place, index), item) for index, item in enumerate(value))
+    if type(value) is dict:
+        return {key: _mapped(function, (*place, key), item) for key, item in value.items()}
+    return function(place, value)
 
 
 def without_cache(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
