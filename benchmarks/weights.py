@@ -7,6 +7,7 @@ Estimates: `estimate` against the growth of resident memory in real runs, and wh
 """
 
 import argparse
+import ctypes
 import logging
 import re
 import resource
@@ -25,6 +26,7 @@ from fulmen.strategies.launchers.spawn import SpawnLauncher
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "enable_checkpointing": False}
 GROWTH_TARGET, ERROR_TARGET = 0.40, 0.10
+M_MMAP_THRESHOLD = -3
 
 
 def sizes(width, layers, words):
@@ -117,6 +119,7 @@ class Peak(L.Callback):
 
 
 def train(config, batch, strategy, devices, flags):
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)  # else glibc keeps freed tensors, and the peak shows its heap
     start, trainer = resident(), trainer_for(strategy, devices, max_epochs=1, callbacks=[peak := Peak()], **flags)
     trainer.fit(Llama(config), [batch] * 2)
     return max(trainer.strategy.all_gather_object(peak.bytes - start))
