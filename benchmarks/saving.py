@@ -1,5 +1,6 @@
 """Saving a 1 GB checkpoint: how long training stalls, and how much peak memory grows. Linux only."""
 
+import argparse
 import logging
 import multiprocessing
 import re
@@ -12,14 +13,13 @@ from pathlib import Path
 import torch
 
 SAVES = 4
-TRAINING_SECONDS = 3  # a sleep stands for the training before each save
 
 
 def megabytes(name):
     return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
-def measure(runner):
+def measure(runner, training_seconds):
     import lightning
 
     import fulmen
@@ -46,7 +46,7 @@ def measure(runner):
             self.before = megabytes("VmRSS")
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            time.sleep(TRAINING_SECONDS)
+            time.sleep(training_seconds)
             path, start = f"{root}/{batch_idx}.ckpt", time.perf_counter()
             torch.save(self.state_dict(), path) if runner == "torch.save" else self.trainer.save_checkpoint(path)
             stalls.append(time.perf_counter() - start)
@@ -65,8 +65,11 @@ def measure(runner):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pause", type=float, default=3, help="the seconds of sleep that stand for training")
+    args = parser.parse_args()
     for name in ("torch.save", "Lightning", "Fulmen", "Fulmen, asynchronous"):
-        (process := multiprocessing.get_context("spawn").Process(target=measure, args=(name,))).start()
+        (process := multiprocessing.get_context("spawn").Process(target=measure, args=(name, args.pause))).start()
         process.join()
         if process.exitcode:
             raise SystemExit(process.exitcode)
