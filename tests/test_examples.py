@@ -117,3 +117,15 @@ def test_fine_tuning_under_fsdp_goes_on_where_it_stopped_and_exports(capfd):
     losses = re.findall(r"Held-out loss: (\S+) before, (\S+) after", output := capfd.readouterr().out)
     assert len(losses) == output.count(finetune.PROMPT) == 4
     assert all(float(after) < float(before) for before, after in losses)
+
+
+def test_the_estimate_for_70b_has_a_row_for_each_stage(capfd):
+    """With two of the 80 blocks."""
+    import estimate_70b
+
+    estimate_70b.main(["--layers=2", "--pipeline=2", "--rows=1"])
+    memory, traffic = capfd.readouterr().out.split("\n\n")
+    assert [line.split()[8:10] + line.split()[-1:] for line in memory.splitlines()[1:]] == [
+        ["512", rank, "yes"] for rank in ("0", "256")
+    ]
+    assert all(f" {name}  " in traffic for name in ("tensor", "pipeline", "context", "data and context"))
