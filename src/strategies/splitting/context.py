@@ -103,7 +103,7 @@ class SequenceSplit:
             return own_part(value, dimension, sizes, self._group) if is_whole else value  # type: ignore[arg-type]
 
         whole = without_cache(args, kwargs) if block not in self._checked else None
-        args, kwargs = map_arguments(own, args, kwargs)
+        args, kwargs = map_arguments(own, args, kwargs, copies=False)
         self._start = next_node_number()
         return args, {**kwargs, _SIZES: _Pass(sizes, place, whole)}
 

@@ -30,18 +30,25 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def map_arguments(function: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A call's arguments with `function(place, value)` for each, also inside tuples, lists and dicts."""
-    return _mapped(function, (), tuple(args)), _mapped(function, (), kwargs)
+def map_arguments(
+    function: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any], copies: bool = True
+) -> tuple[Any, dict[str, Any]]:
+    """A call's arguments with `function(place, value)` for each, also inside tuples, lists and dicts.
+
+    Without `copies`, a container in which nothing changes stays the caller's, who may look for what is put into it.
+    """
+    return _mapped(function, (), tuple(args), copies), _mapped(function, (), kwargs, copies)
 
 
-def _mapped(function: Callable[[Any, Any], Any], place: tuple[Any, ...], value: Any) -> Any:
+def _mapped(function: Callable[[Any, Any], Any], place: tuple[Any, ...], value: Any, copies: bool) -> Any:
     """No closure: one that calls itself is a cycle, which would keep activations until the next garbage collection."""
-    if type(value) in (tuple, list):
-        return type(value)(_mapped(function, (*place, index), item) for index, item in enumerate(value))
-    if type(value) is dict:
-        return {key: _mapped(function, (*place, key), item) for key, item in value.items()}
-    return function(place, value)
+    if type(value) not in (tuple, list, dict):
+        return function(place, value)
+    items = dict(value.items() if type(value) is dict else enumerate(value))
+    new = {key: _mapped(function, (*place, key), item, copies) for key, item in items.items()}
+    if not copies and all(new[key] is item for key, item in items.items()):
+        return value
+    return new if type(value) is dict else type(value)(new.values())
 
 
 def without_cache(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -24,7 +24,7 @@ class Layer(nn.Module):
         self.qkv, self.up, self.down = nn.Linear(8, 24), nn.Linear(8, 12), nn.Linear(12, 8)
         self.mixer = nn.Conv1d(8, 8, 3, padding=1) if oddity == "convolution" else None
 
-    def forward(self, x, skipped=None):
+    def forward(self, x, skipped=None, losses=None):
         heads = 1 if self.oddity == "one head" else 2
         query, key, value = self.qkv(x).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         x = x + F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2)
@@ -34,6 +34,8 @@ class Layer(nn.Module):
         hidden = hidden.softmax(-1) if self.oddity == "softmax" else hidden.tanh()
         if self.oddity == "side loss":
             self.side_loss = x.square().mean()
+        if self.oddity == "listed loss":
+            losses.append(x.square().mean())
         return x + self.down(hidden) + (0 if skipped is None else skipped)
 
 
@@ -47,15 +49,16 @@ class Odd(L.LightningModule):
         self.first, self.layers = nn.Linear(8, 8), nn.ModuleList(Layer(oddity) for _ in range(4))
 
     def encode(self, x):
-        outputs = [self.first(x)]
+        outputs, self.losses = [self.first(x)], []
         for index, layer in enumerate(self.layers):
             skips = self.oddity == "skip" and index == 3
             x = outputs[-1].roll(1, 1) if self.oddity == "between" and index else outputs[-1]
-            outputs.append(layer(x, outputs[1] if skips else None))
+            outputs.append(layer(x, outputs[1] if skips else None, self.losses))
         return outputs[-1]
 
     def training_step(self, x, batch_idx=0):
         loss = (self.encode(x) - (self.encode(x.flip(2)) if self.oddity == "twice" else x)).square().mean()
+        loss = loss + sum(self.losses)
         return loss + sum(layer.side_loss for layer in self.layers) if self.oddity == "side loss" else loss
 
     def configure_optimizers(self):
@@ -77,6 +80,8 @@ REFUSED = {
     ("c", "convolution"): r"layers\.0\.mixer is a Conv1d, which mixes positions.*blocks=",
     ("c", "cumulative sum"): r"layers\.0\.up changes when the sequence is split",
     ("c", "side loss"): r"inside layers\.\d, such as a side loss",
+    ("c", "listed loss"): r"inside layers\.\d, such as a side loss",
+    ("p", "listed loss"): r"inside layers\.\d, such as a side loss",
     ("c", "between"): r"layers\.1 does not get the output of the block before it",
 }
 
