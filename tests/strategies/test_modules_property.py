@@ -77,7 +77,7 @@ def grounds_for_refusal(name, draw):
         and draw.constraint in ("data =", "data *="),
         r"teacher.*data was assigned to.*copy_": is_context and assigns_teacher,
         "needs automatic optimization": is_pipeline and draw.manual,
-        "blocks.0 runs inside a reentrant.*use_reentrant=False": is_pipeline and draw.recompute == "reentrant",
+        "blocks.. runs inside a reentrant.*use_reentrant=False": is_pipeline and draw.recompute == "reentrant",
         "changes .* in place.*on_train_batch_start": is_pipeline and (draw.teacher or draw.constraint),
         "value from inside .*blocks.*another strategy": (is_pipeline or is_context) and draw.side_loss,
         r"blocks\.0 skips over a cut.*pipeline_cuts": is_pipeline and draw.side_loss == "only",

@@ -140,6 +140,8 @@ class SequenceSplit:
         whole = gather(part, 1, sizes, self._group, sums_gradients=True)
         if self._inside is not None and whole.grad_fn is not None:
             self._exits.add(whole.grad_fn._sequence_nr())
+        elif self._inside is not None and not torch._C._is_fwd_grad_enabled():  # in a reentrant checkpoint's node
+            self._exits.add(self._start - 1)
         return map_arguments(lambda _, value: whole if value is part else value, [output], {})[0][0]
 
     @contextmanager
