@@ -166,6 +166,8 @@ class SequenceSplit:
         if not inside:
             return
         for node in nodes_behind([loss], lambda node: node._sequence_nr() in self._exits):
+            if node.name().startswith("RegisterPostBackward"):  # FSDP's, which only hands a block's input on
+                continue
             for name in (name for start, stop, name in inside if start <= node._sequence_nr() < stop):
                 raise MisconfigurationException(
                     f"The loss uses a value from inside {name}, such as a side loss or a hidden state. Under context "
