@@ -137,7 +137,8 @@ class _Family:
 
     def wait_for_failure(self) -> str | None:
         """What became of the child that failed, if one has or does soon."""
-        self._has_failed.wait(GRACE_SECONDS)
+        if not self._has_failed.wait(GRACE_SECONDS) and any(self._reports.glob("*")):
+            self._has_failed.wait(10 * GRACE_SECONDS)  # one has left its report, but a busy host is slow to end it
         self._is_handled.set()
         return self._failure
 
