@@ -33,7 +33,7 @@ class Elsewhere(Tensor):
     def _local_tensor(self) -> Tensor:
         return torch.empty(0, dtype=self.dtype, device=self.device)
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> None:
         if sys._getframe(1).f_globals.get("__name__") == "torch.nn.utils.clip_grad":  # it would pass over a `None`
             raise MisconfigurationException(

@@ -33,7 +33,7 @@ def direct_update(optimizer: Optimizer, usual: Callable[..., Any]) -> Callable[.
             or optimizer._optimizer_step_post_hooks
             or torchs._global_optimizer_pre_hooks
             or torchs._global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
+            or torch._C._autograd._profiler_enabled()
             or attributes.get("step") is not of_scheduler
             or kind.step is not wrapper
         ):
