@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ from fulmen.strategies import ModelParallelStrategy
 NAMES = ("tensor_parallel", "pipeline_parallel", "context_parallel")
 FAMILIES = ("llama", "mistral", "qwen3", "gemma2", "gpt")
 VOCABULARY, ROWS = 37, 8
-IS_FULL = bool(os.environ.get("FULMEN_FULL_MATRIX"))
 
 
 def on(count):

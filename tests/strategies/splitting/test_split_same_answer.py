@@ -1,25 +1,27 @@
 """Language models under each dimension, and under several at once, equal a plain torch loop."""
 
 import pytest
-from split_kit import FAMILIES, IS_FULL, NAMES, Tuned, check_equal, in_ranks, on
+from breadth import IS_FULL, breadth
+from split_kit import FAMILIES, NAMES, Tuned, check_equal, in_ranks, on
 
-PAIRS = ("tp", "tc", "pc", "td", "pd", "cd", "pr", "tr", "cr")
+PAIRS = ("tp", "tc", "pc", "td", "pd", "cr", "cd", "pr", "tr")
 
 
 @on(2)
 @in_ranks(2)
 def test_each_name(accelerator):
     for turn, name in enumerate(NAMES):
-        for family in FAMILIES if IS_FULL or accelerator == "cpu" else FAMILIES[2 + turn :][:1]:
+        for family in breadth(FAMILIES[1:] if accelerator == "cpu" else [FAMILIES[2 + turn]], FAMILIES):
             check_equal(Tuned(family), name, 2, accelerator)
-        check_equal(Tuned(lora=True, adam=True), name, 2, accelerator, accumulate=2)
+        if IS_FULL or accelerator == "cpu":
+            check_equal(Tuned("llama", lora=True, adam=True), name, 2, accelerator, accumulate=2)
 
 
 @on(4)
 @in_ranks(4)
 @pytest.mark.timeout(900)
 def test_each_pair_of_dimensions(accelerator):
-    for turn, name in enumerate(PAIRS if IS_FULL else PAIRS[:7]):
+    for turn, name in enumerate(breadth(PAIRS[:6], PAIRS)):
         for family in FAMILIES if IS_FULL else [FAMILIES[(turn + 2) % len(FAMILIES)]]:
             check_equal(Tuned(family), name, 4, accelerator, accumulate=1 + turn % 2)
 

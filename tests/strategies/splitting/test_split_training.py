@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
+from breadth import IS_FULL, breadth
 from split_kit import (
-    IS_FULL,
     NAMES,
     Tuned,
     check_equal,
@@ -57,7 +57,7 @@ def test_every_precision(accelerator):
     batches = make_batches(2)
     start, expected = flat(Bold("gpt")), flat(plain_loop(Bold("gpt"), batches, clip=0.5)[0])
     for index, (precision, tolerance) in enumerate(tolerances.items()):
-        for name in NAMES if IS_FULL or "mixed" in precision else [NAMES[index % 3]]:
+        for name in NAMES if IS_FULL or (precision, accelerator) == ("bf16-mixed", "cpu") else [NAMES[index % 3]]:
             fit(model := Bold("gpt"), name, 2, accelerator, batches, precision=precision, gradient_clip_val=0.5)
             assert (flat(model) - expected).norm() < tolerance * (expected - start).norm(), f"{name} {precision}"
 
@@ -83,10 +83,10 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(accelerator):
 @in_ranks(2)
 def test_recomputing():
     for name in NAMES:
-        check_equal(Tuned("qwen3", use_cache=False), name, activation_checkpointing=True)
+        check_equal(Tuned("qwen3", use_cache=False), name, batches=make_batches(2), activation_checkpointing=True)
         model = Tuned("gemma2")
         model.lm.gradient_checkpointing_enable()
-        check_equal(model, name)
+        check_equal(model, name, batches=make_batches(2))
 
 
 @in_ranks(2)
@@ -233,9 +233,9 @@ def test_a_checkpoint_opens_plainly_and_resumes_under_another_strategy(accelerat
     batches = make_batches(1)
     halfway = plain_loop(Tuned("qwen3", adam=True), batches)[0].state_dict()
     expected = plain_loop(Tuned("qwen3", adam=True), batches * 2)[0].state_dict()
-    names = ("t", "p", "c", "fsdp", "p", "t", "ddp", "p")
+    names = ("t", "p", "c", "fsdp", "p", "t", "ddp", "p")[: breadth(5 if accelerator == "cpu" else 3, None)]
     for turn, (first, second) in enumerate(itertools.pairwise(names)):
-        strategy = strategy_for(first, save_distributed_checkpoint=turn < 4)
+        strategy = strategy_for(first, save_distributed_checkpoint=turn in (1, 2, 5))
         plugins = [AsyncCheckpointIO()] if turn % 3 == 1 else None
         saving = ModelCheckpoint(f"{turn}", "saved")
         flags = {"plugins": plugins, "callbacks": [saving], "enable_checkpointing": True}
@@ -308,11 +308,11 @@ def test_weight_averaging():
 
 @in_ranks(2)
 def test_compiling():
-    for name in NAMES:
+    for name in breadth(NAMES[1:2], NAMES):
         check_equal(Tuned("gpt"), name, batches=make_batches(2, (8,)), compile={"backend": "aot_eager"})
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", breadth(NAMES[1:2], NAMES))
 def test_spawned_ranks_give_the_weights_back(name, monkeypatch):
     model = Tuned("gpt")
     expected = plain_loop(model)[0]
