@@ -1,6 +1,7 @@
 """Saving a 1 GB checkpoint: how long training stalls, and how much peak memory grows. Linux only."""
 
 import argparse
+import importlib
 import logging
 import multiprocessing
 import re
@@ -12,22 +13,19 @@ from pathlib import Path
 
 import torch
 
-SAVES = 4
+RUNNERS = ("torch.save", "Lightning", "Fulmen", "asynchronous")
 
 
 def megabytes(name):
     return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
-def measure(runner, training_seconds):
-    import lightning
-
-    import fulmen
-
+def measure(runner, args):
+    package, stalls = importlib.import_module("lightning" if runner == "Lightning" else "fulmen"), []
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    package, stalls = lightning if runner == "Lightning" else fulmen, []
-    plugins = [fulmen.plugins.AsyncCheckpointIO()] if "asynchronous" in runner else []
+    clock = time.thread_time if args.cpu_time else time.perf_counter
+    plugins = [package.plugins.AsyncCheckpointIO()] if runner == "asynchronous" else []
 
     class Module(package.LightningModule):
         def __init__(self):
@@ -46,17 +44,17 @@ def measure(runner, training_seconds):
             self.before = megabytes("VmRSS")
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            time.sleep(training_seconds)
-            path, start = f"{root}/{batch_idx}.ckpt", time.perf_counter()
+            time.sleep(args.pause)
+            path, start = f"{root}/{batch_idx}.ckpt", clock()
             torch.save(self.state_dict(), path) if runner == "torch.save" else self.trainer.save_checkpoint(path)
-            stalls.append(time.perf_counter() - start)
+            stalls.append(clock() - start)
             while not Path(path).exists():
                 time.sleep(0.1)
             Path(path).unlink()
 
     with tempfile.TemporaryDirectory() as root:
         trainer = package.Trainer(accelerator="cpu", max_epochs=1, barebones=True, plugins=plugins)
-        trainer.fit(module := Module(), torch.utils.data.DataLoader(torch.ones(SAVES)))
+        trainer.fit(module := Module(), torch.utils.data.DataLoader(torch.ones(args.saves)))
     growth = megabytes("VmHWM") - module.before
     print(
         f"{runner:22} first save {stalls[0]:5.2f} s, later ones {statistics.median(stalls[1:]):5.2f} s, peak "
@@ -67,9 +65,12 @@ def measure(runner, training_seconds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pause", type=float, default=3, help="the seconds of sleep that stand for training")
+    parser.add_argument("--saves", type=int, default=4)
+    parser.add_argument("--cpu-time", action="store_true", help="count the training thread's CPU time, without waits")
+    parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS)
     args = parser.parse_args()
-    for name in ("torch.save", "Lightning", "Fulmen", "Fulmen, asynchronous"):
-        (process := multiprocessing.get_context("spawn").Process(target=measure, args=(name, args.pause))).start()
+    for name in args.runners:
+        (process := multiprocessing.get_context("spawn").Process(target=measure, args=(name, args))).start()
         process.join()
         if process.exitcode:
             raise SystemExit(process.exitcode)
