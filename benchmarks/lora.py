@@ -6,6 +6,7 @@ All train the same adapters on the same batches, in float32 with one thread a ra
 optimizer's state. The runners are alive together and take turns, step by step, so that all meet the same noise. The
 clock starts once torch, transformers and peft are imported. Times are given by the clock, and as the CPU time of the
 busiest rank, which leaves out waiting, and so holds up on a busy machine. It downloads the model, 269 MB.
+The last loss is rank zero's. transformers divides that by the tokens of all ranks.
 """
 
 import argparse

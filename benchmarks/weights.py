@@ -26,7 +26,7 @@ from fulmen.strategies.launchers.spawn import SpawnLauncher
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "enable_checkpointing": False}
 GROWTH_TARGET, ERROR_TARGET = 0.40, 0.10
-M_MMAP_THRESHOLD = -3
+M_MMAP_THRESHOLD, M_PERTURB = -3, -6
 
 
 def sizes(width, layers, words):
@@ -119,7 +119,9 @@ class Peak(L.Callback):
 
 
 def train(config, batch, strategy, devices, flags):
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)  # else glibc keeps freed tensors, and the peak shows its heap
+    # So that resident memory is what is allocated: glibc keeps no freed tensor, and touches each new one.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)
+    ctypes.CDLL(None).mallopt(M_PERTURB, 255)
     start, trainer = resident(), trainer_for(strategy, devices, max_epochs=1, callbacks=[peak := Peak()], **flags)
     trainer.fit(Llama(config), [batch] * 2)
     return max(trainer.strategy.all_gather_object(peak.bytes - start))
