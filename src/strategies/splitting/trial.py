@@ -58,9 +58,11 @@ class Trial:
         self._inside.append((self._start, next_node_number(), layer))
 
         def anew(tensor: Tensor) -> Tensor:
-            leaf = tensor.detach().requires_grad_(tensor.is_floating_point())
+            if not tensor.is_floating_point():
+                return tensor.detach().clone()
+            leaf = tensor.new_zeros((), requires_grad=True)  # or each stage would keep the outputs of all blocks
             self._made_by[leaf] = layer
-            return leaf.clone()
+            return tensor.detach() + leaf
 
         return map_nested(output, Tensor, anew)
 
