@@ -105,13 +105,20 @@ def _parent_takes_part(parent: int, reports: Path) -> bool:
     if waits_in_vain():
         time.sleep(GRACE_SECONDS)  # it may be on its way out with the same error
         if waits_in_vain():
-            print(f"Rank {os.environ['RANK']} stops, as its node's first rank has left the run.", file=sys.stderr)
-            flush_output()
-            os._exit(0)  # the parent's exit code tells how the script ended
+            # The parent's exit code tells how the script ended.
+            _leave_saying(f"Rank {os.environ['RANK']} stops, as its node's first rank has left the run.", 0)
     if not is_alive(parent):
         shutil.rmtree(reports, ignore_errors=True)
         return False
     return True
+
+
+def _leave_saying(message: str | None, code: int) -> None:
+    try:
+        print(message, file=sys.stderr)
+        flush_output()
+    finally:  # whoever read the output may have closed it
+        os._exit(code)
 
 
 class _Family:
@@ -185,6 +192,4 @@ class _Family:
 
     def _abort(self) -> None:
         self._kill()
-        print(self._failure, file=sys.stderr)
-        flush_output()
-        os._exit(1)
+        _leave_saying(self._failure, 1)
