@@ -128,24 +128,24 @@ class SplitByHand(ByHand):
         self.moments.append((start, time.perf_counter()))
 
 
-def time_steps(name, steps):
+def time_steps(name, rows, steps):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, by_hand = Model(width=256, depth=8), SplitByHand(name, Model(width=256, depth=8))
     model.tensor_parallel_plan = PLAN
-    with_trainer(name, model, list(torch.randn(WARM_UP + steps + 1, 1024, 32)), RANKS, callbacks=[by_hand])
+    with_trainer(name, model, list(torch.randn(WARM_UP + steps + 1, rows, 32)), RANKS, callbacks=[by_hand])
     pairs = itertools.pairwise(by_hand.moments[WARM_UP:])
     return list(zip(*[(start - before, end - start) for (_, before), (start, end) in pairs], strict=True))
 
 
 def report_time(steps):
-    print(f"Step time: {RANKS} ranks, 4M parameters, 1,024 samples, {MICRO_BATCHES} micro-batches in the pipeline")
-    for name in ("tensor_parallel", "pipeline_parallel"):
-        ours, theirs = on_ranks(RANKS, time_steps, name, steps)
+    print(f"Step time: {RANKS} ranks, 4M parameters, {MICRO_BATCHES} micro-batches in the pipeline")
+    for name, rows in (("tensor_parallel", 1024), ("pipeline_parallel", 1024), ("pipeline_parallel", 4096)):
+        ours, theirs = on_ranks(RANKS, time_steps, name, rows, steps)
         low, ratio, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)], n=4)
         ours, theirs = statistics.median(ours) * 1e3, statistics.median(theirs) * 1e3
         print(
-            f"  {name:18} Trainer {ours:4.0f} ms, by hand {theirs:4.0f} ms, "
+            f"  {name:18} {rows} samples: Trainer {ours:4.0f} ms, by hand {theirs:4.0f} ms, "
             f"ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f}; target at most 1.10)"
         )
 
@@ -153,7 +153,7 @@ def report_time(steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="time, memory, or by default both")
-    parser.add_argument("--steps", type=int, default=60, help="timed steps of each runner; at least 2")
+    parser.add_argument("--steps", type=int, default=20, help="timed steps of each runner; at least 2")
     arguments = parser.parse_args()
     if set(arguments.parts) - {"time", "memory"} or arguments.steps < 2:
         parser.error("the parts are time and memory, and --steps is at least 2")
