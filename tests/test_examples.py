@@ -119,6 +119,7 @@ def test_fine_tuning_under_fsdp_goes_on_where_it_stopped_and_exports(capfd):
     assert all(float(after) < float(before) for before, after in losses)
 
 
+@pytest.mark.long
 def test_the_estimate_for_70b_has_a_row_for_each_stage(capfd):
     """With two of the 80 blocks."""
     import estimate_70b

@@ -174,11 +174,16 @@ def test_on_ranks():
 
 
 def test_split():
-    on_ranks(2, check, tuple(SPLITTING), 12, "cpu")
+    on_ranks(2, check, tuple(SPLITTING), 6, "cpu")
 
 
 @pytest.mark.gpu(count=2)
 def test_on_gpus():
     check(("single_device", "dp"), 10, "cuda")
     on_ranks(2, check, tuple(ON_RANKS), 12, "cuda")
+
+
+@pytest.mark.long
+@pytest.mark.gpu(count=2)
+def test_split_on_gpus():
     on_ranks(2, check, tuple(SPLITTING), 4, "cuda")

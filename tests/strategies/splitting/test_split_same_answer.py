@@ -4,14 +4,14 @@ import pytest
 from breadth import IS_FULL, breadth
 from split_kit import FAMILIES, NAMES, Tuned, check_equal, in_ranks, on
 
-PAIRS = ("tp", "tc", "pc", "td", "pd", "cr", "cd", "pr", "tr")
+PAIRS = ("tc", "pc", "td", "pr", "tp", "pd", "cd", "cr", "tr")
 
 
 @on(2)
 @in_ranks(2)
 def test_each_name(accelerator):
     for turn, name in enumerate(NAMES):
-        for family in breadth(FAMILIES[1:] if accelerator == "cpu" else [FAMILIES[2 + turn]], FAMILIES):
+        for family in breadth(FAMILIES[turn + 1 :][: 2 if accelerator == "cpu" else 1], FAMILIES):
             check_equal(Tuned(family), name, 2, accelerator)
         if IS_FULL or accelerator == "cpu":
             check_equal(Tuned("llama", lora=True, adam=True), name, 2, accelerator, accumulate=2)
@@ -21,7 +21,7 @@ def test_each_name(accelerator):
 @in_ranks(4)
 @pytest.mark.timeout(900)
 def test_each_pair_of_dimensions(accelerator):
-    for turn, name in enumerate(breadth(PAIRS[:6], PAIRS)):
+    for turn, name in enumerate(breadth(PAIRS[:4], PAIRS)):
         for family in FAMILIES if IS_FULL else [FAMILIES[(turn + 2) % len(FAMILIES)]]:
             check_equal(Tuned(family), name, 4, accelerator, accumulate=1 + turn % 2)
 

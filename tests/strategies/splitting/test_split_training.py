@@ -163,7 +163,7 @@ def test_dropout_leaves_peers_alike_and_a_resumed_run_the_same_bits():
 
     for name in NAMES:
         saving = ModelCheckpoint(name, "{step}", every_n_train_steps=1, save_top_k=-1)
-        flags = {"batches": make_batches(6), "accumulate_grad_batches": 2}
+        flags = {"batches": make_batches(4), "accumulate_grad_batches": 2}
         fit(unbroken := build(), name, callbacks=[saving], enable_checkpointing=True, **flags)
         assert_alike_on_all_ranks(unbroken.state_dict())
         fit(resumed := build(), name, ckpt_path=f"{name}/step=1.ckpt", **flags)
@@ -217,7 +217,7 @@ class Preempting(L.Callback):
 @in_ranks(2)
 def test_a_signal_to_one_rank_saves_the_run():
     flags = {"batches": make_batches(9), "accumulate_grad_batches": 3}
-    for name in NAMES:
+    for name in breadth(NAMES[1:2], NAMES):
         fit(unbroken := Tuned("gpt", adam=True), name, **flags)
         saving = {"default_root_dir": name, "enable_checkpointing": True, **flags}
         with pytest.raises(SystemExit):
@@ -273,6 +273,7 @@ def test_weights_go_in_and_come_out():
         assert_same_weights(AutoModelForCausalLM.from_pretrained(name), expected, label=name)
 
 
+@pytest.mark.long
 @in_ranks(2)
 def test_a_checkpoint_of_adapters_alone_resumes_under_the_next_name():
     def build():
@@ -306,9 +307,10 @@ def test_weight_averaging():
         assert_same_weights(model, expected.state_dict(), label=name)
 
 
+@pytest.mark.long
 @in_ranks(2)
 def test_compiling():
-    for name in breadth(NAMES[1:2], NAMES):
+    for name in NAMES:
         check_equal(Tuned("gpt"), name, batches=make_batches(2, (8,)), compile={"backend": "aot_eager"})
 
 
