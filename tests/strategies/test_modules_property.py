@@ -174,7 +174,7 @@ def test_on_ranks():
 
 
 def test_split():
-    on_ranks(2, check, tuple(SPLITTING), 6, "cpu")
+    on_ranks(2, check, tuple(SPLITTING), 12, "cpu")
 
 
 @pytest.mark.gpu(count=2)
