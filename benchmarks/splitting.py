@@ -140,7 +140,7 @@ def time_steps(name, rows, steps):
 
 def report_time(steps):
     print(f"Step time: {RANKS} ranks, 4M parameters, {MICRO_BATCHES} micro-batches in the pipeline")
-    for name, rows in (("tensor_parallel", 1024), ("pipeline_parallel", 1024), ("pipeline_parallel", 4096)):
+    for name, rows in (("tensor_parallel", 1024), *(("pipeline_parallel", rows) for rows in (1024, 4096, 16384))):
         ours, theirs = on_ranks(RANKS, time_steps, name, rows, steps)
         low, ratio, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)], n=4)
         ours, theirs = statistics.median(ours) * 1e3, statistics.median(theirs) * 1e3

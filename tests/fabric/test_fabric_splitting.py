@@ -45,7 +45,7 @@ def test_micro_batches_in_one_process():
         fabric.forward_backward(model, lambda piece: model(**piece).loss, batch, 0)
 
 
-@on(2)
+@on(2, long="cpu")
 @in_ranks(2)
 def test_one_loop_under_each_name_and_a_checkpoint_from_one_to_the_next(accelerator):
     batches = make_batches(5, pads=False)

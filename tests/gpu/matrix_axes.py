@@ -148,7 +148,7 @@ class Case:
 
 
 # The cases of each strategy in the short run, if more than one.
-_COUNTS = {"single_device": 11, "dp": 4, "ddp": 6, "ddp_sharded": 2, "fsdp": 4, "tensor_parallel": 2}
+_COUNTS = {"single_device": 11, "dp": 4, "ddp": 4, "ddp_sharded": 2, "fsdp": 2, "tensor_parallel": 2}
 
 
 def _traits(case):

@@ -16,8 +16,11 @@ FAMILIES = ("llama", "mistral", "qwen3", "gemma2", "gpt")
 VOCABULARY, ROWS = 37, 8
 
 
-def on(count):
-    return pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=count))])
+def on(count, long=None):
+    """On both accelerators, of which `long` runs only in the long run."""
+    marks = {"cpu": [], "cuda": [pytest.mark.gpu(count=count)]}
+    cases = [pytest.param(name, marks=[*own, *[pytest.mark.long] * (name == long)]) for name, own in marks.items()]
+    return pytest.mark.parametrize("accelerator", cases)
 
 
 def in_ranks(count):

@@ -69,7 +69,7 @@ class Overflowing(Tuned):
             getattr(weight.grad, "_local_tensor", weight.grad).fill_(float("inf"))
 
 
-@on(2)
+@on(2, long="cpu")
 @in_ranks(2)
 def test_an_overflow_on_one_rank_skips_the_step_on_all(accelerator):
     batches = make_batches()
@@ -144,7 +144,7 @@ def evaluate(name, devices, accelerator):
     return results, model.losses, [each.cpu() for each in trainer.predict(model, make_batches(1))]
 
 
-@on(2)
+@on(2, long="cpu")
 @in_ranks(2)
 def test_logs_callbacks_validation_and_prediction_are_those_of_one_process(accelerator):
     expected = evaluate("single_device", 1, "cpu")
@@ -227,7 +227,7 @@ def test_a_signal_to_one_rank_saves_the_run():
         assert_same_weights(resumed, unbroken.state_dict(), 0, name)
 
 
-@on(2)
+@on(2, long="cuda")
 @in_ranks(2)
 def test_a_checkpoint_opens_plainly_and_resumes_under_another_strategy(accelerator):
     batches = make_batches(1)
