@@ -180,7 +180,7 @@ def test_split():
 @pytest.mark.gpu(count=2)
 def test_on_gpus():
     check(("single_device", "dp"), 10, "cuda")
-    on_ranks(2, check, tuple(ON_RANKS), 7, "cuda")
+    on_ranks(2, check, tuple(ON_RANKS), 12, "cuda")
 
 
 @pytest.mark.long
