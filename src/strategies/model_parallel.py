@@ -27,6 +27,7 @@ from .sharded.mesh import MeshStrategy
 from .sharded.meta_init import Materialiser, children_first
 from .splitting.optimizer_states import own_states, states_of_all_stages
 from .splitting.split_model import PeersModel, SplitModel
+from .splitting.split_module import SplitModule
 from .splitting.tensor_plan import check_plan
 from .topology import CONTEXT, DATA, PIPELINE, TENSOR, Topology
 
@@ -277,6 +278,13 @@ class ModelParallelStrategy(MeshStrategy):
     @property
     def _has_split_a_model(self) -> bool:
         return self.device_mesh is not None and any(isinstance(each, SplitModel) for each in self.placed_models)
+
+    def teardown(self) -> None:
+        modules = [each.module for each in self.placed_models]
+        super().teardown()
+        for split in map(ShardedModel.of, modules):
+            if isinstance(split, SplitModule):  # it stays split, and its buffers have moved to the host
+                split.mark_holders()
 
     def state_dict(self) -> dict[str, Any]:
         return {"pipelined_batches": self.pipelined_batches} if self.pipelined_batches else {}
