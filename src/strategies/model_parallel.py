@@ -139,6 +139,12 @@ class ModelParallelStrategy(MeshStrategy):
             raise unknown_choice("sharding_strategy", sharding_strategy, _SHARDING)
         if tensor_parallel_plan is not None:
             check_plan(tensor_parallel_plan)
+        splits_itself = tensor_parallel_plan is not None or (pipeline_parallel_size, context_parallel_size) != (1, 1)
+        if parallelize_fn is not None and (splits_itself or sharding_strategy != "FULL_SHARD"):
+            raise MisconfigurationException(
+                "parallelize_fn splits and shards the model by hand, so it cannot go with tensor_parallel_plan, "
+                "sharding_strategy, or a pipeline or context size. Remove either it or those."
+            )
         self.parallelize_fn, self.sharding_strategy = parallelize_fn, sharding_strategy
         self.tensor_parallel_plan, self.blocks = tensor_parallel_plan, blocks
         self.pipeline_cuts = [pipeline_cuts] if isinstance(pipeline_cuts, str) else pipeline_cuts
@@ -246,7 +252,14 @@ class ModelParallelStrategy(MeshStrategy):
         if ShardedModel.of(module) is not None or len(sizes := self.topology.sizes) > 2:
             return SplitModel(module, self)
         is_by_user = self.parallelize_fn is not None or any(map(is_sharded, module.parameters()))
-        return SplitModel(module, self) if sizes[TENSOR] > 1 and not is_by_user else super().new_placed(module)
+        if sizes[TENSOR] > 1 and not is_by_user:
+            return SplitModel(module, self)
+        if (is_by_user and self.tensor_parallel_plan is not None) or self.sharding_strategy != "FULL_SHARD":
+            raise MisconfigurationException(
+                "tensor_parallel_plan and sharding_strategy apply only where the strategy splits the model, but here "
+                "that is left to configure_model. Remove them; to shard over the data alone, use strategy='fsdp'."
+            )
+        return super().new_placed(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         super().setup_optimizer(optimizer)

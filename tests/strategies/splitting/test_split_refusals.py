@@ -122,6 +122,7 @@ def test_what_does_not_fit_the_model_or_the_run_is_named():
         (Tuned(), strategy_for("t", tensor_parallel_plan={"lm.model.layer.*.mlp": "colwise"}), "matches no submodule"),
         (Tuned("mixtral", output_router_logits=True), "c", r"from inside the blocks, lm\.model\.layers\.0"),
         (Tuned("mixtral", output_router_logits=True), "p", r"from inside lm\.model\.layers\.0"),
+        (Tuned(), strategy_for("r"), "sharding_strategy apply only where the strategy splits"),
         (Tuned(num_hidden_layers=1), "p", "2 stages need as many blocks"),
         (Tuned(), strategy_for("p", pipeline_cuts=["lm.model.layers.0"]), r"pipeline_cuts=.*'lm\.model\.layers\.1'"),
         (Tuned(), strategy_for("c", blocks="lm.layers"), "is no submodule"),
@@ -146,6 +147,7 @@ def test_what_does_not_fit_the_model_or_the_run_is_named():
         ({"context_parallel_size": 3}, "must be the number of ranks, 2"),
         ({"tensor_parallel_plan": {"up": "columns"}}, "colwise"),
         ({"pipeline_cuts": ["layers.1"]}, "pipeline_cuts has no effect"),
+        ({"parallelize_fn": print, "pipeline_parallel_size": 2}, "parallelize_fn splits and shards"),
         ({"sharding_strategy": "HYBRID"}, "FULL_SHARD"),
     ],
 )
