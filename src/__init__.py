@@ -76,6 +76,11 @@ def __getattr__(name: str) -> Any:
     gc.disable()
     try:
         globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    except (ImportError, AttributeError):
+        from .utils.torch_internals import require
+
+        require("Training")  # which says so if this torch is the cause
+        raise
     finally:
         if was_collecting:
             gc.enable()

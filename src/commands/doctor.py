@@ -13,7 +13,18 @@ from ..plugins.environments import LightningEnvironment, detect_environment
 from ..strategies import ParallelStrategy
 from ..version import __version__
 
-_EXTRAS = ("tensorboard", "jsonargparse", "matplotlib", "rich", "torchmetrics", "wandb", "comet-ml", "mlflow-skinny")
+_EXTRAS = (
+    "tensorboard",
+    "jsonargparse",
+    "matplotlib",
+    "rich",
+    "torchmetrics",
+    "wandb",
+    "comet-ml",
+    "mlflow-skinny",
+    "transformers",
+    "peft",
+)
 _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 

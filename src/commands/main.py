@@ -96,7 +96,9 @@ def _parser() -> argparse.ArgumentParser:
     plot.set_defaults(action=_plot)
 
     commands.add_parser("strategies", help="list the names that strategy= takes").set_defaults(action=_strategies)
-    commands.add_parser("doctor", help="check versions, devices and a two-rank collective").set_defaults(action=_doctor)
+    doctor = commands.add_parser("doctor", help="check versions, devices and a two-rank collective")
+    doctor.add_argument("--strategies", action="store_true", help="also train, save and resume under each strategy")
+    doctor.set_defaults(action=_doctor)
     return parser
 
 
@@ -152,5 +154,11 @@ def _strategies(args: argparse.Namespace) -> None:
 def _doctor(args: argparse.Namespace) -> None:
     from .doctor import examine
 
-    if not examine():
+    is_well = examine()
+    if args.strategies:
+        from .doctor_strategies import try_strategies
+
+        print()
+        is_well &= try_strategies()
+    if not is_well:
         sys.exit(1)

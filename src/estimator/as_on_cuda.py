@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 # Of the operations that CUDA's autocast runs in float32, those that models apply to large tensors.
@@ -16,6 +17,7 @@ _IN_FLOAT32 = (
     *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_bilinear2d", "upsample_bicubic2d"),
 )
 _IN_FLOAT32_UNLESS_TOLD = ("softmax", "log_softmax", "sum", "cumsum", "prod", "cumprod")
+_WIDEST_FLASH_HEAD = 256
 _libraries: list[Any] = []  # a registration ends with its library
 
 
@@ -27,7 +29,7 @@ def behave_as_on_cuda() -> None:
         _autocast_as_on_cuda(library)
         library.impl("dropout", _dropout, "AutogradCPU")
         # Not by replacing the function, by which context parallelism knows attention.
-        library.impl("scaled_dot_product_attention", _fused_attention, "AutogradCPU")
+        library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
     # Optimizers then update all parameters at once, which takes temporary copies of them.
     vars(sys.modules["torch.optim.optimizer"])["_get_foreach_kernels_supported_devices"] = lambda: ["cpu"]
 
@@ -62,8 +64,21 @@ def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
     return torch.native_dropout(tensor, probability, train)[0] if train and probability else tensor
 
 
-def _fused_attention(*args: Any, **kwargs: Any) -> Any:
-    """CUDA's kernels keep no matrix of scores, with or without dropout. The CPU's keeps none only without."""
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any = None, dropout: float = 0.0, *args: Any, **kwargs: Any
+) -> Any:
+    """CUDA's fused kernels keep no matrix of scores, with or without dropout. The CPU's keeps none only without."""
     attend = torch.ops.aten.scaled_dot_product_attention.default.decompose
-    kwargs.pop("dropout_p", None)
-    return attend(*args[:4], *([0.0, *args[5:]] if args[4:] else []), **kwargs)
+    if _has_fused_kernel(query, key, mask):
+        return attend(query, key, value, mask, 0.0, *args, **kwargs)
+    with sdpa_kernel(SDPBackend.MATH):
+        return attend(query, key, value, mask, dropout, *args, **kwargs)
+
+
+def _has_fused_kernel(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
+    """The memory-efficient kernel takes no grouped queries. Flash attention does, in a half type and with no mask."""
+    if query.ndim != 4 or query.dtype == torch.float64:
+        return False
+    if query.size(1) == key.size(1):
+        return True
+    return query.element_size() == 2 and mask is None and query.size(-1) <= _WIDEST_FLASH_HEAD

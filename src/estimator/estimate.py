@@ -24,7 +24,7 @@ from .results import Estimate, Estimates
 from .trial import FIXED_FLAGS, Trial, run_rank
 
 _USABLE_SHARE = 0.9  # of a card, after fragmentation
-_RESERVED_BYTES = 10**9  # for CUDA's context and NCCL
+_RESERVED_BYTES = 5 * 10**8  # for CUDA's context
 
 
 def estimate(
@@ -65,7 +65,7 @@ def estimate(
     results = Estimates()
     for (name, each), count in itertools.product(strategies, counts):
         for found in _run(Trial(build, data, flags, each, count, devices_per_node, accelerator == "cuda"), rank):
-            fits = None if room is None else "refusal" not in found and found["peak"] <= room
+            fits = None if room is None else "refusal" not in found and found["peak"] + found["communicators"] <= room
             results.append(Estimate(name, count, fits=fits, **found))
     if all(each.refusal for each in results):
         raise MisconfigurationException(results[0].refusal)
@@ -141,5 +141,5 @@ def _run(trial: Trial, rank: int | str) -> list[dict[str, Any]]:
     doubts = tuple(dict.fromkeys(doubt for each in found for doubt in each["doubts"]))
     sizes = {name: size for name, size in layout.topology.sizes.items() if size > 1}
     if rank == "fullest":
-        rank = max(found, key=lambda each: each["peak"])["rank"]
+        rank = max(found, key=lambda each: each["peak"] + each["communicators"])["rank"]
     return [each | {"layout": sizes, "doubts": doubts} for each in found if rank in ("each", each["rank"])]

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-_SIZES = ("weights", "gradients", "optimizer", "activations", "peak", "on_host")
+_SIZES = ("weights", "gradients", "optimizer", "activations", "peak", "communicators", "on_host")
+_IF_ANY = ("communicators", "on_host")
 _LEAST_SHOWN = 0.0001  # of a rank's traffic, which leaves out flags and norms
 
 
@@ -39,9 +40,10 @@ class Estimate:
         optimizer: Its state.
         activations: What forward passes leave for the backward pass.
         peak: The most at any one time. It takes in temporary tensors, and is no sum, as the parts peak in turn.
+        communicators: What NCCL takes beside the peak, at an assumed 0.5 GB for each group that the rank is in.
         on_host: The weights, gradients and optimizer state that are offloaded, and so are in none of the above.
         traffic: What the rank sends, by group.
-        fits: Whether the peak leaves room on the card, if one was given.
+        fits: Whether the peak and the communicators leave room on the card, if one was given.
         refusal: Why this set-up cannot run. All sizes are then zero.
         doubts: Why the figures may be too low.
     """
@@ -55,6 +57,7 @@ class Estimate:
     optimizer: int = 0
     activations: int = 0
     peak: int = 0
+    communicators: int = 0
     on_host: int = 0
     traffic: tuple[Traffic, ...] = ()
     fits: bool | None = None
@@ -71,17 +74,17 @@ class Estimates(list[Estimate]):
         return "\n\n".join(filter(None, [self._memory(), self._traffic(), "\n".join(notes)]))
 
     def _memory(self) -> str:
-        sizes = [name for name in _SIZES if name != "on_host" or any(each.on_host for each in self)]
+        sizes = [name for name in _SIZES if name not in _IF_ANY or any(getattr(each, name) for each in self)]
         largest = max((each.peak for each in self), default=0)
-        rows = [
-            self._set_up(each)
-            | {
-                name.replace("_", " ").capitalize(): "-" if each.refusal else _in_unit(getattr(each, name), largest)
-                for name in sizes
-            }
-            | ({} if each.fits is None else {"Fits": "yes" if each.fits else "no"})
-            for each in self
-        ]
+        rows = []
+        for each in self:
+            row = self._set_up(each)
+            for name in sizes:
+                size = _in_unit(getattr(each, name), 10**9 if name == "communicators" else largest)
+                row[name.replace("_", " ").capitalize()] = "-" if each.refusal else size
+            if each.fits is not None:
+                row["Fits"] = "yes" if each.fits else "no"
+            rows.append(row)
         return _table(rows)
 
     def _traffic(self) -> str:

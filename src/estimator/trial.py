@@ -31,6 +31,7 @@ from ..trainer.module import LightningModule
 from ..trainer.trainer import Trainer
 from .absent_ranks import AbsentRanks, ImaginedCluster
 from .as_on_cuda import behave_as_on_cuda
+from .communicators import COMMUNICATOR_BYTES, Communicators
 from .gauge import Gauge, Measured
 from .hollow import HollowTensors
 from .ledger import Ledger
@@ -102,6 +103,7 @@ def _measure(trial: Trial, rank: int, absent: AbsentRanks, folder: str) -> dict[
     accumulated = trainer.accumulate_grad_batches
     trainer.accumulate_grad_batches = min(accumulated, 2)  # more batches take no more memory
     absent.join()
+    communicators = Communicators(trial.devices)
     _count_from_placing(trainer.strategy, mode, ledger)
     try:
         with mode:
@@ -120,7 +122,9 @@ def _measure(trial: Trial, rank: int, absent: AbsentRanks, folder: str) -> dict[
         ]
         is_offloaded = trial.is_for_cuda and bool(getattr(trainer.strategy, "cpu_offload", False))
         traffic = described(gauge.sent(accumulated), trainer.strategy.topology.sizes, trial.devices_per_node)
-        return {"rank": rank, **gauge.sizes(is_offloaded), "traffic": traffic, "doubts": tuple(doubts)}
+        sizes = gauge.sizes(is_offloaded)
+        sizes["communicators"] = communicators.count * COMMUNICATOR_BYTES if trial.is_for_cuda else 0
+        return {"rank": rank, **sizes, "traffic": traffic, "doubts": tuple(doubts)}
     raise MisconfigurationException("Training ended before its second step. Raise max_steps, or remove what stops it.")
 
 

@@ -20,6 +20,7 @@ from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from ..utils.keywords import keywords_of, takes_keywords
 from ..utils.messages import nearest
+from ..utils.torch_internals import require
 from .ddp_model import DDPEntry, DDPModel, zero_loss
 from .parallel import DEFAULT_TIMEOUT, ParallelStrategy
 from .placed import runs_own_backward
@@ -126,6 +127,7 @@ class DDPStrategy(ParallelStrategy):
         return next((bool(value) for value in given if value is not None), True)  # the newer name wins, as in torch
 
     def setup_module(self, module: nn.Module) -> nn.Module:
+        require("DDP")
         is_connected = any(each is self.lightning_module for each in module.modules())
         reaches_a_part = runs_own_backward(self.lightning_module if is_connected else module)
         arguments = {"find_unused_parameters": reaches_a_part, **self._ddp_kwargs}

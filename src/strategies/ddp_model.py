@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..errors import MisconfigurationException
 from ..utils.replacing import replacing
 from ..utils.shards import SENDABLE_DTYPES, broadcast_part
-from .gathering import reached_nodes
+from .gathering import reached_nodes, with_gathers_first
 from .placed import PlacedModel, call_or_forward, runs_own_backward
 from .sparse import average_sparse, sparse_parameters
 from .step_flags import FLAG_COUNT
@@ -148,6 +148,7 @@ class DDPModel(PlacedModel):
         wrapper = self._wrapper
         if not self.syncs or not isinstance(wrapper, DistributedDataParallel):
             return super().join_backward(loss, sends_flags)
+        gathers = [rows for rows, _ in self.strategy.synced_gathers.waiting]
         given, loss, entry = loss, self.join_gathers(loss), self._entry
         if given is None:
             # When DDP looks for unused parameters, one is enough, and the rest keep their gradient of None.
@@ -157,11 +158,13 @@ class DDPModel(PlacedModel):
         assert loss is not None
         if entry is not None and entry.anchor is not None and (self.is_connected or self._is_reached_by(loss)):
             loss = loss + zero_loss([entry.anchor], self.module)
+        is_changed = given is None or (loss is not given and wrapper.find_unused_parameters)
+        if gathers:
+            loss = with_gathers_first(loss, gathers)
         # A user's loop may run several passes after one forward pass, or call submodules past the wrapper.
         is_free = not (self.is_connected or wrapper.static_graph) and (
             not self._is_armed or wrapper.find_unused_parameters
         )
-        is_changed = given is None or (loss is not given and wrapper.find_unused_parameters)
         if is_free:  # or it would note the order of the gradients twice
             wrapper.reducer._rebuild_buckets()
         if is_free or is_changed or runs_own_backward(self.module):

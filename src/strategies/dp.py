@@ -17,6 +17,7 @@ from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from ..utils.metric_objects import is_metric
 from ..utils.replacing import replacing
+from ..utils.torch_internals import require
 from .placed import PlacedModel, runs_own_backward
 from .replica_results import LogRecorder, merge_outputs, merge_training_outputs, replay_logs, split_batch
 from .sharded.recomputing import bind_to_replica
@@ -166,6 +167,7 @@ class DataParallelStrategy(Strategy):
         strategy_registry.register("dp", cls, "One process; each batch is split over replicas of the module")
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
+        require("'dp'")
         if num_nodes > 1:
             raise MisconfigurationException(f"'dp' runs in one process, but num_nodes={num_nodes}. Use 'ddp'.")
         if self.sync_batchnorm:

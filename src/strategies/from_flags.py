@@ -11,6 +11,7 @@ from ..plugins.environments import ClusterEnvironment, detect_environment
 from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision, full_precision_name
 from ..utils.messages import is_interactive, unknown_choice
+from ..utils.torch_internals import require
 from .registry import StrategyRegistry
 from .sharded.fsdp_units import check_policy
 from .single_device import SingleDeviceStrategy
@@ -28,6 +29,7 @@ def build_strategy(
     activation_checkpointing: Any = None,
 ) -> Strategy:
     """The strategy that these flags of the Trainer describe, with its devices and plugins in place."""
+    require("Training")
     plugins = list(plugins) if isinstance(plugins, list | tuple) else [] if plugins is None else [plugins]
     if isinstance(precision, Precision):
         plugins, precision = [*plugins, precision], None

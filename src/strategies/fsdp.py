@@ -206,7 +206,7 @@ class FSDPStrategy(MeshStrategy):
         super().setup_environment()
         if self.device_mesh is None:
             shape = fsdp_options.mesh_shape(self.sharding_strategy, self._given_mesh, self.world_size, self.num_nodes)
-            self.device_mesh = fsdp_options.build_mesh(shape, self._given_mesh, self.root_device.type)
+            self.device_mesh = fsdp_options.build_mesh(shape, self._given_mesh, self.root_device.type, self.timeout)
 
     def model_to_device(self) -> None:
         """Sharding has moved the module, unit by unit."""

@@ -19,8 +19,7 @@ class SyncedGathers:
     """The gathers with `sync_grads` that no backward pass has reached. If it does on one rank, it must on all.
 
     Attributes:
-        group: Where their gradients are summed. It is not the wrappers', whose collectives may come between them in
-            another order on each rank.
+        group: Where their gradients are summed. It is not the wrappers', as a rank's loss may reach only some.
     """
 
     def __init__(self, group: Any = None) -> None:
@@ -39,6 +38,45 @@ class SyncedGathers:
             elif rows.grad_fn not in own:
                 missed.append(rows[:0].sum().real.float())
         return torch.stack(missed).sum() if missed else None
+
+
+def with_gathers_first(loss: Tensor, gathers: list[Tensor]) -> Tensor:
+    """The loss, such that no parameter gets its gradient before the backward pass has been through these gathers.
+
+    DDP sends a bucket once its gradients are there. If that came before a gather's all-reduce on one rank and after it
+    on another, NCCL could deadlock. Autograd runs the newest ready node first, so an old one holds them back.
+    """
+    oldest = min(rows.grad_fn._sequence_nr() for rows in gathers)  # type: ignore[union-attr]
+    queue: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen, early = set(queue), []
+    for node in queue:
+        for following, _ in node.next_functions:
+            if following is None or following in seen:
+                continue
+            seen.add(following)
+            if hasattr(following, "variable"):
+                early.append(following.variable)
+            elif following._sequence_nr() > oldest:
+                queue.append(following)
+    if not early:
+        return loss
+    zero = _Holding.apply(loss.detach(), *early)  # type: ignore[no-untyped-call]
+    zero.grad_fn._set_sequence_nr(max(oldest - 1, 0))
+    held: Tensor = loss + zero
+    return held
+
+
+class _Holding(torch.autograd.Function):
+    """A zero that depends on tensors, and adds nothing to their gradients."""
+
+    @staticmethod
+    def forward(context: Any, like: Tensor, *tensors: Tensor) -> Tensor:
+        context.count = len(tensors)
+        return torch.zeros_like(like)
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[None, ...]:
+        return (None,) * (context.count + 1)
 
 
 def reached_nodes(loss: Tensor | None, nodes: set[Any]) -> set[Any]:

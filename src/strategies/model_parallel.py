@@ -18,6 +18,7 @@ from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from ..utils.messages import unknown_choice
 from ..utils.shards import broadcast_part, is_sharded
+from .groups import new_group, new_mesh
 from .parallel import DEFAULT_TIMEOUT
 from .placed import PlacedModel
 from .sharded.fsdp_model import ShardedModel
@@ -211,9 +212,7 @@ class ModelParallelStrategy(MeshStrategy):
         return f"{self.topology.sizes} {'sharded' if self.is_fully_sharded else 'copied'}"
 
     def _mesh_of(self, sizes: Mapping[str, int]) -> Any:
-        from torch.distributed.device_mesh import init_device_mesh
-
-        return init_device_mesh(self.root_device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return new_mesh(self.root_device.type, sizes, self.timeout)
 
     def group_along(
         self, dimensions: Sequence[str], backend: str | None = None, purpose: str = "", among: Any = None
@@ -221,9 +220,13 @@ class ModelParallelStrategy(MeshStrategy):
         """The ranks that differ from this one only in these dimensions, or those `among` them. All have to ask."""
         groups = self.topology.groups_along(dimensions)
         groups = groups if among is None else [[ranks[index] for index in among] for ranks in groups]
+        if backend is None:  # each further communicator would take memory on the device
+            for name in self.topology.sizes:
+                if self.topology.groups_along((name,)) == groups:
+                    return self.device_mesh.get_group(name)
         key = (dist.group.WORLD, f"{purpose} {backend} {groups}")
         if key not in self._side_groups:
-            self._side_groups[key] = dist.new_subgroups_by_enumeration(groups, self.timeout, backend)[0]
+            self._side_groups[key] = new_group(backend, self.timeout, groups)
         return self._side_groups[key]
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:

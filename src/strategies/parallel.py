@@ -22,6 +22,8 @@ from ..plugins.environments import ClusterEnvironment, LightningEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
 from ..utils.messages import is_interactive, set_process_rank, unknown_choice
+from ..utils.torch_internals import require
+from . import groups
 from .gathering import all_gather_nested
 from .launchers.launcher import Launcher
 from .launchers.meeting import meet
@@ -113,7 +115,7 @@ class ParallelStrategy(Strategy):
         world = dist.group.WORLD
         if world not in self._host_groups:
             self._host_groups.clear()
-            self._host_groups[world] = dist.new_group(backend="gloo", timeout=self.timeout)
+            self._host_groups[world] = groups.new_group("gloo", self.timeout)
         return self._host_groups[world]
 
     @property
@@ -125,7 +127,7 @@ class ParallelStrategy(Strategy):
         """A group for messages that are under way beside others, with which they must not be paired."""
         key = (dist.group.WORLD, purpose)
         if key not in self._side_groups:
-            self._side_groups[key] = dist.new_group(backend=backend, timeout=self.timeout)
+            self._side_groups[key] = groups.new_group(backend, self.timeout)
         return self._side_groups[key]
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
@@ -154,20 +156,24 @@ class ParallelStrategy(Strategy):
             self.launcher = SpawnLauncher(start_method, len(devices), environment, devices)
 
     def setup_environment(self) -> None:
+        require("Training on several ranks")
         environment = self.cluster_environment = self.cluster_environment or LightningEnvironment()
         self._set_ranks(environment)
         super().setup_environment()
         if "OMP_NUM_THREADS" not in os.environ:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // max(self.num_processes, 1))))
+        groups.raise_open_file_limit(self.world_size)
         if not dist.is_initialized():
-            meet(environment, self.process_group_backend, self.num_nodes, self.timeout)
+            device = groups.device_to_bind(self.process_group_backend, self.root_device)
+            meet(environment, self.process_group_backend, self.num_nodes, self.timeout, device)
             ParallelStrategy._own_world = weakref.ref(dist.group.WORLD)
         elif dist.get_world_size() != self.world_size:
             raise MisconfigurationException(
                 f"This script runs as {dist.get_world_size()} processes already, but this Trainer asks for "
                 f"{self.world_size}. Give every Trainer of a script the same devices and num_nodes."
             )
+        groups.check_bound_device(self.root_device)
         if self.subgroup is None or self.lightning_module is not None:  # else the other ranks may never come here
             self.step_flags = StepFlags(self.host_group)
         self._run_number = ParallelStrategy._runs_started = ParallelStrategy._runs_started + 1

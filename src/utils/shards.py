@@ -92,7 +92,7 @@ def shard_like(like: Any, whole: Tensor, device: torch.device | None = None) -> 
 def gather_whole(tensor: Any) -> Tensor:
     """The whole of a sharded tensor. Every rank of its mesh, and for a pipeline's every rank, has to call this."""
     if (source := source_rank(tensor)) is not None:
-        device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
+        device = _device_of_collectives()
         own = gather_whole(tensor.detach()) if is_sharded(tensor) else tensor.detach()
         is_source = dist.get_rank() == source
         shared = own.to(device) if is_source else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
@@ -102,6 +102,12 @@ def gather_whole(tensor: Any) -> Tensor:
     with replacing(vars(logging.getLogger("torch.distributed.tensor._redistribute")), disabled=True):
         whole: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return whole.clone() if whole.untyped_storage().nbytes() > whole.nbytes else whole  # without the padding
+
+
+def _device_of_collectives() -> torch.device:
+    """Where the default group takes tensors. NCCL has several names, and may stand beside gloo."""
+    backends = dist.get_backend_config()
+    return torch.device("cpu" if "cpu:" in backends and "nccl" not in backends else "cuda")
 
 
 def count_parts(tensor: Any) -> int:

@@ -14,6 +14,9 @@ import types
 import weakref
 from pathlib import Path
 
+import pretend_cudnn
+import pretend_nccl
+
 HERE = Path(__file__).resolve().parent
 _COMPILER = os.environ.get("CXX", "g++")
 _backend = None
@@ -77,7 +80,8 @@ def _build(torch_folder):
     import fcntl  # Windows has none, and must get as far as `obstacle`
 
     source, version = HERE / "backend.cpp", _version_of(torch_folder)
-    digest = hashlib.sha256(source.read_bytes() + bytes(torch_folder)).hexdigest()[:12]
+    texts = source.read_bytes() + (HERE / "stream_order.h").read_bytes()
+    digest = hashlib.sha256(texts + bytes(torch_folder)).hexdigest()[:12]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pretend_cuda"
     library = cache / f"{version['__version__']}-{digest}.so"
     cache.mkdir(parents=True, exist_ok=True)
@@ -241,7 +245,27 @@ def _patch_torch(torch):
     torch._C._has_cuda = True
     torch.cuda._device_count_nvml = lambda: _backend.count_devices()
     torch.cuda._get_device_properties = lambda index: types.SimpleNamespace(
-        name="Pretend GPU", major=8, minor=0, total_memory=_backend.get_capacity(), multi_processor_count=1
+        name="Pretend GPU",
+        major=8,
+        minor=0,
+        total_memory=_backend.get_capacity(),
+        multi_processor_count=1,
+        # The rest is an A100's. Libraries read these to choose kernels.
+        clock_rate=1_410_000,
+        memory_clock_rate=1_593_000,
+        memory_bus_width=5120,
+        L2_cache_size=40 << 20,
+        warp_size=32,
+        max_threads_per_block=1024,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=48 << 10,
+        shared_memory_per_block_optin=163 << 10,
+        shared_memory_per_multiprocessor=164 << 10,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        gcnArchName="Pretend GPU",
+        uuid=f"pretend-{index}",
     )
     base = torch._C.StorageBase
 
@@ -261,41 +285,11 @@ def _patch_torch(torch):
         return self
 
     torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = staticmethod(new), resize_
-    for key in ("CUDA", "AutogradCUDA"):  # these two have no CPU kernel
-        torch.library.impl("aten::_thnn_fused_lstm_cell", key, _lstm_cell)
-        torch.library.impl("aten::_thnn_fused_gru_cell", key, _gru_cell)
-
-
-def _biased(gates, bias):
-    return gates if bias is None else gates + bias
-
-
-def _lstm_cell(of_input, of_hidden, cell, input_bias=None, hidden_bias=None):
-    write, keep, value, show = (_biased(of_input, input_bias) + _biased(of_hidden, hidden_bias)).chunk(4, 1)
-    cell = keep.sigmoid() * cell + write.sigmoid() * value.tanh()
-    return show.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
-
-
-def _gru_cell(of_input, of_hidden, hidden, input_bias=None, hidden_bias=None):
-    x, h = _biased(of_input, input_bias).chunk(3, 1), _biased(of_hidden, hidden_bias).chunk(3, 1)
-    value = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
-    return value + (x[1] + h[1]).sigmoid() * (hidden - value), hidden.new_empty(0)
+    pretend_cudnn.install(torch)
 
 
 def _add_nccl(c10d):
-    """Gloo under the name "nccl". Torch registers it for CUDA alone, so it refuses CPU tensors."""
-
-    class ProcessGroupNCCL(c10d.ProcessGroupGloo):
-        Options = type("Options", (), {})
-
-        def __init__(self, store, rank, size, options):
-            if not _backend.start_driver():
-                raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
-            super().__init__(store, rank, size, timeout=options._timeout)
-            self.options.global_ranks_in_group = options.global_ranks_in_group
-            self.options.group_name = options.group_name
-
-    c10d.ProcessGroupNCCL, c10d._NCCL_AVAILABLE = ProcessGroupNCCL, True
+    pretend_nccl.install(c10d, _backend)
 
 
 _AFTER_IMPORT = {"torch._C": _add_bindings, "torch": _patch_torch, "torch.distributed.distributed_c10d": _add_nccl}

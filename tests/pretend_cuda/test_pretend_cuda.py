@@ -3,6 +3,9 @@
 import pretend_cuda
 import pytest
 import torch
+import torch.distributed as dist
+from split_kit import language_model, make_batches
+from strategy_kit import on_ranks
 
 pytestmark = pytest.mark.gpu
 
@@ -100,3 +103,50 @@ def test_waits_and_blocking_uploads_are_counted(pretend_only):
     total = torch.ones(2).cuda() + torch.ones(2).cuda(non_blocking=True)
     assert (pretend_cuda.waits(), pretend_cuda.blocking_uploads()) == (waits, uploads + 1)
     assert total.tolist() == [2, 2] and pretend_cuda.waits() == waits + 1
+
+
+def test_two_streams_race_unless_one_waits(pretend_only):
+    values, side = torch.ones(2, device="cuda"), torch.cuda.Stream()
+    with torch.cuda.stream(side), pytest.raises(RuntimeError, match=r"aten::add races with aten::fill_"):
+        values + 1
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        doubled = values * 2
+    with pytest.raises(RuntimeError, match="races with aten::mul"):
+        values.zero_()
+    side.record_event().synchronize()
+    assert doubled.tolist() == [2, 2]
+
+
+def test_cudnn_moves_weights_and_has_no_backward_pass_in_evaluation():
+    layer = torch.nn.GRU(2, 3).cuda().eval()
+    assert len({weight.untyped_storage().data_ptr() for weight in layer.parameters()}) == 1
+    with pytest.raises(RuntimeError, match="only be called in training mode"):
+        layer(torch.ones(4, 2, device="cuda"))[0].sum().backward()
+
+
+def _break_nccls_rules():
+    dist.init_process_group("nccl")
+    rank = dist.get_rank()
+    torch.cuda.set_device(rank)
+    own, groups = torch.ones(1, device=rank), [dist.new_group(), dist.new_group()]
+    with pytest.raises(RuntimeError, match="communicator is bound"):
+        dist.all_reduce(torch.ones(1, device=1 - rank))
+    with pytest.raises(RuntimeError, match="can deadlock"):
+        dist.isend(own, 1 - rank)
+    with pytest.raises(RuntimeError, match="can deadlock"):
+        dist.all_reduce(own, group=groups[rank], async_op=True)
+
+
+@pytest.mark.gpu(count=2)
+def test_nccl_takes_one_device_and_one_order(pretend_only):
+    on_ranks(2, _break_nccls_rules)
+
+
+def test_a_mixture_of_experts_finds_the_properties_that_it_reads():
+    pytest.importorskip("transformers")
+    model = language_model("mixtral", num_local_experts=2, num_hidden_layers=1)
+    batch = make_batches()[0]
+    expected = model(**batch).loss
+    found = model.cuda()(**{key: rows.cuda() for key, rows in batch.items()}).loss
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-4, atol=1e-4)

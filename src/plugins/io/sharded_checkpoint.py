@@ -78,8 +78,8 @@ def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_opti
     # Other stages of a pipeline write theirs.
     tensors = {key: tensor.detach() for key, tensor in tensors.items() if is_on_this_rank(tensor)}
 
-    def commit(metadata: Any) -> None:
-        described, files = _describe(metadata)
+    def commit(metadata: Any, results: Any) -> None:
+        described, files = _describe(metadata, results)
         for name, size in files.items():
             if _size(filesystem, posixpath.join(partial, name)) != size:
                 raise OSError(f"rank zero does not see the shard {name}. Save to storage that all ranks share")
@@ -104,12 +104,12 @@ def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_opti
         raise (OSError(number, message) if number else OSError(message)) from cause
 
 
-def _followed_by(finish: Callable[..., None], commit: Callable[[Any], None]) -> Callable[..., None]:
+def _followed_by(finish: Callable[..., None], commit: Callable[..., None]) -> Callable[..., None]:
     """torch runs `finish` on rank zero once all shards are written, and tells every rank how it ended."""
 
     def both(metadata: Any, results: Any) -> None:
         finish(metadata, results)
-        commit(metadata)
+        commit(metadata, results)
 
     return both
 
@@ -130,9 +130,10 @@ def _writer(folder: str, token: str, options: dict[str, Any]) -> Any:
     return writer
 
 
-def _describe(metadata: Any) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
+def _describe(metadata: Any, results: Any) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
     """In plain values: where the chunks of each tensor are, and how long each file is."""
-    places = {(index.fqn, tuple(index.offset)): place for index, place in metadata.storage_data.items()}
+    written = [result for of_rank in results for result in of_rank]
+    places = {(result.index.fqn, tuple(result.index.offset)): result.storage_data for result in written}
     files: dict[str, int] = {}
     for place in places.values():
         files[place.relative_path] = max(files.get(place.relative_path, 0), place.offset + place.length)

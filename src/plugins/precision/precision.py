@@ -14,6 +14,7 @@ from ...errors import MisconfigurationException
 from ...utils.messages import unknown_choice
 from ...utils.nesting import map_nested
 from ...utils.shards import gradient_entries
+from ...utils.torch_internals import require
 
 Closure = Callable[[], Any]
 
@@ -221,6 +222,8 @@ class ScaledPrecision(Precision):
     """Base class of the plugins that may scale the loss with a gradient scaler."""
 
     def __init__(self, precision: str, scaler: GradScaler | None) -> None:
+        if scaler is not None:
+            require("A gradient scaler")
         if scaler is not None and precision != "16-mixed":
             raise MisconfigurationException(
                 f"A gradient scaler was given with precision={precision!r}, but only '16-mixed' scales the loss. "

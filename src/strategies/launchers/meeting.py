@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
@@ -20,8 +21,14 @@ _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
 
 
-def meet(environment: ClusterEnvironment, backend: str | None, num_nodes: int, timeout: timedelta | None) -> None:
-    """Start the default process group."""
+def meet(
+    environment: ClusterEnvironment,
+    backend: str | None,
+    num_nodes: int,
+    timeout: timedelta | None,
+    device: torch.device | None = None,
+) -> None:
+    """Start the default process group, bound to `device` if one is given."""
     rank, size, address = environment.global_rank(), environment.world_size(), environment.main_address
     if size > 1 and environment.main_port == 0:
         raise MisconfigurationException(
@@ -38,7 +45,7 @@ def meet(environment: ClusterEnvironment, backend: str | None, num_nodes: int, t
         interface = _interface_to_nodes(store, rank, size, address) if num_nodes > 1 else "lo" if is_local else None
         if interface:
             os.environ.setdefault(_GLOO_INTERFACE, interface)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device)
 
 
 def _of_this_attempt(store: Any, rank: int, size: int, patience: timedelta) -> Any:

@@ -20,8 +20,10 @@ from ..strategy import Strategy
 from ..weights.plan import planned_for
 from .fsdp_options import ShardingOptions
 from .fsdp_units import repeated_blocks, select, shared_between
+from .gather_streams import are_neighbours
 from .lockstep import is_unit, own_modules, reshard_unit
 from .meta_init import Materialiser, children_first, direct_tensors
+from .recurrent import allow_flattening
 
 _ATTRIBUTE = "_sharded_model"
 _HOOK_DICTS = [name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)]
@@ -242,8 +244,13 @@ class ShardedModel:
 
     def _start(self) -> None:
         units: list[Any] = [each for each in self.root.modules() if is_unit(each)]
-        for unit, following in itertools.pairwise(units) if self.options.prefetches else ():
-            unit.set_modules_to_forward_prefetch([following])
+        if self.options.prefetches:
+            names = {each: name for name, each in self.root.named_modules()}
+            for unit, following in itertools.pairwise(units):
+                # A step may change a teacher's weights just before it runs them.
+                is_trained = any(each.requires_grad for each in following.parameters())
+                if is_trained and are_neighbours(names[unit], names[following]):
+                    unit.set_modules_to_forward_prefetch([following])
         if self.root is self.module:
             return
         # FSDP would settle its root and its dtypes in the first pass, and get the latter wrong for frozen units.
@@ -271,6 +278,7 @@ class ShardedModel:
         for module, (kind, before) in self._before.items():
             module.__class__ = kind
             _module_state_mapping.pop(module, None)
+            allow_flattening(module)
             module._parameters.update({name: originals[p] for name, p in module._parameters.items() if p in originals})
             for name in vars(module).keys() - before.keys():
                 if name in ("forward", _ATTRIBUTE) or "fsdp" in name or "composable_api" in name:

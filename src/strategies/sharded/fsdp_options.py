@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from ...errors import MisconfigurationException
 from ...utils.messages import nearest, unknown_choice
+from ..groups import new_mesh
 
 SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
 
@@ -137,16 +139,16 @@ def mesh_shape(sharding: str, given: Any, world_size: int, num_nodes: int) -> tu
     return (world_size, 1) if sharding == "NO_SHARD" else shape
 
 
-def build_mesh(shape: tuple[int, ...], given: Any, device_type: str) -> Any:
+def build_mesh(shape: tuple[int, ...], given: Any, device_type: str, timeout: timedelta | None) -> Any:
     """The mesh for `mesh_shape`'s result. Every rank has to call this."""
-    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
 
     names = ("replicate", "shard")[-len(shape) :]
     groups = list(given)[::-1] if isinstance(given, tuple | list) else [given]
     if hasattr(given, "mesh") and given.ndim == len(shape):
         return given
     if not isinstance(groups[0], dist.ProcessGroup) or len(groups) != len(shape):
-        return init_device_mesh(device_type, shape, mesh_dim_names=names)
+        return new_mesh(device_type, dict(zip(names, shape, strict=True)), timeout)
     if len(groups) == 1:
         return DeviceMesh.from_group(groups[0], device_type, mesh_dim_names=names)
     rows: list[Any] = [None] * dist.get_world_size()

@@ -84,6 +84,8 @@ def _memory(shard: Tensor) -> tuple[Any, Tensor]:
 def _count_writes(gathered: Tensor) -> int:
     if not isinstance(gathered, Gathered):
         return gathered._version
+    if gathered.untyped_storage() is not gathered.own_data.untyped_storage():  # as after `set_`
+        gathered.is_replaced = True
     return -1 if gathered.is_replaced else gathered._version + gathered.own_data._version
 
 

@@ -23,6 +23,7 @@ from ...utils.shards import (
     is_partial,
 )
 from ...utils.storage import Path
+from ...utils.torch_internals import require
 from ..optimizer_rules import GroupAgreement, check_takes_hooks
 from ..parallel import ParallelStrategy
 from ..weights.built_buffers import on_meta_device
@@ -71,6 +72,9 @@ class MeshStrategy(ParallelStrategy):
             )
 
     def setup_environment(self) -> None:
+        require("Sharding or splitting a model")
+        if self.saves_shards:
+            require("A sharded checkpoint")
         self._outer_error = sys.exc_info()[1]  # a run inside an `except` block has not failed for that
         super().setup_environment()
 

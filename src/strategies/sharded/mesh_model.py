@@ -28,9 +28,11 @@ from ...utils.shards import (
 from ..placed import PlacedModel, runs_own_backward
 from ..state_dicts import clean_name, clean_state_dict, load_clean_state_dict
 from .exports import gather_for_exports
+from .gather_streams import GatherStreams
 from .in_place import InPlaceEdits
 from .lockstep import Lockstep, is_unit, reshard_unit
 from .order import CollectiveOrder
+from .recurrent import keep_weights_in_place
 from .side_results import follow_side_results
 
 
@@ -68,6 +70,9 @@ class MeshModel(PlacedModel):
         self._edits = InPlaceEdits(self.module, self._units, stack)
         for unit in inner:
             follow_side_results(unit, stack)
+        keep_weights_in_place(self.module)
+        if self.strategy.root_device.type == "cuda":
+            GatherStreams(self.module, inner, self.strategy.root_device, stack)
         if inner and self.strategy.is_distributed and not stage_group:
             self._order = CollectiveOrder({self.wrapper: "the root", **inner}, self.strategy, stack)
         gather_for_exports(self.module, self.strategy, stack)

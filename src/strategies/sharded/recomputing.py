@@ -1,6 +1,7 @@
 """Running a submodule again in the backward pass, without repeating what it did to itself."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import MisconfigurationException
+from ...utils.nesting import tensors_by_place
 from ...utils.replacing import replacing
 from .fsdp_units import repeated_blocks, select
 
@@ -62,7 +64,7 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
     buffers = {owner: _copied(owner._buffers) for owner in module.modules()}
     has_run = False
 
-    def run(*inputs: Any) -> Any:
+    def run(_: list[Tensor], *inputs: Any) -> Any:
         nonlocal has_run
         if has_run:
             _refuse_cache(module, (*args, *kwargs.values()))
@@ -73,7 +75,15 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
             has_run = True
             return call(*inputs)
 
-    return checkpoint(run, *args, use_reentrant=False)
+    return checkpoint(run, _device_markers(module, (args, kwargs)), *args, use_reentrant=False)
+
+
+def _device_markers(module: nn.Module, arguments: Any) -> list[Tensor]:
+    """torch keeps the random state and autocast only of the devices that it finds among positional arguments."""
+    tensors = [tensor for _, tensor in tensors_by_place(arguments)]
+    tensors += itertools.islice(module.parameters(), 1)
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+    return [torch.empty(0, device=device) for device in devices]
 
 
 def _refuse_cache(module: nn.Module, arguments: tuple[Any, ...]) -> None:

@@ -23,12 +23,12 @@ def follow_side_results(unit: Any, stack: ExitStack) -> None:
     """Do so for one unit, until the stack is closed."""
     state, next_number, first = unit._get_fsdp_state(), torch._C._autograd._get_sequence_nr, 0
     owners = [each for each in own_modules(unit) if not type(each).__module__.startswith("torch.nn.")]
-    cast_inputs, hook_outputs = state._cast_forward_inputs, state._register_pre_backward_hook
+    hook_outputs = state._register_pre_backward_hook
 
-    def before(*inputs: Any) -> Any:
+    def before(hook_inputs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal first
         first = next_number()
-        return cast_inputs(*inputs)
+        return _keeping_containers(hook_inputs, args, kwargs)
 
     def after(output: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -44,10 +44,12 @@ def follow_side_results(unit: Any, stack: ExitStack) -> None:
                         kept.register_hook(state._pre_backward)
         return hook_outputs(output)
 
+    if not parameter_groups(unit):
+        return
     # These run where the compiler does not look, unlike hooks of the module.
-    stack.enter_context(replacing(vars(state), _cast_forward_inputs=before, _register_pre_backward_hook=after))
+    stack.enter_context(replacing(vars(state), _register_pre_backward_hook=after))
     for group in parameter_groups(unit):
-        hook_inputs = functools.partial(_keeping_containers, group._register_post_backward_hook)
+        hook_inputs = functools.partial(before, group._register_post_backward_hook)
         stack.enter_context(replacing(vars(group), _register_post_backward_hook=hook_inputs))
 
 

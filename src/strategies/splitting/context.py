@@ -4,6 +4,7 @@ The backward pass of each collective is its exact adjoint, so the mean of the ra
 process, for every parameter.
 """
 
+import itertools
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ from ...utils.nesting import tensors_by_place
 from .attention import WholeSequence
 from .collectives import gather, own_part
 from .probing import (
+    Fault,
+    check_split,
     first_difference,
     in_backward,
     is_cache,
@@ -29,9 +32,10 @@ from .probing import (
     next_node_number,
     nodes_behind,
     probing,
-    refuse_together,
+    widened,
     without_cache,
 )
+from .samples import at_positions, evenly_spaced, may_hold_indices, sequence_dimension
 
 _SIZES = "sequence_parts"  # an argument, so that a block that runs again finds those of its own pass
 _WAY_OUT = "Name with blocks= a module inside which only attention mixes positions, or use another strategy."
@@ -97,7 +101,7 @@ class SequenceSplit:
             if at == place:
                 return own_part(value, 1, sizes, self._group).contiguous() if block is self._first else value
             if (block, at) not in self._dimensions:  # settled once, as other lengths may equal it by chance
-                self._dimensions[block, at] = _sequence_dimension(at, value, len(hidden), sum(sizes))
+                self._dimensions[block, at] = sequence_dimension(at, value, len(hidden), sum(sizes))
             dimension = self._dimensions[block, at]
             is_whole = dimension is not None and value.size(dimension) == sum(sizes)
             return own_part(value, dimension, sizes, self._group) if is_whole else value  # type: ignore[arg-type]
@@ -187,36 +191,87 @@ class SequenceSplit:
             return forward(*args, **kwargs)
 
     def _check(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, this: "_Pass") -> None:
-        name, sizes, cause = self._blocks[block], this.sizes, None
-        part = dict(tensors_by_place({**dict(enumerate(args)), **kwargs}))[this.place]
-
-        def joined(at: Any, value: Any) -> Any:
-            is_part = at == this.place or any(value is each for each in self._parts)
-            return gather((part if at == this.place else value).detach(), 1, sizes, self._group) if is_part else value
-
         assert this.whole is not None
-        whole, this.whole = map_arguments(joined, *this.whole), None
-        try:
-            expected = self._probe(block, forward, *whole, sizes, len(part), is_whole=True)
-            found = self._probe(block, forward, args, kwargs, sizes, len(part), is_whole=False)
-            what = first_difference(found, expected)
-            fault = what and f"{what} changes when the sequence is split over {len(sizes)} ranks."
-        except MisconfigurationException:
-            raise
-        except (RuntimeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            cause, fault = error, f"{name} fails on a part of the sequence ({error})."
+        given, this.whole = this.whole, None
+        part = dict(tensors_by_place({**dict(enumerate(args)), **kwargs}))[this.place]
+        sizes = this.sizes
+
+        def find_fault(is_sample: bool, in_float32: bool) -> Fault:
+            if is_sample:
+                whole, own, lengths = self._sample(block, given, part, this)
+            else:
+                whole, own, lengths = self._joined(given, part, this, None), (args, kwargs), sizes
+            if in_float32:
+                whole, own = widened(whole), widened(own)
+            return self._find_fault(block, forward, whole, own, lengths, len(part), in_float32)
+
+        # On the whole sequence, a block takes as many times the memory as there are ranks.
+        has_sample = _sample_length(sizes) < sizes[-1] and not may_hold_indices(block, *given)
+        check_split(block, [True, False] if has_sample else [False], find_fault, self._group)
+        self._checked.add(block)
+
+    def _joined(self, given: Any, part: Tensor, this: "_Pass", kept: Tensor | None) -> Any:
+        """The arguments, with all ranks' parts of the blocks' outputs, or the positions `kept` of each part."""
+
+        def join(at: Any, value: Any) -> Any:
+            if at != this.place and not any(value is each for each in self._parts):
+                return value
+            own = (part if at == this.place else value).detach()
+            if kept is None:
+                return gather(own, 1, this.sizes, self._group)
+            return gather(own.index_select(1, kept), 1, [len(kept)] * len(this.sizes), self._group)
+
+        return map_arguments(join, *given)
+
+    def _sample(self, block: nn.Module, given: Any, part: Tensor, this: "_Pass") -> tuple[Any, Any, list[int]]:
+        """A few positions of each rank's part: as one call's arguments, as this rank's, and the lengths."""
+        count, rows = _sample_length(this.sizes), len(part)
+        kept = evenly_spaced(min(this.sizes), count, part.device)
+        starts = itertools.accumulate(this.sizes[:-1], initial=0)
+        positions = torch.cat([kept + start for start in starts])
+        whole = at_positions(*self._joined(given, part, this, kept), rows, sum(this.sizes), positions)
+        lengths = [count] * len(this.sizes)
+
+        def own(at: Any, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            is_output = at == this.place or any(_at(given, at) is each for each in self._parts)
+            dimension = 1 if is_output else self._dimensions.get((block, at))
+            if dimension is None or value.size(dimension) != sum(lengths):
+                return value
+            return own_part(value, dimension, lengths, self._group)
+
+        return whole, map_arguments(own, *whole), lengths
+
+    def _find_fault(
+        self, block: nn.Module, forward: Any, whole: Any, own: Any, sizes: list[int], rows: int, in_float32: bool
+    ) -> Fault:
         advice = (
             "Under context parallelism only scaled_dot_product_attention may mix positions (in transformers, set "
             "attn_implementation to 'sdpa' or 'eager'), and a block has to get its positions and masks as "
             "arguments. Change the block, or use another strategy."
         )
-        refuse_together(fault and f"{fault} {advice}", self._group, cause)
-        self._checked.add(block)
+        try:
+            expected = self._probe(block, forward, whole, sizes, rows, in_float32, is_whole=True)
+            found = self._probe(block, forward, own, sizes, rows, in_float32, is_whole=False)
+        except (MisconfigurationException, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            return f"{self._blocks[block]} fails on a part of the sequence ({error}). {advice}", error
+        what = first_difference(found, expected)
+        if what is None:
+            return None, None
+        return f"{what} changes when the sequence is split over {len(sizes)} ranks. {advice}", None
 
     def _probe(
-        self, block: nn.Module, forward: Any, args: Any, kwargs: Any, sizes: list[int], rows: int, is_whole: bool
+        self,
+        block: nn.Module,
+        forward: Any,
+        arguments: Any,
+        sizes: list[int],
+        rows: int,
+        in_float32: bool,
+        is_whole: bool,
     ) -> dict[str, Tensor]:
         """This rank's positions of what each layer returns. A block's own output would hide a small difference."""
         values: dict[str, Tensor] = {}
@@ -234,10 +289,10 @@ class SequenceSplit:
         def note_query(query: Tensor) -> None:
             note(f"The query of the attention in {name}", query, -2)
 
-        with probing(block), torch.no_grad():
+        with probing(block, in_float32), torch.no_grad():
             for path, layer in block.named_modules(prefix=name):
                 layer.register_forward_hook(partial(note_output, path))
-            args, kwargs = map_arguments(lambda _, x: x.clone() if isinstance(x, Tensor) else x, args, kwargs)
+            args, kwargs = map_arguments(lambda _, x: x.clone() if isinstance(x, Tensor) else x, *arguments)
             attention = WholeSequence(name, None if is_whole else sizes, self._group, note_query)
             with attention, attention.also_eager(block):
                 note(f"The output of {name}", next(tensors_by_place(forward(*args, **kwargs)))[1], 1)
@@ -258,14 +313,16 @@ def _is_same(tensor: Tensor | None, other: Tensor | None) -> bool:
     return not isinstance(other, Elsewhere) and tensor.is_set_to(other)
 
 
-def _sequence_dimension(place: Any, tensor: Tensor, rows: int, length: int) -> int | None:
-    """Of an argument such as positions or rotary angles. Masks stay whole, as attention sees the whole sequence."""
-    is_square = tensor.shape[-2:] == (length, length) and tensor.ndim != 3 and tensor.is_floating_point()
-    if "mask" in str(place) or tensor.dtype == torch.bool or is_square:
-        return None
-    if tensor.shape[:2] in ((rows, length), (1, length)) and (tensor.ndim > 2 or not tensor.is_floating_point()):
-        return 1
-    return next((index for index, size in enumerate(tensor.shape[: max(tensor.ndim - 1, 1)]) if size == length), None)
+def _sample_length(sizes: list[int]) -> int:
+    """Of each rank's part. It is odd, so that a layer which mixes pairs of positions does so across the ranks."""
+    return max(min(sizes) // (2 * len(sizes)), 3) | 1
+
+
+def _at(arguments: tuple[Any, Any], place: tuple[Any, ...]) -> Any:
+    value: Any = {**dict(enumerate(arguments[0])), **arguments[1]}
+    for key in place:
+        value = value[key]
+    return value
 
 
 def _own_random_stream(rank: int) -> Any:

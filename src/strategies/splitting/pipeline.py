@@ -79,12 +79,11 @@ class Pipeline:
         self.is_last = self._stage == self._count - 1
         inside = {each for layer in stages.layers for each in layer.modules()}
         self._outside = [each for each in root.modules() if each not in inside]
-        # NCCL runs a group's messages in order, so two that cross on one would wait for each other.
-        group = partial(strategy.group_along, (PIPELINE,))
-        self._forth, self._back = (
-            Wire(group("gloo", way), group(None, way), self._device) for way in ("forth", "back")
-        )
-        self._host_group, self._root, self._batches = group("gloo", "forth"), root, 0
+        self._host_group, group = strategy.group_along((PIPELINE,), "gloo"), strategy.group_along((PIPELINE,))
+        self._forth = Wire(self._host_group, group, self._device)
+        self._back = Wire(self._host_group, group, self._device)
+        self._root, self._batches = root, 0
+        self._next_input: Any = None
         self._trial: Trial | None = None
         self.is_tried = False
         self._waiting: deque[_MicroBatch] = deque()
@@ -227,6 +226,7 @@ class Pipeline:
                 self._back.wait()
         finally:
             self.is_under_way, self._awaits_backward, self.due = False, False, None
+            self._next_input = None
             self._waiting.clear()
             shared.restore(device=self._device)
 
@@ -240,7 +240,8 @@ class Pipeline:
             raise out_of_order(next(iter(self._stages.blocks.values())))
         this = _MicroBatch(self._seed + self._left)
         if self._stage:
-            this.shapes, this.arrived = self._forth.receive(self._stage - 1)
+            this.shapes, this.arrived = self._next_input or self._forth.receive(self._stage - 1)
+            self._next_input = None
             this.inputs = _with_gradients(this.arrived)
         self._reseed(this.seed, 0)
         self._running, self._left, self._awaits_backward = this, self._left - 1, True
@@ -282,6 +283,10 @@ class Pipeline:
                 loss = None if this.gradients is None else this.loss
             backward(loss, is_last=bool(self._left) or not self._waiting)
             if self._stage:
+                if self._left:
+                    # The stage before sends its next activations before it takes this gradient. A send over NCCL
+                    # holds the device until it is received, so two that crossed would wait for each other.
+                    self._next_input = self._forth.receive(self._stage - 1)
                 self._back.wait(but_for=1)
                 self._back.send(None if loss is None else [each.grad for each in this.inputs], self._stage - 1)
             self.due = this.loss = this.outputs = this.gradients = None

@@ -15,6 +15,11 @@ from ...utils.random_state import isolate_rng
 from ...utils.replacing import replacing
 from ..sharded.recomputing import keeping_results
 
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+Fault = tuple[str | None, Exception | None]
+"""What is wrong, if anything, and the error that showed it."""
+
 is_probing = ContextVar("is_probing", default=False)
 compares_values = ContextVar("compares_values", default=True)
 """An estimate turns it off, as its values are made up. Both runs still take their memory."""
@@ -57,20 +62,68 @@ def without_cache(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any
 
 
 @contextmanager
-def probing(layer: nn.Module) -> Iterator[None]:
+def probing(layer: nn.Module, in_float32: bool = False) -> Iterator[None]:
     """The context of such a run: with no dropout, no forward hooks, and copies of the buffers."""
     with ExitStack() as stack:
         stack.callback(is_probing.reset, is_probing.set(True))
         for each in layer.modules():
-            copies = {name: buffer.clone() for name, buffer in each._buffers.items() if buffer is not None}
-            stack.enter_context(replacing(each._buffers, **copies))
-            stack.enter_context(replacing(vars(each), training=False, _forward_hooks=type(each._forward_hooks)()))
+            buffers = {name: buffer.clone() for name, buffer in each._buffers.items() if buffer is not None}
+            # In place of the real ones, whose hooks must not fire.
+            parameters = {name: weight.detach() for name, weight in each._parameters.items() if weight is not None}
+            if in_float32:
+                buffers, parameters = widened(buffers), widened(parameters)
+            stack.enter_context(replacing(each._buffers, **buffers))
+            stack.enter_context(replacing(each._parameters, **parameters))
+            mode: dict[str, Any] = {"training": False}
+            if isinstance(each, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode
+                mode = {"training": True, "dropout": 0.0}
+            stack.enter_context(replacing(vars(each), **mode, _forward_hooks=type(each._forward_hooks)()))
             stack.enter_context(keeping_results(vars(each)))
+        if in_float32:
+            for device_type in _autocast_devices():
+                stack.enter_context(torch.autocast(device_type, enabled=False))
         # An enclosing `checkpoint` would count what is saved here.
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         stack.enter_context(isolate_rng())
         stack.enter_context(_NoDropout())
         yield
+
+
+def widened(values: Any) -> Any:
+    """The values, with float32 copies of the tensors in a half type."""
+
+    def widen(_: Any, value: Any) -> Any:
+        return value.float() if isinstance(value, Tensor) and value.dtype in _HALF_TYPES else value
+
+    return _mapped(widen, (), values, copies=True)
+
+
+def _autocast_devices() -> list[str]:
+    return [device_type for device_type in ("cpu", "cuda") if torch.is_autocast_enabled(device_type)]
+
+
+def check_split(layer: nn.Module, inputs: list[Any], find_fault: Callable[[Any, bool], Fault], group: Any) -> None:
+    """Raise on all ranks of the group unless the layer gives the same split as whole.
+
+    Args:
+        inputs: What stands for a small sample of the arguments, if there is one, and then for all of them. A fault
+            counts only if it shows on each, as a layer may not take the sample.
+        find_fault: Compares on one of those, and is told whether to do so in float32. What a half type shows may be
+            rounding alone.
+    """
+    is_half = bool(_autocast_devices()) or any(each.dtype in _HALF_TYPES for each in layer.parameters())
+    precisions = [False, True] if is_half else [False]
+    refusal = None
+    for each in inputs:
+        for in_float32 in precisions:
+            fault, cause = find_fault(each, in_float32)
+            fault = first_fault(fault, group)
+            if fault is None:
+                return
+            if not in_float32:  # its message is about what the user runs
+                refusal = fault, cause
+    assert refusal is not None
+    raise MisconfigurationException(refusal[0]) from refusal[1]
 
 
 class _NoDropout(torch.overrides.TorchFunctionMode):
@@ -95,12 +148,17 @@ def first_difference(split: Mapping[str, Tensor], whole: Mapping[str, Tensor], f
     return None
 
 
-def refuse_together(fault: str | None, group: Any, cause: Exception | None = None) -> None:
-    """Raise on all ranks of the group if one has found a fault."""
+def first_fault(fault: str | None, group: Any) -> str | None:
+    """That of the first rank of the group which has found one."""
     faults = [fault] * group.size()
     dist.all_gather_object(faults, fault, group)
-    if first := next(filter(None, faults), None):
-        raise MisconfigurationException(first) from cause
+    return next(filter(None, faults), None)
+
+
+def refuse_together(fault: str | None, group: Any) -> None:
+    """Raise on all ranks of the group if one has found a fault."""
+    if first := first_fault(fault, group):
+        raise MisconfigurationException(first)
 
 
 def nodes_behind(tensors: list[Tensor], is_end: Callable[[Any], bool] = lambda node: False) -> list[Any]:

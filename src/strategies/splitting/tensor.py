@@ -1,7 +1,6 @@
 """Tensor parallelism: layers that compute with this rank's part of their weights."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,17 +10,20 @@ from torch import Tensor, nn
 
 from ...utils.nesting import tensors_by_place
 from ...utils.replacing import replacing
-from ...utils.shards import gather_whole, is_sharded, local_region
+from ...utils.shards import is_sharded, local_region
 from .collectives import gather, own_part, scatter, shard_sizes, sum_gradient, sum_parts
 from .probing import (
+    Fault,
+    check_split,
     first_difference,
     in_backward,
     is_probing,
     map_arguments,
     probing,
-    refuse_together,
+    widened,
     without_cache,
 )
+from .samples import sample_of
 from .tensor_plan import COLUMNS, COLUMNS_GATHERED, ON_PARTS, ROWS, ROWS_SCATTERED, VOCABULARY, Plan
 
 
@@ -61,12 +63,12 @@ class _Region:
 
     def __init__(self, owner: nn.Module, plan: Plan, names: dict[nn.Module, str], group: Any) -> None:
         self._owner, self._plan, self._names, self._group = owner, plan, names, group
-        self._is_running = self._is_checked = False
+        self._is_running = self._is_checked = self._gathers_outputs = False
         self._entered: tuple[Tensor, int, Tensor] | None = None
 
     @property
     def is_running(self) -> bool:
-        return self._is_running or in_backward()
+        return not self._gathers_outputs and (self._is_running or in_backward())
 
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_checked and not is_probing.get():
@@ -91,30 +93,39 @@ class _Region:
         return self._entered[2]
 
     def _check(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        name, cause = self._names[self._owner], None
+        # Whole, the features take as many times the memory as there are ranks, and comparing them takes more.
+        sample = sample_of(self._owner, args, kwargs, shrink=4 * self._group.size())
+        inputs = [(args, kwargs)] if sample is None else [sample, (args, kwargs)]
+        check_split(self._owner, inputs, partial(self._find_fault, forward), self._group)
+        self._is_checked = True
+
+    def _find_fault(self, forward: Callable[..., Any], arguments: Any, in_float32: bool) -> Fault:
+        name, ranks = self._names[self._owner], self._group.size()
         advice = (
             f"Between a {COLUMNS!r} layer and a {ROWS!r} one, each rank has only some heads or features, so the code "
             "there must take their number from the shape, and must not mix them. Otherwise use the styles "
             f"{COLUMNS_GATHERED!r} and {ROWS_SCATTERED!r} in tensor_parallel_plan."
         )
-        values, gradients = self._probe(forward, args, kwargs, is_whole=True)
         try:
-            own_values, own_gradients = self._probe(forward, args, kwargs, is_whole=False)
-        except (RuntimeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            cause, fault = error, f"{name} fails when it is split over {self._group.size()} ranks ({error}). {advice}"
-        else:
-            floor = 1e-2 * max((float(each.norm()) for each in gradients.values()), default=0)
-            what = first_difference(own_values, values) or first_difference(own_gradients, gradients, floor)
-            fault = what and f"Splitting {name} over {self._group.size()} ranks changes {what}. {advice}"  # type: ignore[assignment]
-            if what in gradients:
-                fault += f" A layer that works on each head alike, such as a norm, needs the style {ON_PARTS!r}."
-        refuse_together(fault, self._group, cause)
-        self._is_checked = True
+            values, gradients = self._probe(forward, arguments, in_float32, is_whole=True)
+            own_values, own_gradients = self._probe(forward, arguments, in_float32, is_whole=False)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return f"{name} fails when it is split over {ranks} ranks ({error}). {advice}", error
+        floor = 1e-2 * max((float(each.norm()) for each in gradients.values()), default=0)
+        what = first_difference(own_values, values) or first_difference(own_gradients, gradients, floor)
+        if what is None:
+            return None, None
+        if what in gradients:
+            advice += f" A layer that works on each head alike, such as a norm, needs the style {ON_PARTS!r}."
+        return f"Splitting {name} over {ranks} ranks changes {what}. {advice}", None
 
-    def _probe(self, forward: Any, args: Any, kwargs: Any, is_whole: bool) -> tuple[dict[str, Tensor], ...]:
-        """What each rank must get as one process would: the outputs, and the gradients of all that is not split."""
+    def _probe(self, forward: Any, arguments: Any, in_float32: bool, is_whole: bool) -> tuple[dict[str, Tensor], ...]:
+        """What each rank must get as one process would: the outputs, and the gradients of all that is not split.
+
+        For the whole result, each layer gathers its output. So no weight has to be gathered.
+        """
         values: dict[str, Tensor] = {}
         leaves: dict[str, Tensor] = {}
 
@@ -127,38 +138,35 @@ class _Region:
             return leaf.clone()
 
         def note_input(layer: nn.Module, inputs: Any, _: Any) -> None:
-            sizes = shard_sizes(inputs[0].size(-1), self._group.size())
-            values[f"the input of {self._names[layer]}"] = (
-                own_part(inputs[0], -1, sizes, self._group) if is_whole else inputs[0]
-            )
+            features = inputs[0].detach()
+            if is_whole:
+                sizes = shard_sizes(features.size(-1), self._group.size())
+                features = own_part(features, -1, sizes, self._group).clone()
+            values[f"the input of {self._names[layer]}"] = features
 
-        with probing(self._owner), torch.enable_grad():
-            args, kwargs = map_arguments(as_leaf, args, kwargs)
-            for layer in (each for each, style in self._plan.items() if style == ROWS):
-                layer.register_forward_hook(note_input)
-            with self._own_parameters(leaves, is_whole):
+        args, kwargs = widened(arguments) if in_float32 else arguments
+        trained = [name for name, each in self._owner.named_parameters() if each.requires_grad and not is_sharded(each)]
+        self._gathers_outputs = is_whole
+        try:
+            with torch.enable_grad():
+                args, kwargs = map_arguments(as_leaf, args, kwargs)
+            with probing(self._owner, in_float32), torch.enable_grad():
+                copies = dict(self._owner.named_parameters(remove_duplicate=False))
+                for name in trained:
+                    leaves[f"the gradient of {self._names[self._owner]}.{name}"] = copies[name].requires_grad_()
+                for layer in (each for each, style in self._plan.items() if style == ROWS):
+                    layer.register_forward_hook(note_input)
                 output = forward(*args, **kwargs) if is_whole else self._run(forward, args, kwargs)
                 outputs = [each for _, each in tensors_by_place(output)][:1]  # others may have a value for each head
-                values |= {"its output": outputs[0]} if outputs else {}
+                if outputs:
+                    values["its output"] = outputs[0].detach()
                 weighed = [(each * _pattern(each)).sum() for each in outputs if each.requires_grad]
-                found = (
-                    torch.autograd.grad(weighed, [*leaves.values()], allow_unused=True) if weighed and leaves else ()
-                )
+                found: Any = ()
+                if weighed and leaves:
+                    found = torch.autograd.grad(weighed, list(leaves.values()), allow_unused=True)
+        finally:
+            self._gathers_outputs = False
         return values, {name: each for name, each in zip(leaves, found, strict=False) if each is not None}
-
-    @contextmanager
-    def _own_parameters(self, leaves: dict[str, Tensor], is_whole: bool) -> Iterator[None]:
-        """In place of the real ones, whose hooks must not fire."""
-        with ExitStack() as stack:
-            for layer in self._owner.modules():
-                copies = {}
-                for name, parameter in layer.named_parameters(recurse=False):
-                    own = parameter.detach()  # without the note of its stage, as only that gathers it
-                    copies[name] = gather_whole(own) if is_whole and is_sharded(own) else own
-                    if not is_sharded(parameter) and parameter.requires_grad:
-                        leaves[f"the gradient of {self._names[layer]}.{name}"] = copies[name].requires_grad_()
-                stack.enter_context(replacing(layer._parameters, **copies))
-            yield
 
 
 def _pattern(like: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from ...errors import CudaGraphError
 from ...plugins.cuda_graphs import CudaGraphs
 from ...utils.messages import rank_zero_warn, unknown_choice
+from ...utils.torch_internals import require
 from ..loops.fit import FitLoop, new_step
 from ..loops.step import AutomaticStep, ManualStep, Step
 from ..run.run import Run
@@ -105,6 +106,7 @@ def graphing(settings: Settings, loop: FitLoop) -> Iterator[None]:
         state.give_up([obstacle])
         yield
         return
+    require("cuda_graph")
     state.graphs, loop.new_step = graphs, state.new_step
     try:
         with graphs.running():

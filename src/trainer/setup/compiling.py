@@ -13,6 +13,7 @@ from ...errors import MisconfigurationException
 from ...strategies import Strategy
 from ...utils.messages import unknown_choice
 from ...utils.replacing import replacing
+from ...utils.torch_internals import require
 from ..module import LightningModule
 from ..run.run import Run
 
@@ -46,6 +47,8 @@ def without_compile_wrapper(model: Any) -> Any:
 def compiled(run: Run, model: Any) -> Iterator[None]:
     """Run compiled inside the block, as far as the flag or a wrapper around `model` asks for it."""
     module, strategy, options = run.module, run.strategy, run.settings.compile_options
+    if module is not model:
+        require("Compiling")
     with ExitStack() as stack:
 
         def replace(owner: object, name: str, value: Any) -> None:
