@@ -111,7 +111,7 @@ def test_what_a_meta_build_lacks_is_told_on_all_ranks():
         with_table.register_buffer("positions", torch.arange(4), persistent=False)
     with pytest.raises(MisconfigurationException, match=r"gain is on the meta device.*reset_parameters"):
         fit(unfilled, "fsdp", 2)
-    with pytest.warns(UserWarning, match="positions.*zeros") if dist.get_rank() == 0 else nullcontext():
+    with pytest.raises(MisconfigurationException, match="positions is on the meta device"):
         fit(with_table, "fsdp", 2, ROWS[:12])
     with pytest.raises(MisconfigurationException, match="sync_module_states=False"):
         fit(build(Draw(), dist.get_rank() == 1), FSDPStrategy(sync_module_states=False), 2)

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
-from ...utils.messages import rank_zero_warn
 from ...utils.shards import as_part_of, broadcast_part, is_sharded, local_part, shard_like
 from ..weights.adapters import empty_adapters
 from ..weights.built_buffers import take_built
 from ..weights.plan import all_planned, planned_for, set_planned
+from ..weights.recipes import Recipe, follow, take_recipes
 
 if TYPE_CHECKING:
     from ..strategy import Strategy
@@ -47,7 +47,8 @@ class Materialiser:
 
     Args:
         device: Where the tensors go.
-        initialise: Fills a module's own tensors. The default is the module's `reset_parameters`.
+        initialise: Fills a module's own tensors. By default they get what the constructor did to them under
+            `empty_init`, and failing that what the module's `reset_parameters` does.
     """
 
     def __init__(self, device: torch.device, initialise: Callable[[nn.Module], Any] | None = None) -> None:
@@ -83,19 +84,23 @@ class Materialiser:
         """Materialise the module's own tensors. Those of its submodules have to be done."""
         slots = list(direct_tensors(module))
         is_empty = any(tensor.is_meta for _, _, tensor in slots)
-        built, planned = take_built(module), planned_for(module)
+        built, planned, recipes = take_built(module), planned_for(module), take_recipes(module)
         if self._is_pretrained and all(name in planned or name in built for _, name, t in slots if t.is_meta):
             is_empty = False
             self._allocate(slots, built)
             if self._empty_on_rank_zero is not None:
                 self._empty_on_rank_zero.discard(path)
         needs_values = is_empty if self._empty_on_rank_zero is None else path in self._empty_on_rank_zero
+        due = {name: t for _, name, t in slots if t.is_meta and name not in planned and t not in self._done}
+        recipes = {
+            name: recipes[name] for name in due if name in recipes and recipes[name].view.shape == due[name].shape
+        }
         for holder, name, tensor in slots if is_empty else ():
             # One that has values keeps them, whatever happens to this copy.
             start = _unset(tensor, self._device, built.get(name)) if tensor.is_meta else tensor.detach().clone()
             holder[name] = _as(tensor, start)
         if is_empty and needs_values:
-            initialise = self._initialise or functools.partial(_reset_parameters, then=self._of_library.get(module))
+            initialise = self._initialise or functools.partial(self._as_constructed, path, due, recipes, built)
             has_shards_below = any(map(is_sharded, module.parameters()))
             with torch.no_grad(), _own_random_stream(self._device, has_shards_below and dist.get_rank() > 0):
                 initialise(module)
@@ -111,6 +116,26 @@ class Materialiser:
             holder[name] = self._done.get(tensor, tensor)
         for tensor in self._untied.intersection(tensor for _, _, tensor in slots):
             self._done.pop(tensor, None)  # or the whole model would pile up here
+
+    def _as_constructed(
+        self, path: str, due: dict[str, Tensor], recipes: dict[str, Recipe], built: dict[str, Tensor], module: nn.Module
+    ) -> None:
+        """Fill the `due` tensors as the constructor did. `reset_parameters` is for those that it left open."""
+        for name, recipe in recipes.items():
+            if recipe.pretrained_source is not None:
+                raise MisconfigurationException(
+                    f"{f'{path}.{name}'.lstrip('.')} is copied from {recipe.pretrained_source}, which load_weights "
+                    "reads only later under empty_init. Call load_weights for it too, or build without empty_init."
+                )
+        values = follow({name: recipes[name] for name in recipes if name not in built}, self._device)
+        values |= {name: built[name] for name in recipes if name in built}
+        values = {name: value for name, value in values.items() if not value.isnan().any()}
+        sure = {name for name in values if not recipes[name].is_placeholder}
+        if sure != due.keys():
+            _reset_parameters(module, then=self._of_library.get(module))
+        for _, name, tensor in direct_tensors(module):
+            if name in sure or (name in values and _is_untouched(tensor)):
+                tensor.copy_(values[name])
 
     def _allocate(self, slots: list[Any], built: dict[str, Tensor]) -> None:
         for holder, name, tensor in slots:
@@ -134,10 +159,8 @@ class Materialiser:
             fault = f"{path}.{name} is on the meta device, and nothing gave it values. Set them in {how}.".lstrip(".")
             if tensor.is_meta or tensor.isnan().any():
                 raise MisconfigurationException(fault)
-            # Integers have no NaN. A counter starts from zero, and so may a table.
-            is_untouched = hasattr(tensor, "_is_unset") and not tensor._version and not tensor.any()
-            if is_untouched and tensor.numel() > 1:
-                rank_zero_warn(f"{fault} It holds zeros now.")
+            if tensor.numel() > 1 and _is_untouched(tensor):  # integers have no NaN, and a counter starts from zero
+                raise MisconfigurationException(fault)
 
     def _finished(self, meta: Tensor, whole: Tensor) -> Tensor:
         vars(whole).pop("_is_unset", None)
@@ -149,6 +172,13 @@ class Materialiser:
 
 def _is_integral(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _is_untouched(tensor: Tensor) -> bool:
+    """Whether it is still as `_unset` made it."""
+    if not _is_integral(tensor):
+        return bool(tensor.isnan().all())
+    return hasattr(tensor, "_is_unset") and not tensor._version and not tensor.any()
 
 
 def _unset(meta: Tensor, device: torch.device, built: Tensor | None = None) -> Tensor:
@@ -165,6 +195,7 @@ def allocate(module: nn.Module) -> None:
     of_library = _library_initialisers(module)
     for owner in module.modules():
         built, slots = take_built(owner), list(direct_tensors(owner))
+        take_recipes(owner)
         for holder, name, tensor in slots:
             set_planned(owner, name, None)
             if tensor.is_meta and name in built:

@@ -1,23 +1,28 @@
-"""`empty_init` on the meta device: buffers still get the values that their constructors compute.
+"""`empty_init` on the meta device: tensors still get the values that their constructors compute.
 
-No file holds a rotary table or a causal mask. So the calls on meta tensors are noted, and those that led to a buffer
-are made again on the host. Parameters never take memory.
+The calls on meta tensors are noted. Those that led to a buffer, such as a rotary table, are made again on the host at
+once. Parameters take no memory yet: their calls are kept as recipes, for when a strategy fills the layer.
 """
 
+import functools
+import sys
+import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from types import FrameType
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ...plugins.precision.precision import default_dtype
+from .plan import planned_for
+from .recipes import Call, Recipe, View, follow, keep_recipe
 
 _ATTRIBUTE = "_built_buffers"
-_LEAVE_GARBAGE = ("empty", "empty_like", "new_empty", "empty_strided")
+_FRAMES_TO_SEARCH = 8
 
 
 def take_built(owner: nn.Module) -> dict[str, Tensor]:
@@ -28,7 +33,7 @@ def take_built(owner: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def on_meta_device() -> Iterator[None]:
-    """Build modules on the meta device, and keep the values of their buffers for `take_built`."""
+    """Build modules on the meta device, and keep what gives their tensors values."""
     seen: dict[int, nn.Module] = {}
     recorder = _Recorder()
 
@@ -39,92 +44,145 @@ def on_meta_device() -> Iterator[None]:
         module_hooks.register_module_buffer_registration_hook(note),
         module_hooks.register_module_parameter_registration_hook(note),
         module_hooks.register_module_module_registration_hook(note),
+        warnings.catch_warnings(),
         torch.device("meta"),
         recorder,
     ):
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # the copy is made later
         yield
-    owners = {id(owner): owner for top in seen.values() for owner in top.modules()}.values()
-    holders = [(owner, holder) for owner in owners for holder in (owner._buffers, vars(owner))]
-    slots: list[Any] = [
-        (owner, holder, name, each) for owner, holder in holders for name, each in holder.items() if _is_ours(each)
-    ]
-    values = _replay(recorder.calls, [tensor for *_, tensor in slots])
-    for owner, holder, name, tensor in slots:
-        if (value := values.get(id(tensor))) is not None and value.shape == tensor.shape:
-            # A buffer stays on the meta device, so that `reset_parameters` can still set it. An attribute cannot wait.
-            (vars(owner).setdefault(_ATTRIBUTE, {}) if holder is owner._buffers else holder)[name] = value.detach()
+    owners: dict[int, nn.Module] = {}
+    for top in seen.values():
+        if id(top) not in owners:
+            owners.update({id(owner): owner for owner in top.modules()})
+    _hand_out(recorder, list(owners.values()))
 
 
-def _is_ours(value: Any) -> bool:
+def _hand_out(recorder: "_Recorder", owners: list[nn.Module]) -> None:
+    """Give each owner the recipes of its tensors, and the values of those that need no parameter."""
+    of_parameters = {_key(each) for owner in owners for each in owner._parameters.values() if _is_ours(each)}
+    pretrained = {
+        _key(tensor): planned.stored.name
+        for owner in owners
+        for name, planned in planned_for(owner).items()
+        if _is_ours(tensor := getattr(owner, name, None))
+    }
+    small: dict[tuple[int, str], Recipe] = {}
+    for place, owner in enumerate(owners):
+        for name, tensor in (*owner._parameters.items(), *owner._buffers.items(), *vars(owner).items()):
+            if not _is_ours(tensor) or (recipe := recorder.recipe_of(tensor)) is None:
+                continue
+            needed = {_key(tensor)}.union(*(call.reads for call in recipe.calls))
+            if name not in planned_for(owner) and any(call.name == "copy_" for call in recipe.calls):
+                sources = needed & pretrained.keys()
+                recipe.pretrained_source = min((pretrained[key] for key in sources), default=None)
+            if name not in vars(owner):
+                keep_recipe(owner, name, recipe)
+            if needed.isdisjoint(of_parameters):
+                small[place, name] = recipe
+    for (place, name), value in follow(small, torch.device("cpu")).items():
+        owner = owners[place]
+        if name in owner._buffers:  # it stays on the meta device, with the rest of its layer
+            vars(owner).setdefault(_ATTRIBUTE, {})[name] = value
+        else:
+            vars(owner)[name] = value
+
+
+def _is_ours(value: Any) -> TypeGuard[Tensor]:
     return type(value) in (Tensor, nn.Parameter) and value.is_meta and value.layout == torch.strided
 
 
-def _memory(tensors: list[Tensor]) -> set[int]:
-    return {tensor.untyped_storage()._cdata for tensor in tensors}
+def _key(tensor: Tensor) -> int:
+    key: int = tensor.untyped_storage()._cdata
+    return key
 
 
-@dataclass
-class _Call:
-    function: Any
-    arguments: Any
-    dtype: torch.dtype
-    results: list[Any]
-    reads: set[int]
-    writes: set[int]
+@functools.cache
+def _method_names() -> dict[int, str]:
+    return {id(method): name for kind in Tensor.__mro__ for name, method in vars(kind).items() if callable(method)}
 
 
 class _Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[_Call] = []
+        self._count = 0
+        self._writers: dict[int, list[Call]] = defaultdict(list)
+        self._memories: list[Any] = []  # kept alive, so that no key is used twice
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        given: Any = ((args[0],), {}) if name == "__deepcopy__" else (args, kwargs or {})
-        arguments = tree_map(lambda each: each, given)  # a copy, as the caller may go on to change its lists
-        inputs = list(filter(_is_ours, tree_leaves(arguments)))
-        versions = [0 if each.is_inference() else each._version for each in inputs]
-        result = func(*args, **(kwargs or {}))
-        written = [
-            each
-            for each, version in zip(inputs, versions, strict=True)
-            if name == "__set__" or each.is_inference() or each._version != version
-        ]
-        results = tree_leaves(result)
-        if writes := _memory([*written, *filter(_is_ours, results)]):
-            function = torch.clone if name == "__deepcopy__" else func
-            self.calls.append(_Call(function, arguments, torch.get_default_dtype(), results, _memory(inputs), writes))
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__" and getattr(func.__self__, "__name__", "") == "is_meta":
+            self._note_skipped_initialiser(sys._getframe(1))
+        elif name == "tensor" and type(args[0] if args else None) is list and not args[0]:
+            self._run_skipped_initialisation(sys._getframe(1))
+        if name in ("__get__", "__set__"):  # `.data = other` only points a tensor at other memory
+            return func(*args, **kwargs)
+        inputs = list(filter(_is_ours, tree_leaves((args, kwargs))))
+        reads = {_key(each) for each in inputs}
+        versions = [None if each.is_inference() else each._version for each in inputs]
+        result = func(*args, **kwargs)
+        written = [each for each, old in zip(inputs, versions, strict=True) if old is None or each._version != old]
+        new = [each if _is_ours(each) and _key(each) not in reads else None for each in tree_leaves(result)]
+        if name == "__deepcopy__":
+            func, args, kwargs, written = torch.clone, args[:1], {}, []
+        if written or any(each is not None for each in new):
+            self._note(func, args, kwargs, written, new)
         return result
 
+    def _note(self, function: Any, args: Any, kwargs: Any, written: list[Tensor], new: list[Tensor | None]) -> None:
+        def kept(value: Any) -> Any:
+            if _is_ours(value):
+                return self._view_of(value)
+            return value.detach().clone() if isinstance(value, Tensor) else value  # the constructor may change it
 
-def _replay(calls: list[_Call], wanted: list[Tensor]) -> dict[int, Tensor]:
-    """Real tensors by the `id` of their meta ones. Those that depend on parameters or on chance are left out."""
-    needed, chosen = _memory(wanted), []
-    for call in reversed(calls):
-        if call.writes & needed:
-            needed |= call.reads
-            chosen.append(call)
-    real: dict[int, Tensor] = {}
-    unknown: set[int] = set()
+        arguments = tree_map(kept, (tuple(args), dict(kwargs)))
+        reads = {each.memory for each in tree_leaves(arguments) if isinstance(each, View)}
+        results = [None if each is None else self._view_of(each) for each in new]
+        function = _method_names().get(id(function), function)
+        self._count += 1
+        call = Call(self._count, function, arguments, torch.get_default_dtype(), results, reads)
+        for key in {_key(each) for each in (*written, *new) if each is not None}:
+            self._writers[key].append(call)
 
-    def on_host(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_meta:
-            return real[id(value)]
-        return torch.device("cpu") if isinstance(value, str | torch.device) and str(value) == "meta" else value
+    def _view_of(self, tensor: Tensor) -> View:
+        self._memories.append(memory := tensor.untyped_storage())
+        offset = int(tensor.storage_offset())
+        return View(_key(tensor), memory.nbytes(), tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.no_grad():
-        for call in reversed(chosen):
-            before = torch.get_rng_state()
-            metas = [each for each in tree_leaves(call.arguments) if isinstance(each, Tensor) and each.is_meta]
-            if call.reads & unknown or any(id(each) not in real for each in metas):
-                unknown |= call.writes
+    def _note_skipped_initialiser(self, frame: FrameType) -> None:
+        """Some of `torch.nn.init`, such as `orthogonal_`, ask whether a tensor is on the meta device, and return."""
+        function = vars(nn.init).get(frame.f_code.co_name)
+        if getattr(function, "__code__", None) is not frame.f_code or not _is_ours(frame.f_locals.get("tensor")):
+            return
+        names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+        given = {name: frame.f_locals[name] for name in names}
+        self._note(function, (), given, [given["tensor"]], [])
+
+    def _run_skipped_initialisation(self, frame: FrameType | None) -> None:
+        """A Hugging Face model makes an empty tensor to learn the device, and skips its initialisation on this one."""
+        for _ in range(_FRAMES_TO_SEARCH):
+            if frame is None or frame.f_code.co_name == "initialize_weights":
+                return
+            model = frame.f_locals.get("self") if frame.f_code.co_name == "init_weights" else None
+            if hasattr(model, "save_pretrained") and hasattr(model, "initialize_weights"):
+                with self:  # a mode is off while it handles a call
+                    model.initialize_weights()  # type: ignore[union-attr]
+                return
+            frame = frame.f_back
+
+    def recipe_of(self, tensor: Tensor) -> Recipe | None:
+        """`None` if no call in this block has written the tensor."""
+        if not self._writers.get(_key(tensor)):
+            return None
+        chosen: set[Call] = set()
+        waiting = [(_key(tensor), self._count + 1)]
+        followed_to: dict[int, int] = {}
+        while waiting:
+            key, before = waiting.pop()
+            if followed_to.get(key, 0) >= before:
                 continue
-            args, kwargs = tree_map(on_host, call.arguments)
-            with default_dtype(call.dtype):
-                result = call.function(*args, **kwargs)
-            if getattr(call.function, "__name__", "") in _LEAVE_GARBAGE:
-                result.fill_(float("nan") if result.is_floating_point() else 0)
-            if not torch.equal(before, torch.get_rng_state()):
-                unknown |= call.writes
-            real |= {id(meta): each for meta, each in zip(call.results, tree_leaves(result), strict=False)}
-    return {id(each): real[id(each)] for each in wanted if id(each) in real and not _memory([each]) & unknown}
+            followed_to[key] = before
+            for call in self._writers[key]:
+                if call.number < before and call not in chosen:
+                    chosen.add(call)
+                    waiting += [(read, call.number) for read in call.reads]
+        return Recipe(self._view_of(tensor), list(chosen))

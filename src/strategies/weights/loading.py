@@ -18,7 +18,7 @@ from ..state_dicts import clean_name
 from . import adapters
 from .layout import module_in, named_tensors
 from .plan import Planned, read_share, set_planned
-from .unfilled import fill_skipped
+from .unfilled import fill_skipped, forget_skipped
 
 _MOST_LISTED = 8
 
@@ -71,6 +71,7 @@ def load_weights(
                 f"{name} is in `new`, but is tied to {matched[tensors[name]].name}, which is loaded. Name both, or "
                 "untie them."
             )
+    forget_skipped(matched)
     for tensor, weight in matched.items():
         if not tensor.is_meta:
             read_share(weight, tensor)
@@ -78,7 +79,7 @@ def load_weights(
         for _, name, tensor in direct_tensors(owner):
             if tensor in matched:
                 set_planned(owner, name, Planned(matched[tensor]) if tensor.is_meta else None)
-    fill_skipped(module, already_filled=matched)
+    fill_skipped(module)
 
 
 def _renamed(stored: dict[str, StoredWeight], rename: Callable[[str], str] | None) -> dict[str, StoredWeight]:
