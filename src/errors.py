@@ -1,9 +1,27 @@
 """Exception types, for every layer."""
 
+import re
 import signal
 
+_PASSWORD = re.compile(r"""(://[^\s/:@'"]*):(?!\d*/)[^\s@'"]*(?:@[^\s/@'"]*)*@""")
+_SIGNATURE = re.compile(r"""([?&](?:[\w-]*(?:signature|token|password|api_key)|sig)=)[^\s&'"]+""", re.IGNORECASE)
 
-class MisconfigurationException(ValueError):
+
+def without_passwords(text: str) -> str:
+    """The text without the passwords and signatures of the URLs in it."""
+    if "://" not in text:
+        return text
+    return _SIGNATURE.sub(r"\1", _PASSWORD.sub(r"\1@", text))
+
+
+class _WithoutPasswords(Exception):
+    """Messages name paths, and a path may be a URL."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_passwords(each) if isinstance(each, str) else each for each in args))
+
+
+class MisconfigurationException(_WithoutPasswords, ValueError):
     """A setting, or something that user code returned, cannot work. The message says what to change."""
 
 
@@ -23,7 +41,7 @@ class PossibleUserWarning(UserWarning):
     """A warning that may be a false alarm. `POSSIBLE_USER_WARNINGS=off` in the environment hides these."""
 
 
-class CheckpointError(RuntimeError):
+class CheckpointError(_WithoutPasswords, RuntimeError):
     """A checkpoint cannot be used. The message names the file and the cause."""
 
 
@@ -31,7 +49,7 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint is empty, cut short, corrupted or not a checkpoint at all."""
 
 
-class RankError(RuntimeError):
+class RankError(_WithoutPasswords, RuntimeError):
     """Another process of the run failed. The message has its rank and its traceback."""
 
 

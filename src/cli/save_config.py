@@ -9,6 +9,7 @@ from ..errors import MisconfigurationException
 from ..plugins.environments import SLURMEnvironment
 from ..trainer.callbacks.callback import Callback
 from ..utils import storage
+from ..utils.secrets import is_secret, without_secrets
 
 if TYPE_CHECKING:
     from ..trainer.module import LightningModule
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class SaveConfigCallback(Callback):
-    """Writes the config that reproduces the run into `trainer.log_dir`.
+    """Writes the config that reproduces the run into `trainer.log_dir`. Secrets are left out.
 
     Args:
         parser: The parser that read the config.
@@ -54,10 +55,11 @@ class SaveConfigCallback(Callback):
         """Override this to save the config somewhere else too, such as with a logger. Only rank zero calls it."""
 
     def _write(self, folder: str) -> None:
-        path, text = (
-            os.path.join(folder, self.config_filename),
-            self.parser.dump(self.config, skip_unset=False).encode(),
-        )
+        path = os.path.join(folder, self.config_filename)
+        config = _config_without_secrets(self.config)
+        # A secret may be a required argument.
+        options = {"skip_unset": False, "skip_validation": config is not self.config}
+        text = self.parser.dump(config, **options).encode()
         may_replace = self.overwrite or self.config.get("ckpt_path") or SLURMEnvironment.restart_count()
         if not may_replace and storage.exists(path) and storage.get_filesystem(path).cat_file(path) != text:
             raise MisconfigurationException(
@@ -66,7 +68,21 @@ class SaveConfigCallback(Callback):
             )
         if self.multifile:
             storage.get_filesystem(folder).makedirs(folder, exist_ok=True)
-            self.parser.save(self.config, path, skip_unset=False, overwrite=True, multifile=True)
+            self.parser.save(config, path, overwrite=True, multifile=True, **options)
         else:
             with storage.atomic_write(path) as file:
                 file.write(text)
+
+
+def _config_without_secrets(config: Any) -> Any:
+    """A secret's key goes too, so that the next run takes it from the command line or the environment."""
+    cleaned = config.clone()
+    has_changed = False
+    for key, value in config.items():
+        if is_secret(key.rpartition(".")[2], value):
+            cleaned.pop(key)
+            has_changed = True
+        elif (shown := without_secrets(value)) is not value:
+            cleaned[key] = shown
+            has_changed = True
+    return cleaned if has_changed else config

@@ -20,10 +20,12 @@ from ..strategies.placed import unwrapped
 from ..utils.messages import rank_zero_warn
 from ..utils.nesting import map_nested
 from ..utils.random_state import seed_everything
+from ..utils.secrets import hiding_passwords
 from ..utils.storage import Path
 from .loader import FabricDataLoader, share_of_rank
 from .module import FabricModule, found_in, slots_of
 from .optimizer import FabricOptimizer, follow_parameters, plain_optimizer
+from .rank_values import take_rank_values
 from .ranks import Ranks
 from .state import Filter, RandomGenerators, checkpoint_of, load_into, read_whole, restore
 
@@ -64,6 +66,8 @@ class Fabric(Ranks):
         self._models: weakref.WeakSet[FabricModule] = weakref.WeakSet()
         self._successors: Any = WeakTensorKeyDictionary()
         self._optimizer_count = 0
+        self._has_run_backward = False
+        self._stepped: set[int] = set()  # the optimizers, by `id`, that have stepped since the latest backward pass
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_models": None, "_successors": None}
@@ -172,7 +176,12 @@ class Fabric(Ranks):
             module._fabric_optimizers = [*module._fabric_optimizers, wrapped]
         return wrapped
 
+    def _awaits_step(self, optimizer: Optimizer) -> bool:
+        """Whether its gradients may be new. A loop that calls `loss.backward()` itself does not tell."""
+        return not self._has_run_backward or id(optimizer) not in self._stepped
+
     def _after_step(self, optimizer: Optimizer) -> None:
+        self._stepped.add(id(optimizer))
         for callback in self._callbacks:
             if callable(hook := getattr(callback, "on_after_optimizer_step", None)):
                 hook(strategy=self._strategy, optimizer=optimizer)
@@ -211,6 +220,8 @@ class Fabric(Ranks):
     def backward(self, tensor: Tensor, *args: Any, model: Any = None, **kwargs: Any) -> None:
         """Use this in place of `tensor.backward(...)`, so that the loss is scaled and gradients are synced."""
         kwargs.update(zip(("gradient", "retain_graph", "create_graph", "inputs"), args, strict=False))
+        self._has_run_backward = True
+        self._stepped.clear()
         self._strategy.run_backward(tensor, None if model is None else unwrapped(model), **kwargs)
 
     def forward_backward(
@@ -236,6 +247,8 @@ class Fabric(Ranks):
         """
         if (model := found_in(module)) is None:
             raise TypeError("forward_backward needs the model that fabric.setup returned. Pass that one.")
+        self._has_run_backward = True
+        self._stepped.clear()
         return model._in_pieces(loss_fn, batch, micro_batch_size, weigh)
 
     def clip_gradients(
@@ -279,6 +292,7 @@ class Fabric(Ranks):
         """Put this into a state, and each rank's random generators are saved and loaded with it."""
         return RandomGenerators(self._strategy)
 
+    @hiding_passwords()
     def save(self, path: Path, state: Mapping[str, Any], filter: Mapping[str, Filter] | None = None) -> None:
         """Write a checkpoint, atomically. Every rank has to call this.
 
@@ -295,8 +309,9 @@ class Fabric(Ranks):
             raise MisconfigurationException(f"filter has {sorted(strays)}, which the state has not: {list(state)}.")
         self._need_all_ranks("save")
         path = self._strategy.broadcast(path)  # one with a time in it differs between ranks
-        self._strategy.save_checkpoint(checkpoint_of(state, self._strategy, filters), path)
+        self._strategy.save_checkpoint(checkpoint_of(state, self._strategy, filters, self._awaits_step), path)
 
+    @hiding_passwords()
     def load(
         self,
         path: Path,
@@ -318,6 +333,8 @@ class Fabric(Ranks):
         """
         _check_state({} if state is None else state, "load")
         checkpoint = self._read(path, weights_only)
+        take_rank_values(checkpoint, state or (), self._strategy, os.fspath(path))
+        self._stepped.clear()
         if state is None:
             return read_whole(checkpoint)  # type: ignore[no-any-return]
         return restore(state, checkpoint, self._strategy, strict, os.fspath(path))

@@ -12,13 +12,16 @@ from ..errors import CheckpointError
 from ..plugins.io.sharded_checkpoint import StoredTensor
 from ..strategies import Strategy
 from ..strategies.sharded.mesh_model import laid_out_like
+from ..strategies.state_dicts import clean_name
 from ..utils.messages import nearest
 from ..utils.nesting import map_nested
 from ..utils.random_state import RandomState
 from ..utils.shards import is_partial
+from .gradients import load_gradients, saved_gradients
 from .loader import FabricDataLoader
 from .module import found_in
-from .optimizer import plain_optimizer
+from .optimizer import FabricOptimizer, plain_optimizer
+from .rank_values import Place, add_rank_values
 
 Filter = Callable[[str, Any], bool]
 
@@ -66,39 +69,65 @@ def _entries(value: Any) -> Mapping[Any, Any]:
 # Saving
 
 
-def checkpoint_of(state: Mapping[str, Any], strategy: Strategy, filters: Mapping[str, Filter]) -> dict[str, Any]:
-    """The state as plain values. Every rank has to call this."""
-    checkpoint = {}
+def checkpoint_of(
+    state: Mapping[str, Any], strategy: Strategy, filters: Mapping[str, Filter], awaits_step: Callable[[Any], bool]
+) -> dict[str, Any]:
+    """The state as plain values. Every rank has to call this.
+
+    `awaits_step` says whether there may have been a backward pass since an optimizer's latest step.
+    """
+    checkpoint, saver = {}, _Saver(strategy, awaits_step)
     for key, value in state.items():
-        saved, keeps = _saved(value, strategy), filters.get(key)
+        saved, keeps = saver.saved(value, (key,)), filters.get(key)
         if keeps and isinstance(saved, Mapping):
             saved = {name: item for name, item in saved.items() if keeps(name, item)}
         if not keeps or isinstance(saved, Mapping) or keeps(key, saved):
             checkpoint[key] = saved
+    add_rank_values(checkpoint, saver.own_places, saver.buffer_places, strategy)
     return checkpoint
 
 
-def _saved(value: Any, strategy: Strategy) -> Any:
-    if isinstance(value, nn.Module):
-        return strategy.get_module_state_dict(found_in(value) or value)
-    if isinstance(value, Optimizer):
+class _Saver:
+    """Turns objects into plain values, and notes the places of those that no strategy keeps equal on all ranks."""
+
+    def __init__(self, strategy: Strategy, awaits_step: Callable[[Any], bool]) -> None:
+        self._strategy, self._awaits_step = strategy, awaits_step
+        self.own_places: list[Place] = []
+        self.buffer_places: list[Place] = []
+
+    def saved(self, value: Any, place: Place) -> Any:
+        strategy = self._strategy
+        if isinstance(value, nn.Module):
+            self.buffer_places += [(*place, clean_name(name)) for name, _ in value.named_buffers()]
+            return strategy.get_module_state_dict(found_in(value) or value)
+        if isinstance(value, Optimizer):
+            return self._saved_optimizer(value)
+        if isinstance(value, FabricDataLoader | RandomGenerators | DataLoader) and _is_stateful(value):
+            first, *others = strategy.gather_object(value.state_dict())  # type: ignore[union-attr]
+            if others and isinstance(value, FabricDataLoader):
+                first, *others = ([first, *others][rank] for rank in strategy.data_ranks)
+            return {**first, _OTHER_RANKS: others} if others else first
+        if _is_stateful(value):
+            return self.saved(value.state_dict(), place)
+        if not _is_live(value):
+            self.own_places.append(place)
+            return value
+        if isinstance(value, Tensor):
+            if not is_partial(value):
+                self.own_places.append(place)
+            return strategy.for_saving(value.detach())
+        saved = {key: self.saved(item, (*place, key)) for key, item in _entries(value).items()}
+        return saved if isinstance(value, Mapping) else type(value)(saved.values())
+
+    def _saved_optimizer(self, optimizer: Any) -> dict[str, Any]:
+        strategy = self._strategy
         own = strategy.state_dict()
         of_run = {"precision": strategy.precision_plugin.state_dict(), "strategy": own and strategy.gather_object(own)}
-        saved = strategy.get_optimizer_state(plain_optimizer(value))
+        is_set_up = isinstance(optimizer, FabricOptimizer)
+        if is_set_up and strategy.reduce_boolean_decision(self._awaits_step(optimizer.optimizer), all=False):
+            of_run["gradients"] = saved_gradients(optimizer, strategy)
+        saved = strategy.get_optimizer_state(plain_optimizer(optimizer))
         return {**saved, _OF_RUN: of_run} if any(of_run.values()) else saved
-    if isinstance(value, FabricDataLoader | RandomGenerators | DataLoader) and _is_stateful(value):
-        first, *others = strategy.gather_object(value.state_dict())  # type: ignore[union-attr]
-        if others and isinstance(value, FabricDataLoader):
-            first, *others = ([first, *others][rank] for rank in strategy.data_ranks)
-        return {**first, _OTHER_RANKS: others} if others else first
-    if _is_stateful(value):
-        return _saved(value.state_dict(), strategy)
-    if isinstance(value, Tensor):
-        return strategy.for_saving(value.detach()) if _is_live(value) else value
-    if not _is_live(value):
-        return value
-    saved = {key: _saved(item, strategy) for key, item in _entries(value).items()}
-    return saved if isinstance(value, Mapping) else type(value)(saved.values())
 
 
 # Loading
@@ -155,6 +184,8 @@ def load_into(target: Any, saved: Any, strategy: Strategy, strict: bool) -> None
             strategy.precision_plugin.load_state_dict(of_run["precision"])
         if len(of_run.get("strategy", ())) == strategy.world_size:
             strategy.load_state_dict(of_run["strategy"][strategy.global_rank])
+        if of_run.get("gradients"):
+            load_gradients(target, of_run["gradients"], strategy)
     elif isinstance(target, FabricDataLoader | RandomGenerators | DataLoader):
         first = dict(saved)
         _load_own(target, [first, *first.pop(_OTHER_RANKS, ())], strategy)

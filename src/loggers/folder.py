@@ -8,10 +8,13 @@ import tempfile
 import time
 import weakref
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
+from ..errors import without_passwords
 from ..utils import storage
-from ..utils.messages import rank_zero_only
+from ..utils.messages import process_rank, rank_zero_only
+from ..utils.secrets import with_password_of
 from .logger import Logger
 from .values import as_dict, save_hparams_to_yaml
 
@@ -22,7 +25,8 @@ _START = ".before-first-checkpoint"
 class WorkingCopy:
     """A local folder to append to: the log folder itself, or for a URL a temporary one that is uploaded."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, after_upload: Callable[[], object] | None = None) -> None:
+        self._after_upload = after_upload
         self._url = None if storage.is_local(folder) else folder
         self.path = tempfile.mkdtemp(prefix="fulmen-logs-") if self._url else storage.absolute(folder)
         self.pid = os.getpid()
@@ -53,11 +57,18 @@ class WorkingCopy:
                         shutil.copyfileobj(source, file)
                     self._uploaded[path] = status.st_size, status.st_mtime_ns
         self._next_upload = time.monotonic() + _SECONDS_BETWEEN_UPLOADS
+        if self._uploaded and self._after_upload is not None:
+            self._after_upload()
 
 
 def _remove_own(path: str, pid: int) -> None:
     if os.getpid() == pid:  # a forked loader worker must not take it along
         shutil.rmtree(path, ignore_errors=True)
+
+
+def _release_own(path: str, pid: int) -> None:
+    if os.getpid() == pid:
+        storage.release(path)
 
 
 class FolderLogger(Logger):
@@ -67,6 +78,7 @@ class FolderLogger(Logger):
     NAME_HPARAMS_FILE = "hparams.yaml"
     _FORMAT: str
     _has_marked_start = False
+    _claim: Any = None
 
     def __init__(self, save_dir: storage.Path, name: str | None, version: int | str | None, prefix: str) -> None:
         self._save_dir, self._name, self._version, self._prefix = os.fspath(save_dir), name or "", version, prefix
@@ -75,7 +87,7 @@ class FolderLogger(Logger):
         self._experiment: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_copy": None, "_experiment": None}
+        return vars(self) | {"_copy": None, "_experiment": None, "_claim": None}
 
     @property
     def name(self) -> str:
@@ -83,11 +95,28 @@ class FolderLogger(Logger):
 
     @property
     def version(self) -> int | str:
-        """The version that was given, or else the first number above those in `root_dir`."""
+        """The version that was given, or else the first number above those in `root_dir` that no run has taken."""
         if self._version is None:
             matches = (re.fullmatch(r"version_(\d+)", name) for name in storage.names_in(self._runs_dir or "."))
-            self._version = max((int(match[1]) for match in matches if match), default=-1) + 1
+            version = max((int(match[1]) for match in matches if match), default=-1) + 1
+            is_first_rank = not process_rank() and os.environ.get("NODE_RANK", "0") == "0"
+            self._version = self._claim_from(version) if is_first_rank else version
         return self._version
+
+    def _claim_from(self, version: int) -> int:
+        """The folder is not made yet, as the run's other ranks may still come to ask for the same number."""
+        root = storage.absolute(self._runs_dir or ".")
+        storage.remove_abandoned_writes(root)
+        while not storage.claim(folder := f"{root}/version_{version}"):
+            version += 1
+        self._claim = weakref.finalize(self, _release_own, folder, os.getpid())
+        self._claim.atexit = storage.is_local(root)  # a client's connection may have closed by then
+        return version
+
+    def _release_claim(self) -> None:
+        if self._claim is not None:
+            self._claim()
+            self._claim = None
 
     def claim_version(self) -> None:
         """Settle an open version by making its folder, so that runs which start together get one each."""
@@ -100,6 +129,7 @@ class FolderLogger(Logger):
                 os.mkdir(os.path.join(root, f"version_{version}"))
             except FileExistsError:
                 self._version = None
+            self._release_claim()
 
     @property
     def save_dir(self) -> str:
@@ -121,7 +151,9 @@ class FolderLogger(Logger):
     def _working_copy(self) -> WorkingCopy:
         if self._copy is None or self._copy.pid != os.getpid():  # a forked rank must not share its parent's writer
             self.claim_version()
-            self._copy, self._experiment = WorkingCopy(self.log_dir), None
+            self._copy, self._experiment = WorkingCopy(self.log_dir, self._claim), None
+            if storage.is_local(self.log_dir):
+                self._release_claim()
         return self._copy
 
     @property
@@ -142,15 +174,17 @@ class FolderLogger(Logger):
 
     @rank_zero_only
     def bookmark(self) -> Any:
-        return {"format": self._FORMAT, "folder": storage.absolute(self.log_dir), "position": self._position()}
+        folder = without_passwords(storage.absolute(self.log_dir))
+        return {"format": self._FORMAT, "folder": folder, "position": self._position()}
 
     @rank_zero_only
     def rewind(self, bookmark: Any, also_elsewhere: bool = False) -> None:
         if not isinstance(bookmark, dict) or bookmark.get("format") != self._FORMAT:
             return
-        if also_elsewhere or bookmark["folder"] == storage.absolute(self.log_dir):
-            self._cut(bookmark["folder"], bookmark["position"])
-            storage.remove(os.path.join(bookmark["folder"], _START))
+        folder = with_password_of(self.log_dir, bookmark["folder"])
+        if also_elsewhere or folder == storage.absolute(self.log_dir):
+            self._cut(folder, bookmark["position"])
+            storage.remove(os.path.join(folder, _START))
 
     @rank_zero_only
     def mark_start(self) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import MisconfigurationException
+from ..utils.secrets import without_secrets
 from ..utils.storage import Path, atomic_write
 
 
@@ -44,7 +45,12 @@ def as_dict(params: Any) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """A value made of dicts, lists, numbers and text only. Other objects become their name or their text."""
+    """A value made of dicts, lists, numbers and text only, without secrets. Other objects become their name or text."""
+    # Twice, as an object's text hides the names of its attributes, and a config may fill in values only when read.
+    return without_secrets(_plain(without_secrets(value)))
+
+
+def _plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, np.generic) or (isinstance(value, Tensor) and not value.ndim):
@@ -52,9 +58,9 @@ def plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping | Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        return {str(key): plain(each) for key, each in as_dict(value).items()}
+        return {str(key): _plain(each) for key, each in as_dict(value).items()}
     if isinstance(value, list | tuple) or type(value).__name__ == "ListConfig":
-        return [plain(each) for each in value]
+        return [_plain(each) for each in value]
     if inspect.isclass(value) or inspect.isroutine(value):
         return getattr(value, "__name__", str(value))
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

@@ -14,6 +14,7 @@ from ..loggers.folder import FolderLogger
 from ..strategies.weights.placing import restoring
 from ..utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
 from ..utils.random_state import isolate_rng
+from ..utils.secrets import hiding_passwords
 from ..utils.storage import Path
 from .callbacks.callback import running_module
 from .callbacks.model_checkpoint import ModelCheckpoint
@@ -67,7 +68,7 @@ def launch(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: Light
     _refuse_inside_training(run, call.fn)
     _attach(trainer, run, call, data, datamodule)
     check_run(run, call.fn)
-    with identified(run, call.ckpt_path) if call.fn == TrainerFn.FITTING else nullcontext():
+    with hiding_passwords(), identified(run, call.ckpt_path) if call.fn == TrainerFn.FITTING else nullcontext():
         return _in_all_processes(trainer, run, call)
 
 
@@ -256,7 +257,8 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
         if strategy.restores_after_prepare:
             strategy.prepare(run.module, trains)
         if found:
-            contents.restore_module(run, checkpoint, path)
+            with contents.trained_weights_in(run, checkpoint) if trains else nullcontext():
+                contents.restore_module(run, checkpoint, path)
     if found:
         contents.restore_callbacks(run, checkpoint, path, trains)
     if found and trains:  # before the optimizers are built, which may ask for the data as it was saved

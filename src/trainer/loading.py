@@ -15,10 +15,11 @@ from ..plugins.io import serialization
 from ..strategies.state_dicts import load_clean_state_dict
 from ..utils.instantiation import check_harmless, class_paths, instantiate_module
 from ..utils.messages import nearest, rank_zero_warn
+from ..utils.secrets import without_secrets
 from ..utils.storage import Path, get_filesystem
 from .hparams import building_from_config
 from .state import trained_only
-from .state.format import OWN_KEY, checked, mismatch
+from .state.format import LEFT_OUT_KEY, OWN_KEY, checked, mismatch
 
 Source = Path | IO[bytes]
 T = TypeVar("T")
@@ -121,8 +122,12 @@ def _build(
     parameters = dict(list(inspect.signature(cls.__init__).parameters.items())[1:])
     named = [name for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    for name in () if takes_any else given.keys() - {*named, *saved}:
-        rank_zero_warn(f"{cls.__name__} has no argument {name!r}, so it has no effect.{nearest(name, named)}")
+    left_out = checkpoint.get(OWN_KEY, {}).get(LEFT_OUT_KEY, {}).get(cls.CHECKPOINT_HYPER_PARAMS_KEY, [])
+    unknown = sorted(given.keys() - {*named, *saved, *left_out})
+    if unknown and not takes_any:
+        raise _WrongArguments(
+            f"{cls.__name__} has no argument {unknown[0]!r}.{nearest(unknown[0], named)} Correct it or leave it out."
+        )
     saved.update(given)
     saved.pop("_class_path", None)  # Lightning's command line adds it
     is_from_cli = saved.pop("_instantiator", None) is not None
@@ -132,11 +137,19 @@ def _build(
         kind = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE)
         arguments = {name: value for name, value in arguments.items() if name in named or name in given}
         arguments[container] = kind(saved) if callable(kind) else saved
+    takes_all = takes_any or container in named
+    lost = [name for name in left_out if name not in saved and container not in given and (takes_all or name in named)]
+    if lost:
+        raise _WrongArguments(
+            f"{cls.__name__} was trained with {lost}, which could not be pickled, so the checkpoint does not hold "
+            f"them. Pass them to load_from_checkpoint, as in {lost[0]}=..."
+        )
     missing = [name for name in named if name not in arguments and parameters[name].default is inspect.Parameter.empty]
     if missing:
-        raise _MissingArguments(
+        raise _WrongArguments(
             f"{cls.__name__} needs the arguments {missing}, which the checkpoint does not hold. Pass them to "
-            "load_from_checkpoint. To have them saved, call self.save_hyperparameters() in __init__."
+            "load_from_checkpoint. To have them saved, call self.save_hyperparameters() in __init__. Secrets such as "
+            "tokens are never saved."
         )
     if is_from_cli and any(class_paths(arguments)):
         if not trusted:
@@ -146,22 +159,23 @@ def _build(
     expected = {name: value for name, value in saved.items() if name not in arguments}
     built = cls(**arguments)
     if unfilled := [name for name in named if name not in arguments]:
-        _warn_about_lost(built, expected, unfilled)
+        _check_nothing_is_lost(built, expected, unfilled)
     return built
 
 
-def _warn_about_lost(built: Any, saved: dict[str, Any], unfilled: list[str]) -> None:
+def _check_nothing_is_lost(built: Any, saved: dict[str, Any], unfilled: list[str]) -> None:
     """`__init__` can make hyperparameters from an argument in a way that cannot be undone."""
     plain = {name: value for name, value in saved.items() if isinstance(value, int | float | str | None)}
-    now = {name: built.hparams[name] for name in plain if name in built.hparams}
+    hparams = without_secrets(built.hparams)
+    now = {name: hparams[name] for name in plain if name in hparams}
     if lost := [f"{name}={now[name]!r} for {plain[name]!r}" for name in now if repr(now[name]) != repr(plain[name])]:
-        rank_zero_warn(
+        raise _WrongArguments(
             f"{type(built).__name__} was built with other hyperparameters than were saved ({', '.join(lost)}), as the "
             f"checkpoint does not hold the arguments {unfilled}. Pass them to load_from_checkpoint."
         )
 
 
-class _MissingArguments(MisconfigurationException, TypeError):
+class _WrongArguments(MisconfigurationException, TypeError):
     """Also a `TypeError`, as the call itself would raise."""
 
 

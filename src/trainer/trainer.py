@@ -18,6 +18,7 @@ from ..strategies import Strategy
 from ..strategies.from_flags import build_strategy
 from ..utils import storage
 from ..utils.messages import rank_zero_info
+from ..utils.secrets import hiding_passwords
 from ..utils.storage import Path
 from .call import Call, launch
 from .callbacks.callback import Callback
@@ -326,7 +327,9 @@ class Trainer(TrainerProperties):
                 "Every rank has to call it, so take it out of any `if trainer.is_global_zero`.",
                 stacklevel=2,
             )
-        self.strategy.save_checkpoint(self._checkpoint(bool(weights_only)), filepath, storage_options=storage_options)
+        checkpoint = self._checkpoint(bool(weights_only))
+        with hiding_passwords():
+            self.strategy.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         if not is_running:
             self.strategy.on_rank_zero(self.strategy.checkpoint_io.teardown)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only as rank_zero_only
 
-from ..errors import MisconfigurationException, PossibleUserWarning
+from ..errors import MisconfigurationException, PossibleUserWarning, without_passwords
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _recent_warnings: deque[str] = deque(maxlen=32)
@@ -57,6 +57,8 @@ def _above_progress_bars() -> contextlib.AbstractContextManager[Any]:
 @rank_zero_only
 def rank_zero_info(message: object, *args: Any, **kwargs: Any) -> None:
     """Write a note to the `fulmen` logger, on rank zero only."""
+    if isinstance(message, str):
+        message = without_passwords(message)
     with _above_progress_bars():
         log.info(message, *args, **kwargs)
 
@@ -70,6 +72,8 @@ def rank_zero_warn(message: str, category: type[Warning] = UserWarning, stacklev
         stacklevel, frame = 3, sys._getframe(2)
         while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE_FOLDER, contextlib.__file__)):
             stacklevel, frame = stacklevel + 1, frame.f_back
+    if isinstance(message, str):
+        message = without_passwords(message)
     is_repeated = message in _recent_warnings  # Python shows it once, and a step should not pay for a redraw each time
     _recent_warnings.append(message)
     with contextlib.nullcontext() if is_repeated else _above_progress_bars():

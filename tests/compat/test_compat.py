@@ -73,8 +73,8 @@ def test_deep_paths_exist_under_fulmen():
 
 def test_an_override_that_is_never_called_is_told():
     class Saver(fulmen.callbacks.ModelCheckpoint):
-        def _should_remove_checkpoint(self, *args):
-            return False
+        def _find_last_checkpoints(self, *args):
+            return set()
 
     class Hooked(Model):
         def _call_batch_hook(self):
@@ -83,7 +83,14 @@ def test_an_override_that_is_never_called_is_told():
     with pytest.warns(UserWarning) as caught:
         trainer(callbacks=[Saver()], max_epochs=1).fit(Hooked())
     told = [str(each.message) for each in caught if "never calls" in str(each.message)]
-    assert [message.split()[0] for message in told] == ["Hooked._call_batch_hook", "Saver._should_remove_checkpoint"]
+    assert [message.split()[0] for message in told] == ["Hooked._call_batch_hook", "Saver._find_last_checkpoints"]
+
+    class Scaling(Model):
+        def _on_before_batch_transfer(self, batch):
+            return 2 * batch
+
+    with pytest.raises(fulmen.errors.NotInFulmenError, match="Override on_before_batch_transfer"):
+        trainer(max_epochs=1).fit(Scaling())
 
 
 def test_the_table_of_such_methods_is_complete():

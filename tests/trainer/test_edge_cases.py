@@ -211,7 +211,7 @@ def test_a_plain_callback_saves_an_exact_checkpoint(hook, tmp_path):
         ("on_train_batch_start", 2, 22),
         ("on_before_backward", 1, 22),
         ("on_after_backward", 1, 22),
-        ("on_before_optimizer_step", 1, 23),  # the first batch's gradient cannot be told from the second's
+        ("on_before_optimizer_step", 1, 22),  # the first batch's gradient cannot be told from the second's
     ],
 )
 def test_a_batch_that_was_saved_half_done_counts_once(hook, call, applied):
@@ -221,7 +221,7 @@ def test_a_batch_that_was_saved_half_done_counts_once(hook, call, applied):
         trainer(accumulate_grad_batches=2).fit(model := OneWeight(), data, ckpt_path="inside.ckpt")
 
     assert model.applied == applied
-    assert any("without the gradients" in str(each.message) for each in caught) == (applied != 22)
+    assert any("window starts again" in str(each.message) for each in caught) == (hook == "on_before_optimizer_step")
 
 
 class Staged(Regression):

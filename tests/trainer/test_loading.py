@@ -8,8 +8,6 @@ from kit import OneWeight, batches, trainer
 
 from fulmen.errors import CheckpointError
 
-pytestmark = pytest.mark.filterwarnings("error:.*other hyperparameters")
-
 
 def saved(model):
     (run := trainer()).fit(model, batches(1))
@@ -31,7 +29,7 @@ def test_a_config_that_was_merged_with_defaults_comes_back(given, kind):
     if given:
         assert Merging.load_from_checkpoint("model.ckpt", scale=7).scale == 7
     else:  # nothing showed that `config` is where the items come from
-        with pytest.warns(UserWarning, match="scale=1 for 7"):
+        with pytest.raises(TypeError, match="scale=1 for 7"):
             Merging.load_from_checkpoint("model.ckpt", scale=7)
 
 
@@ -41,9 +39,25 @@ def test_hyperparameters_that_cannot_be_handed_back_are_named():
             super().__init__()
             self.save_hyperparameters({"scale": {"small": 1, "large": 5}[size]})
 
-    with pytest.warns(UserWarning, match=r"scale=1 for 5.*\['size'\]"):
+    with pytest.raises(TypeError, match=r"scale=1 for 5.*\['size'\]"):
         Deriving.load_from_checkpoint(saved(Deriving("large")))
     assert Deriving.load_from_checkpoint("model.ckpt", size="large").hparams.scale == 5
+
+
+def test_what_was_left_out_is_asked_for_and_a_misspelt_argument_is_refused():
+    class Activated(OneWeight):
+        def __init__(self, activation=lambda x: x, scale=1):
+            super().__init__()
+            self.save_hyperparameters()
+
+    assert Activated.load_from_checkpoint(saved(Activated())).hparams.activation(3) == 3
+    with pytest.warns(UserWarning, match="'activation' is left out"):
+        path = saved(Activated(lambda x: 2 * x))
+    with pytest.raises(TypeError, match=r"trained with \['activation'\]"):
+        Activated.load_from_checkpoint(path)
+    assert Activated.load_from_checkpoint(path, activation=abs).hparams.activation is abs
+    with pytest.raises(TypeError, match=r"no argument 'scael'. Did you mean 'scale'"):
+        Activated.load_from_checkpoint(path, activation=abs, scael=2)
 
 
 def test_torchs_variable_stands_in_for_weights_only(monkeypatch):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...utils import storage
+from ...utils.secrets import hiding_passwords
 from ...utils.storage import Path
 from . import serialization
 from .snapshots import HostBuffers, layout_of
@@ -52,6 +53,7 @@ def load_with(
 class TorchCheckpointIO(CheckpointIO):
     """One `torch.save` file on any fsspec file system, written beside the target and then renamed."""
 
+    @hiding_passwords()
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
         """Write `checkpoint` to `path`. `storage_options` go to the fsspec file system."""
         try:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from ...errors import CheckpointError, DamagedCheckpointError
+from ...utils.secrets import hiding_passwords
 from ...utils.storage import SHARDED_META, Path, get_filesystem
 from . import lightning_shards, sharded_checkpoint
 from .checksums import CheckedFile, verify
@@ -29,6 +30,7 @@ _HARMLESS_TYPES = (
 )
 
 
+@hiding_passwords()
 def load(path: Path, map_location: Any = None, weights_only: bool | None = None) -> Any:
     """Read what `torch.save` wrote, or a sharded checkpoint. Pickled code runs only with `weights_only=False`."""
     name, weights_only = os.fspath(path), _as_torch_reads(weights_only)

@@ -10,6 +10,9 @@ from ...errors import MisconfigurationException
 from ...utils import storage
 from ..state.settings import Settings
 
+NON_FINITE = "non-finite"
+"""The name of the file for weights that have become NaN or infinite. `"last"` passes over it."""
+
 
 def default_folder(trainer: Settings) -> str:
     """`checkpoints` in the first logger's folder for this run, or else in `default_root_dir`."""

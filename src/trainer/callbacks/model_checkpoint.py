@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ...errors import MisconfigurationException, MissingMetricError
+from ...errors import MisconfigurationException, MissingMetricError, without_passwords
 from ...utils import storage
 from ...utils.messages import rank_zero_info, rank_zero_warn, unknown_choice
+from ...utils.secrets import with_password_of
 from ...utils.storage import Path
 from ..state.states import TrainerFn
 from .callback import Checkpoint
-from .checkpoint_names import default_folder, fill_in, folder_and_depth, link, without_detours
+from .checkpoint_names import NON_FINITE, default_folder, fill_in, folder_and_depth, link, without_detours
+from .non_finite import non_finite_weights
 from .situation import is_too_early_for, monitored
 
 if TYPE_CHECKING:
@@ -33,7 +35,8 @@ _SCORES = ("best_model_score", "best_model_path", "current_score", "best_k_model
 class ModelCheckpoint(Checkpoint):
     """Saves checkpoints, and keeps the newest or those with the best value of a metric.
 
-    A file is pruned only after its successor is whole, and only if this run wrote it into this folder.
+    A file is pruned only after its successor is whole, and only if this run wrote it into this folder. Weights that
+    have become NaN or infinite replace no finite ones: they go to `non-finite.ckpt`.
 
     Args:
         dirpath: The folder or fsspec URL. The default is `checkpoints` in the first logger's folder.
@@ -59,6 +62,10 @@ class ModelCheckpoint(Checkpoint):
     CHECKPOINT_NAME_LAST = "last"
     FILE_EXTENSION = ".ckpt"
     STARTING_VERSION = 1
+
+    _non_finite_at_start: tuple[str, ...] = ()  # such as masks
+    _non_finite_path = ""
+    _has_finite_file = False
 
     def __init__(
         self,
@@ -89,17 +96,20 @@ class ModelCheckpoint(Checkpoint):
         self._every_n_epochs = (every_n_epochs or 0) if has_trigger else 1
         self._save_on_train_epoch_end, self._enable_version_counter = save_on_train_epoch_end, enable_version_counter
         self._check_settings()
+        self._last_time_checked = 0.0
+        self._forget_files()
 
+    def _forget_files(self) -> None:
         self.best_k_models: dict[str, Tensor] = {}
         self.best_model_path = self.kth_best_model_path = self.last_model_path = ""
         self.best_model_score: Tensor | None = None
         self.current_score: Tensor | None = None
-        self.kth_value = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self.kth_value = torch.tensor(math.inf if self.mode == "min" else -math.inf)
         self._last_global_step_saved = 0
         self._waits_for_validation = False
         self._outdated: list[str] = []
         self._steps_written: dict[str, int] = {}
-        self._last_time_checked = 0.0
+        self._non_finite_path = ""
 
     def _check_settings(self) -> None:
         if self.mode not in ("min", "max"):
@@ -158,7 +168,7 @@ class ModelCheckpoint(Checkpoint):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("monitor", "dirpath", "last_model_path", *_SCORES)} | {
+        state = {name: getattr(self, name) for name in ("monitor", "dirpath", "last_model_path", *_SCORES)} | {
             # A list without an end is kept as numbers, as each tensor is a record of its own in the file.
             "best_k_models": {path: float(score) for path, score in self.best_k_models.items()}
             if self.save_top_k == -1
@@ -167,8 +177,10 @@ class ModelCheckpoint(Checkpoint):
             "waits_for_validation": self._waits_for_validation,
             "outdated": list(self._outdated),
         }
+        return _with_paths(state, without_passwords)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state_dict = _with_paths(state_dict, partial(with_password_of, self.dirpath))
         for name in {"last_model_path", *_SCORES} & state_dict.keys():
             setattr(self, name, state_dict[name])
         dtype = getattr(self.best_model_score, "dtype", None)
@@ -181,8 +193,9 @@ class ModelCheckpoint(Checkpoint):
         """Write the kept checkpoints and their scores, by default to `best_k_models.yaml` beside them."""
         import yaml
 
+        scores = {without_passwords(path): score.item() for path, score in self.best_k_models.items()}
         with storage.atomic_write(filepath or os.path.join(self.dirpath or "", "best_k_models.yaml")) as file:
-            file.write(yaml.safe_dump({path: score.item() for path, score in self.best_k_models.items()}).encode())
+            file.write(yaml.safe_dump(scores).encode())
 
     # When to save
 
@@ -196,15 +209,14 @@ class ModelCheckpoint(Checkpoint):
         return self._dirpath, default_folder(trainer) if self.dirpath is None else self._default_dirpath
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._last_time_checked, self._steps_written = time.monotonic(), {}
-        if not trainer.global_step:  # the callback may have served another Trainer
-            has_served = self._last_global_step_saved and self.best_model_path and trainer.ckpt_path is None
-            if has_served and self.save_top_k != -1:
-                rank_zero_warn(
-                    f"This ModelCheckpoint has served another run, so it may prune that run's {self.best_model_path} "
-                    "or keep it as the best. Build a new ModelCheckpoint for each Trainer."
-                )
+        has_served = self._last_global_step_saved or self._steps_written
+        if has_served and not trainer.global_step and trainer.ckpt_path is None:
+            self._forget_files()  # they are another Trainer's
+        elif not trainer.global_step:
             self._last_global_step_saved = 0
+        self._last_time_checked, self._steps_written = time.monotonic(), {}
+        self._non_finite_at_start = tuple(non_finite_weights(pl_module))
+        self._has_finite_file = bool(self.best_model_path or self.last_model_path or self._outdated)
         trainer.strategy.on_rank_zero(lambda: list(map(storage.remove_abandoned_writes, self._folders)))
 
     def on_train_batch_end(
@@ -240,17 +252,20 @@ class ModelCheckpoint(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.fast_dev_run:
-            if self._steps_written.get(self.last_model_path) != trainer.global_step:
+            is_due = self.save_last and self._steps_written.get(self.last_model_path) != trainer.global_step
+            if is_due and not self._sets_aside(trainer):
                 self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
             self._prune(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._release_claims()
         was_preempted = trainer._current_run.agreement.signal is not None
-        if not self.save_on_exception or was_preempted or self._should_skip_saving_checkpoint(trainer):
+        if was_preempted or not self._should_save_on_exception(trainer):
             return
         if not trainer.strategy.all_arrive(f"exception/{self.state_key}", seconds=2):
             rank_zero_warn("Only some ranks raised the exception, so no checkpoint could be saved for it.")
+            return
+        if self._sets_aside(trainer):
             return
         candidates = self._monitor_candidates(trainer)
         self._save_checkpoint(trainer, path := self._free_path(trainer, candidates))
@@ -260,6 +275,8 @@ class ModelCheckpoint(Checkpoint):
 
     def save_interrupted(self, trainer: Trainer) -> str:
         """Save a checkpoint that resumes at this very step, and return its path."""
+        if self._sets_aside(trainer):
+            return self._non_finite_path
         if self.save_last and not self.save_weights_only:
             path = self.last_model_path = self._last_path(trainer, self._monitor_candidates(trainer))
         else:
@@ -274,6 +291,9 @@ class ModelCheckpoint(Checkpoint):
         trainer.save_checkpoint(path, weights_only=False)
         self._release_claims(trainer)
         return path
+
+    def _should_save_on_exception(self, trainer: Trainer) -> bool:
+        return self.save_on_exception and not self._should_skip_saving_checkpoint(trainer)
 
     def _is_saving_epoch(self, trainer: Trainer) -> bool:
         return bool(self._every_n_epochs) and (trainer.current_epoch + 1) % self._every_n_epochs == 0
@@ -290,6 +310,8 @@ class ModelCheckpoint(Checkpoint):
 
     def _save(self, trainer: Trainer, ranks: bool = True) -> None:
         """Write `last.ckpt` and, if this moment `ranks` among the best, a file of its own. Then prune."""
+        if (self.save_last or (ranks and self.save_top_k)) and self._sets_aside(trainer):
+            return
         candidates = self._monitor_candidates(trainer)
         if self.save_last:
             self.last_model_path = self._last_path(trainer, candidates)
@@ -303,6 +325,28 @@ class ModelCheckpoint(Checkpoint):
         self._save_last_checkpoint(trainer, candidates)
         self._prune(trainer)
 
+    def _sets_aside(self, trainer: Trainer) -> bool:
+        """Whether the weights are not finite and must leave the files as they are. They then get one of their own."""
+        own = [name for name in non_finite_weights(trainer.lightning_module) if name not in self._non_finite_at_start]
+        spoiled = [name for names in trainer.strategy.all_gather_object(own[:1]) for name in names]
+        if not spoiled:
+            self._has_finite_file = True
+            return False
+        if not self._has_finite_file:
+            rank_zero_warn(f"{spoiled[0]} has NaN or infinite values, and no checkpoint has been saved before that.")
+            return False
+        if not self._non_finite_path:
+            self._non_finite_path = self._free_path(trainer, {}, NON_FINITE)
+            rank_zero_warn(
+                f"At step {trainer.global_step}, {spoiled[0]} has NaN or infinite values. The checkpoints from before "
+                f"that stay, and such weights are saved only to {self._non_finite_path}."
+            )
+        if self._steps_written.get(self._non_finite_path) != trainer.global_step:
+            trainer.save_checkpoint(self._non_finite_path, self.save_weights_only)
+            self._steps_written[self._non_finite_path] = trainer.global_step
+            self._release_claims(trainer)
+        return True
+
     def _monitor_candidates(self, trainer: Trainer) -> dict[str, Tensor]:
         counters = {"epoch": trainer.current_epoch, "step": trainer.global_step}
         logged = dict(trainer.callback_metrics)
@@ -312,11 +356,19 @@ class ModelCheckpoint(Checkpoint):
         if self.save_top_k == 0:
             return
         if self.monitor is None:
-            previous = self.best_model_path
-            self.best_model_path = self._free_path(trainer, monitor_candidates, replaces=previous)
-            self._outdated += [previous] if previous and self.save_top_k == 1 else []
-            self._save_checkpoint(trainer, self.best_model_path)
-            return
+            self._save_none_monitor_checkpoint(trainer, monitor_candidates)
+        else:
+            self._save_monitor_checkpoint(trainer, monitor_candidates)
+
+    def _save_none_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
+        previous = self.best_model_path
+        self.best_model_path = self._free_path(trainer, monitor_candidates, replaces=previous)
+        if previous and self.save_top_k == 1:
+            self._outdate(trainer, previous, self.best_model_path)
+        self._save_checkpoint(trainer, self.best_model_path)
+
+    def _save_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
+        assert self.monitor is not None
         if self.monitor in ("epoch", "step"):
             current: Tensor | None = monitor_candidates[self.monitor]
         elif is_too_early_for(trainer, self.monitor):
@@ -341,9 +393,11 @@ class ModelCheckpoint(Checkpoint):
     def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
         kept, dropped = self.best_k_models, None
         if 0 < self.save_top_k <= len(kept):
-            self._outdated.append(dropped := self.kth_best_model_path)
+            dropped = self.kth_best_model_path
             del kept[dropped]
         path = self._free_path(trainer, monitor_candidates, replaces=dropped)
+        if dropped is not None:
+            self._outdate(trainer, dropped, path)
         worst_possible = torch.tensor(math.inf if self.mode == "min" else -math.inf)
         extremes = {self.best_model_path, self.kth_best_model_path}
         is_only_longer = self.save_top_k == -1 and path not in kept and extremes <= kept.keys()
@@ -368,6 +422,14 @@ class ModelCheckpoint(Checkpoint):
         self._steps_written[path] = trainer.global_step
         after_writes = trainer.strategy.checkpoint_io.after_writes
         trainer.strategy.on_rank_zero(partial(after_writes, partial(link, path, twins[-1])))
+
+    def _outdate(self, trainer: Trainer, previous: str, current: str) -> None:
+        if self._should_remove_checkpoint(trainer, previous, current):
+            self._outdated.append(previous)
+
+    def _should_remove_checkpoint(self, trainer: Trainer, previous: str, current: str) -> bool:
+        """Whether `previous` may go once `current` is whole. Other folders' files and `ckpt_path` stay in any case."""
+        return previous != current
 
     def _prune(self, trainer: Trainer) -> None:
         self._release_claims(trainer)
@@ -448,7 +510,7 @@ class ModelCheckpoint(Checkpoint):
     def _last_path(self, trainer: Trainer, metrics: Mapping[str, Any]) -> str:
         path = self._free_path(trainer, metrics, self.CHECKPOINT_NAME_LAST, replaces=self.last_model_path)
         if self.last_model_path not in ("", path):  # the name holds a metric
-            self._outdated.append(self.last_model_path)
+            self._outdate(trainer, self.last_model_path, path)
         return path
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
@@ -460,3 +522,16 @@ class ModelCheckpoint(Checkpoint):
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         self._steps_written.pop(filepath, None)
         trainer.strategy.remove_checkpoint(filepath)
+
+
+def _with_paths(state: dict[str, Any], convert: Callable[[str], str]) -> dict[str, Any]:
+    """A `ModelCheckpoint`'s state with each of its paths converted."""
+    state = dict(state)
+    for name in ("dirpath", "last_model_path", "best_model_path", "kth_best_model_path"):
+        if isinstance(state.get(name), str):
+            state[name] = convert(state[name])
+    if "best_k_models" in state:
+        state["best_k_models"] = {convert(path): score for path, score in state["best_k_models"].items()}
+    if "outdated" in state:
+        state["outdated"] = [convert(path) for path in state["outdated"]]
+    return state

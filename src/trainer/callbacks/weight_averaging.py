@@ -126,8 +126,6 @@ class WeightAveraging(Callback):
             average.n_averaged.fill_(average.count)
             trainer.strategy.placed.load_state_dict(self._saved["current_model_state"], pl_module._loads_strictly)
         self._latest_update_step, self._saved, self._set_aside = trainer.global_step, None, None
-        if any(getattr(callback, "save_weights_only", False) for callback in trainer.callbacks):
-            rank_zero_warn("With save_weights_only=True, checkpoints hold the trained weights and not their average.")
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -189,7 +187,12 @@ class WeightAveraging(Callback):
             return
         checkpoint["current_model_state"] = for_saving(trainer, self._set_aside) or checkpoint["state_dict"]
         checkpoint["averaging_state"] = {"n_averaged": average.n_averaged.clone()}
-        if not average.count or self._set_aside is not None:
+        self.save_average(trainer, pl_module, checkpoint)
+
+    def save_average(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Make the average the checkpoint's `state_dict`. All ranks have to call this."""
+        average = self._average_model
+        if average is None or not average.count or self._set_aside is not None:
             return
         if not isinstance(average.module, _Shards):
             checkpoint["state_dict"] = clean_state_dict(average.module)

@@ -1,6 +1,7 @@
 """What goes into a checkpoint, and putting it back: the same for every strategy."""
 
 import copy
+import inspect
 import pickle
 import time
 from collections import Counter
@@ -15,15 +16,18 @@ from ...errors import CheckpointError
 from ...plugins.io.checkpoint_io import load_with
 from ...utils.messages import rank_zero_warn
 from ...utils.nesting import tensors_by_place
+from ...utils.secrets import is_secret, without_secrets
 from ...utils.shards import is_partial
 from ...utils.storage import Path
 from ...version import LIGHTNING_API_VERSION, __version__
 from ..callbacks.callback import Callback, Checkpoint
+from ..callbacks.weight_averaging import WeightAveraging
 from ..run.run import Run
 from ..state import trained_only
-from ..state.format import FORMAT_VERSION, OWN_KEY, STAMP_PREFIX, checked, mismatch
+from ..state.format import FORMAT_VERSION, LEFT_OUT_KEY, OWN_KEY, STAMP_PREFIX, checked, mismatch
 from .export import LAYOUTS_KEY, layouts_in
 from .lightning_format import to_loops
+from .matching import optimizers_with_states, schedulers_with_states
 
 _LARGEST_COPY = 1 << 14
 _SCALER_KEYS = ("MixedPrecision", "FSDPPrecision", "MixedPrecisionPlugin")
@@ -57,12 +61,14 @@ def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
             checkpoint[type(run.strategy.precision_plugin).__qualname__] = state
     for owner in (module, datamodule):
         if owner is not None and owner.hparams:
-            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
-            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = _picklable(owner.hparams)
+            _add_hyperparameters(checkpoint, owner)
         if owner is not None and owner._class_path:
             checkpoint[OWN_KEY].setdefault("classes", {})[owner.CHECKPOINT_HYPER_PARAMS_KEY] = owner._class_path
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
+    if point is None:  # callbacks are not asked then, but validation has scored the average
+        for averaging in _averaging_callbacks(run):
+            averaging.save_average(run.hooks.trainer, module, checkpoint)
     (run.hooks.only_module if point is None else run.hooks.everyone)("on_save_checkpoint")(checkpoint)
     weights = [value for value in checkpoint.get("state_dict", {}).values() if isinstance(value, Tensor)]
     if weights and OWN_KEY in checkpoint and not any(each.is_cpu or is_partial(each) for each in weights):
@@ -85,21 +91,41 @@ def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return copy.deepcopy(checkpoint, large)
 
 
-def _picklable(hparams: Any) -> Any:
+def _add_hyperparameters(checkpoint: dict[str, Any], owner: Any) -> None:
+    """All but secrets and what cannot be pickled. The names of the latter are saved, so that loading asks for them."""
+    hparams = without_secrets(owner.hparams)
+    checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
     if not isinstance(hparams, dict):
-        return hparams
-    kept = {}
+        checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = hparams
+        return
+    kept, left_out = {}, []
     for name, value in hparams.items():
+        if owner._hparams_name == "kwargs" and is_secret(name, owner.hparams[name]):
+            continue  # so that the argument takes its default, or has to be given
         try:
             if not isinstance(value, Tensor | nn.Module):
                 pickle.dumps(value)
             kept[name] = value
         except Exception as error:
-            rank_zero_warn(
-                f"The hyperparameter {name!r} is left out of checkpoints, as it cannot be pickled ({error}). To say "
-                f"that this is meant, call save_hyperparameters(ignore=[{name!r}])."
-            )
-    return kept
+            if not _is_default(type(owner), name, value):
+                left_out.append(name)
+                rank_zero_warn(
+                    f"The hyperparameter {name!r} is left out of checkpoints, as it cannot be pickled ({error}). "
+                    "load_from_checkpoint will ask for it."
+                )
+    checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = kept
+    if left_out:
+        checkpoint[OWN_KEY].setdefault(LEFT_OUT_KEY, {})[owner.CHECKPOINT_HYPER_PARAMS_KEY] = left_out
+
+
+def _is_default(kind: type, name: str, value: Any) -> bool:
+    """Whether building the class without this argument gives it this very value."""
+    for base in kind.__mro__:
+        if inspect.isfunction(constructor := vars(base).get("__init__")):
+            parameter = inspect.signature(constructor).parameters.get(name)
+            if parameter is not None:
+                return parameter.default is value
+    return False
 
 
 def _keyed_callbacks(run: Run) -> Iterator[tuple[str, Callback]]:
@@ -121,6 +147,21 @@ def load_callback_states(run: Run, states: Mapping[str, Any]) -> None:
     for key, callback in _keyed_callbacks(run):
         if states.get(key):
             callback.load_state_dict(states[key])
+
+
+def _averaging_callbacks(run: Run) -> list[WeightAveraging]:
+    return [callback for callback in run.settings.callbacks if isinstance(callback, WeightAveraging)]
+
+
+@contextmanager
+def trained_weights_in(run: Run, checkpoint: dict[str, Any]) -> Iterator[None]:
+    """For a run that goes on without its `WeightAveraging`: in the block, `state_dict` is not the average."""
+    if "current_model_state" not in checkpoint or _averaging_callbacks(run):
+        yield
+        return
+    average, checkpoint["state_dict"] = checkpoint["state_dict"], checkpoint["current_model_state"]
+    yield
+    checkpoint["state_dict"] = average  # a callback of the user's own may look for it
 
 
 def restore_module(run: Run, checkpoint: dict[str, Any], path: str) -> None:
@@ -161,6 +202,20 @@ def settings_in_place(optimizer: Optimizer) -> Iterator[None]:
                 group[name] = value.to(old[name].device)
 
 
+def load_scheduler_states(run: Run, states: list[Any], path: str) -> None:
+    """Give each scheduler its own among the states."""
+    for scheduler, state in schedulers_with_states([each.scheduler for each in run.scheduler_configs], states, path):
+        scheduler.load_state_dict(state)
+
+
+def has_same_scale(run: Run, checkpoint: dict[str, Any]) -> bool:
+    """Whether the loss is scaled in both this run and the saved one, or in neither."""
+    precision = run.strategy.precision_plugin
+    states = [checkpoint.get(key) for key in (type(precision).__qualname__, *_SCALER_KEYS)]
+    was_scaled = any(isinstance(state, Mapping) and "scale" in state for state in states)
+    return was_scaled == ("scale" in precision.state_dict())
+
+
 def restore_optimizers(run: Run, checkpoint: dict[str, Any], path: str) -> None:
     """Load the states of the optimizers, the schedulers and the gradient scaler."""
     if "optimizer_states" not in checkpoint:
@@ -168,21 +223,14 @@ def restore_optimizers(run: Run, checkpoint: dict[str, Any], path: str) -> None:
             f"{path} holds only weights, so training cannot resume from it. Start from its weights with "
             "load_from_checkpoint, or save with save_weights_only=False."
         )
-    states, schedulers = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
-    for kind, saved, present in (
-        ("optimizers", states, run.optimizers),
-        ("schedulers", schedulers, run.scheduler_configs),
-    ):
-        if saved and len(saved) != len(present):
-            rank_zero_warn(f"{path} holds the states of {len(saved)} {kind}, but the module has {len(present)}.")
+    with_states = optimizers_with_states(run.optimizers, checkpoint["optimizer_states"], path)
     try:
-        for optimizer, state in zip(run.optimizers, states, strict=False):
+        for optimizer, state in with_states:
             with settings_in_place(optimizer):
                 run.strategy.load_optimizer_state(optimizer, state)
     except (ValueError, KeyError) as error:
         raise mismatch(path, "the optimizer from configure_optimizers", error) from error
-    for config, state in zip(run.scheduler_configs, schedulers, strict=False):
-        config.scheduler.load_state_dict(state)
+    load_scheduler_states(run, checkpoint.get("lr_schedulers", []), path)
     precision = run.strategy.precision_plugin
     keys = [type(precision).__qualname__, *(_SCALER_KEYS if getattr(precision, "scaler", None) else ())]
     if state := next((checkpoint[key] for key in keys if key in checkpoint), None):

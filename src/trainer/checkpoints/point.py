@@ -9,7 +9,7 @@ import torch
 
 from ...strategies.transfer import move_data_to_device
 from ...utils.messages import serves_lightning
-from ...utils.random_state import RandomState
+from ...utils.random_state import RandomState, generators_in
 from ..callbacks.callback import Checkpoint
 from ..run.run import Run
 from . import contents, switches
@@ -80,7 +80,7 @@ class ResumePoint:
     def _what_validation_changes(self) -> dict[str, Any]:
         run = self._run
         return {
-            "random": RandomState(device=run.strategy.root_device).state_dict(),
+            "random": RandomState(generators_in(*run.module.modules()), run.strategy.root_device).state_dict(),
             "val": run.data["val"].state_dict(),
             "torchmetrics": get_metric_states(run.module, run.metrics.logged_in_evaluation()),
             "modes": switches.changed(switches.modes(run.module), self._first_modes),

@@ -8,17 +8,17 @@ import torch
 
 from ...strategies.transfer import move_data_to_device
 from ...utils.messages import rank_zero_warn, serves_lightning
-from ...utils.random_state import RandomState, isolate_rng
+from ...utils.random_state import RandomState, generators_in, isolate_rng
 from ..run.hooks import is_ours
 from ..run.run import Run
 from ..state.format import OWN_KEY
-from ..state.window import EMPTY
 from . import contents, switches
 from .lightning_format import progress_from
 from .metric_states import load_metric_states
 from .point import ResumePoint, is_inside_batch
 from .positions import restore_positions
 from .sharing import load_own_buffers
+from .unfinished_window import back_to_first_batch, has_same_ranks, usable_gradients
 
 __all__ = ["ResumePoint", "SavedRun"]
 
@@ -31,6 +31,7 @@ class SavedRun:
     ) -> None:
         """`untouched` is the checkpoint as it was before the hooks that may change it."""
         self._run, self._resume_point = run, resume_point
+        self._has_same_scale = contents.has_same_scale(run, checkpoint)
         point = checkpoint.get(OWN_KEY, {}).get("resume")
         if point is None or "loops" not in checkpoint:  # users drop that entry to start the counters over
             progress = progress_from(checkpoint).state_dict()
@@ -68,9 +69,10 @@ class SavedRun:
             self.restore_progress()
             return
         contents.load_callback_states(run, cut["callbacks"])
-        for config, state in zip(run.scheduler_configs, cut["schedulers"], strict=False):
-            config.scheduler.load_state_dict(state)
-        for optimizer, rates in zip(run.optimizers, cut["rates"], strict=False):
+        contents.load_scheduler_states(run, cut["schedulers"], str(run.ckpt_path))
+        if len(cut["rates"]) != len(run.optimizers):  # the rates do not say whose they are
+            return
+        for optimizer, rates in zip(run.optimizers, cut["rates"], strict=True):
             with contents.settings_in_place(optimizer):
                 for group, rate in zip(optimizer.param_groups, rates, strict=False):
                     group.update({} if rate is None else {"lr": rate})
@@ -105,9 +107,13 @@ class SavedRun:
             self._repeat_epoch_start()
         if own is not None:
             switches.set_switches(module, own.get("trainable", {}), own.get("modes", {}))
+        gradients = usable_gradients(run, point, self._has_same_scale)
+        repeated = progress.window.batches if gradients is None else 0
+        if repeated:
+            point = self._point = back_to_first_batch(run, point)
         changes = restore_positions(run, point, self.data("train"), self.data("val"))
 
-        is_same = len(ranks) == strategy.world_size and point["data_ranks"] == strategy.data_ranks
+        is_same = has_same_ranks(run, point)
         split = strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         taken_over = [strategy.global_rank] if is_same else point["data_ranks"][split["rank"] :: split["num_replicas"]]
         run.metrics.load_state_dict(*(ranks[rank]["metrics"] for rank in taken_over))
@@ -116,22 +122,18 @@ class SavedRun:
             strategy.load_state_dict(own.get("strategy", {}))
         if own is not None and is_same:
             load_own_buffers(module, own.get("buffers", {}))
-        if own is not None and is_same and point["strategy"] == strategy.gradient_layout:
-            strategy.load_gradients(module, own["gradients"])
+        if own is not None and gradients is not None:
+            strategy.load_gradients(module, gradients)
             if None not in (own.get("host_state"), strategy.host_state):
                 strategy.host_state = own["host_state"]
             progress.window = progress.window._replace(absent=own["window_absent"])
-        elif batches := progress.window.batches:
-            changes.append(f"the gradients of an unfinished accumulation window ({batches} batches) are lost")
-            progress.window = EMPTY
+        if repeated:
+            changes.append(f"its accumulation window starts again, so hooks and metrics see {repeated} batches twice")
         if own is not None and is_inside_batch(own):
-            lost = progress.window.batches and progress.window.absent == progress.window.batches
-            changes.append(
-                "it was saved inside a batch, which is run again with other random numbers"
-                + (" and without the gradients accumulated before it" if lost else "")
-            )
+            changes.append("it was saved inside a batch, which is run again with other random numbers")
         if own is not None:
-            RandomState.from_state_dict(own["random"]).restore(device=strategy.root_device)
+            generators = generators_in(*module.modules()) if is_same else []  # each rank may have seeded its own
+            RandomState.from_state_dict(own["random"]).restore(generators, strategy.root_device)
         return changes
 
     def _repeat_epoch_start(self) -> None:

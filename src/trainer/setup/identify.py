@@ -12,9 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...errors import MisconfigurationException
 from ...plugins.environments import SLURMEnvironment
 from ...utils import storage
-from ...utils.messages import rank_zero_warn
+from ...utils.secrets import without_secrets
 from ...utils.storage import Path
 from ..callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
 from ..callbacks.model_checkpoint import ModelCheckpoint
@@ -52,24 +53,31 @@ def of_this_job() -> Identity:
 def identified(run: Run, ckpt_path: Path | None) -> Iterator[None]:
     """Around one `fit`, in the process that called it: set `run.identity`, and note how the run ends."""
     settings, job = run.settings, of_this_job()
-    owners = [each for each in (run.module, settings.datamodule) if each is not None]
-    experiment = described([(type(each).__qualname__, each.hparams) for each in owners])
+    experiment = experiment_of(run)
     this = _Fit(weakref.ref(run.module), experiment, (settings.max_epochs, settings.max_steps))
     own, place = _latest_of_trainer.get(run), _place(run)
     if before := _latest_in_place.get(place):
         is_like = own is None and ckpt_path == "last" and before.experiment == experiment
         this.fold = before.fold + (is_like and before.leaves_nothing_for(this))
-    if own and ckpt_path in (None, "last") and run.progress.global_step and own.leaves_nothing_for(this):
-        rank_zero_warn(
+    is_over = run.progress.global_step and _is_over(run)
+    if own and ckpt_path in (None, "last") and is_over and own.leaves_nothing_for(this):
+        raise MisconfigurationException(
             f"fit got a new {type(run.module).__name__}, but this Trainer has finished a run at step "
-            f"{run.progress.global_step} and goes on from there, so the module gets little or no training. Build a "
-            "new Trainer, with new callbacks, for each module."
+            f"{run.progress.global_step}, so it would not train it. Build a new Trainer for each module."
         )
     _latest_in_place[place] = _latest_of_trainer[run] = this
-    run.identity = replace(job, token=secrets.token_hex(8), fold=this.fold, fit=_fits_in_job[job.job, job.requeues])
+    count = _fits_in_job[job.job, job.requeues]
+    run.identity = replace(job, token=secrets.token_hex(8), fold=this.fold, fit=count, experiment=experiment)
     _fits_in_job[job.job, job.requeues] += 1
     yield
     this.has_finished = _is_over(run)
+
+
+def experiment_of(run: Run) -> str:
+    """A digest of the classes and hyperparameters of the module and the data module."""
+    owners = [each for each in (run.module, run.settings.datamodule) if each is not None]
+    text = described([(type(each).__qualname__, without_secrets(each.hparams)) for each in owners])
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def _place(run: Run) -> tuple[str | None, ...]:

@@ -4,29 +4,38 @@ import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
 from ...errors import CheckpointError, DamagedCheckpointError, MisconfigurationException
+from ...loggers.values import as_dict
 from ...utils import storage
 from ...utils.messages import rank_zero_info, rank_zero_warn
+from ...utils.secrets import with_password_of, without_secrets
 from ...utils.storage import Path
-from ..callbacks.checkpoint_names import default_folder, folder_and_depth, requeue_checkpoints
+from ..callbacks.checkpoint_names import NON_FINITE, default_folder, folder_and_depth, requeue_checkpoints
 from ..callbacks.model_checkpoint import ModelCheckpoint
 from ..checkpoints.contents import read
 from ..run.run import Run
 from ..state.format import OWN_KEY, STAMP_PREFIX
 from ..state.identity import Identity
 from ..state.states import TrainerFn
-from .identify import described, of_this_job
+from .identify import described, experiment_of, of_this_job
 
 Found = tuple[str, dict[str, Any]]
+
+# Hyperparameters that say how long and where a run goes on, as when a script saves all its arguments.
+_OF_ONE_START = re.compile(
+    r"((max|min|num|n|total|train|num_train)_)?epochs|(max|min|total|train|max_train)_steps|max_time"
+    r"|resume(_.*)?|(ckpt|checkpoint)(_path)?|(num_)?(workers|devices|gpus|nodes)|accelerator|strategy"
+)
 
 
 class _Candidate(NamedTuple):
     path: str
-    is_in_own_folder: bool
     saved_at: float
     identity: Identity
 
@@ -52,9 +61,12 @@ def find_checkpoint(run: Run, ckpt_path: Path | None) -> Found | None:
             f"ckpt_path='hpc' found no checkpoint in {[*_folders(run), run.settings.default_root_dir]}. To start "
             "fresh when there is none, pass ckpt_path='last'."
         )
-    if found is None and not trains:
-        rank_zero_warn(f"ckpt_path='last' found no checkpoint in {_folders(run)}, so the module is used as it is.")
-    elif found is None:
+    if found is None and not trains and not run.settings.fast_dev_run:
+        raise _NothingSaved(
+            f"ckpt_path='last' found no checkpoint in {_folders(run)}. Pass a checkpoint's path, or leave ckpt_path "
+            "out to use the module as it is."
+        )
+    if found is None and trains:
         rank_zero_info(f"ckpt_path='last' found no checkpoint in {_folders(run)}, so training starts fresh.")
     return found
 
@@ -78,6 +90,7 @@ def _best_path(run: Run) -> str:
     path = saver.best_model_path
     if not path and (found := _newest(run, must_resume=True)):  # an earlier process trained
         path = found[1].get("callbacks", {}).get(saver.state_key, {}).get("best_model_path", "")
+        path = with_password_of(saver.dirpath, path)
     if not path:
         raise MisconfigurationException(
             f"ckpt_path='best', but no best checkpoint has been saved in {_folders(run)}. Run fit first with a "
@@ -98,14 +111,13 @@ def _default_saver(run: Run) -> ModelCheckpoint:
 
 def _candidates(run: Run, with_requeue_files: bool = True) -> list[_Candidate]:
     """Each checkpoint in the run's folders and those of its earlier versions, newest first."""
-    found = dict.fromkeys(requeue_checkpoints(run.settings) if with_requeue_files else (), True)
+    found = requeue_checkpoints(run.settings) if with_requeue_files else []
     for saver in _savers(run) or [_default_saver(run)]:
         assert saver.dirpath is not None
         for dirpath in [saver.dirpath] if saver.has_own_dirpath else _in_all_versions(saver.dirpath):
             for template in dict.fromkeys(("", saver.filename or "", saver.CHECKPOINT_NAME_LAST)):
-                for path in _checkpoints_in(*folder_and_depth(dirpath, template), saver.FILE_EXTENSION):
-                    found[path] = found.get(path, False) or dirpath == saver.dirpath
-    candidates = (_Candidate(path, is_own, *_time_and_identity(path)) for path, is_own in found.items())
+                found += _checkpoints_in(*folder_and_depth(dirpath, template), saver.FILE_EXTENSION)
+    candidates = (_Candidate(path, *_time_and_identity(path)) for path in dict.fromkeys(found))
     return sorted(candidates, key=lambda each: each.saved_at, reverse=True)
 
 
@@ -130,16 +142,11 @@ def _of_this_run(run: Run, candidates: list[_Candidate]) -> list[_Candidate]:
     if written := [each for each in candidates if own.token and each.identity.token == own.token]:
         return written
     kept = [each for each in candidates if task is None or each.identity.task in (None, task)]
-    kept = [each for each in kept if not trains or each.is_in_own_folder or each.identity.fold == own.fold]
+    kept = [each for each in kept if not trains or each.identity.fold == own.fold]
     if candidates and candidates[0] not in kept:
         is_fold = task is None or candidates[0].identity.task in (None, task)
         other = "another of this script's runs" if is_fold else "another task of a job array"
         rank_zero_info(f"{candidates[0].path} is passed over, as it is of {other}. To use it, pass its path.")
-    if trains and kept and kept[0].identity.fold < own.fold:
-        rank_zero_warn(
-            f"ckpt_path='last' finds {kept[0].path}, of a run that this script has just finished with another module. "
-            "To train the new one, give it another dirpath or logger version."
-        )
     return kept
 
 
@@ -154,7 +161,7 @@ def _in_all_versions(folder: str) -> list[str]:
 def _checkpoints_in(folder: str, depth: int, extension: str) -> Iterator[str]:
     for name in storage.names_in(folder):
         path = os.path.join(folder, name)
-        if name.endswith(extension) and not name.startswith("."):
+        if name.endswith(extension) and not name.startswith((".", NON_FINITE)):
             yield path
         elif depth and storage.get_filesystem(path).isdir(path):
             yield from _checkpoints_in(path, depth - 1, extension)
@@ -182,8 +189,13 @@ def _newest(run: Run, must_resume: bool, with_requeue_files: bool = False) -> Fo
 
 
 def _first_whole(run: Run, candidates: list[_Candidate], must_resume: bool) -> Found | None:
+    """The first that can be read and is of this experiment. If there are only other experiments', it raises."""
     strategy = run.strategy
-    for path, is_in_own_folder, _, identity in candidates:
+    refusal = None
+    refused_runs = set()
+    for path, _, identity in candidates:
+        if identity.token in refused_runs:
+            continue
         checkpoint, fault = {}, None
         try:
             checkpoint = read(run, path)
@@ -191,13 +203,20 @@ def _first_whole(run: Run, candidates: list[_Candidate], must_resume: bool) -> F
             fault = str(error)
         if fault := next(filter(None, strategy.all_gather_object(fault)), None):
             rank_zero_warn(f"{fault} The checkpoint before it is tried.")
-        elif "optimizer_states" in checkpoint or not must_resume:
-            _check_same_experiment(run, checkpoint, path, is_in_own_folder or _is_same_job(run.identity, identity))
-            return path, checkpoint
-        else:
+        elif must_resume and "optimizer_states" not in checkpoint:
             rank_zero_warn(
                 f"{path} holds only weights, so training cannot resume from it. The checkpoint before it is tried."
             )
+        elif differences := strategy.broadcast(_differences(run, checkpoint, identity)):
+            refusal = refusal or f"The newest checkpoint, {path}, is of another experiment: {'; '.join(differences)}."
+            refused_runs.add(identity.token)
+        else:
+            return path, checkpoint
+    if refusal:
+        raise CheckpointError(
+            f"{refusal} To use it anyway, pass its path as ckpt_path. To start a new run, give that a dirpath or a "
+            "logger name of its own."
+        )
     return None
 
 
@@ -206,20 +225,37 @@ def _is_same_job(own: Identity, other: Identity) -> bool:
     return own.requeues > other.requeues and (own.job, own.command, own.fit) == (other.job, other.command, other.fit)
 
 
-def _check_same_experiment(run: Run, checkpoint: dict[str, Any], path: str, is_own: bool) -> None:
+def _differences(run: Run, checkpoint: dict[str, Any], identity: Identity) -> list[str]:
+    """What makes a checkpoint another experiment's, as phrases for a message."""
+    is_own = bool(identity.token) and identity.token == run.identity.token
+    # The digest is from before training, in which hyperparameters can change.
+    if is_own or identity.experiment == experiment_of(run) or _is_same_job(run.identity, identity):
+        return []
+    differences = []
     name = type(run.module).__qualname__
     saved_name = checkpoint.get(OWN_KEY, {}).get("module", name)
-    differences = [f"its module is a {saved_name}, not a {name}"] if saved_name != name else []
-    for owner in [each for each in (run.module, run.settings.datamodule) if each is not None]:
-        saved, now = checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY, {}), owner.hparams
+    if saved_name != name:
+        differences.append(f"its module is a {saved_name}, not a {name}")
+    owners: list[Any] = [run.module]
+    if run.settings.datamodule is not None and run.settings.state.fn == TrainerFn.FITTING:  # any data can be scored
+        owners.append(run.settings.datamodule)
+    for owner in owners:
+        saved = _settings_in(checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY, {}))
+        now = _settings_in(owner.hparams)
         for key in dict.fromkeys([*saved, *now]):
             before, after = described(saved.get(key)), described(now.get(key))
-            if before != after and (key in saved or " at 0x" not in repr(now[key])):
+            was_left_out = key not in saved and " at 0x" in repr(now[key])
+            if before != after and not was_left_out and not _OF_ONE_START.fullmatch(key.rpartition("/")[2]):
                 differences.append(f"its {key} is {before}, not {after}")
-    if not differences:
-        return
-    message = f"The newest checkpoint, {path}, is of another experiment: {'; '.join(differences)}."
-    if is_own:
-        rank_zero_warn(f"{message} It is used, as it is in this run's own folder or job.")
-    else:
-        raise CheckpointError(f"{message} Pass its path to use it anyway, or give this run's logger another name.")
+    return differences
+
+
+def _settings_in(hparams: Any) -> dict[str, Any]:
+    """Nested configs as one dict without secrets."""
+    settings = {}
+    for key, value in as_dict(without_secrets(hparams)).items():
+        if isinstance(value, Mapping | Namespace) or (is_dataclass(value) and not isinstance(value, type)):
+            settings.update({f"{key}/{name}": each for name, each in _settings_in(value).items()})
+        else:
+            settings[str(key)] = value
+    return settings

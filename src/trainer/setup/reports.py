@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...errors import MisconfigurationException
+from ...utils.secrets import without_secrets
 from ..run.run import Run
 
 
@@ -23,7 +24,7 @@ def log_hyperparameters(run: Run) -> None:
         parts = [{**parts[0], **parts[1]}]
     for logger in run.settings.loggers:
         if parts:
-            logger.log_hyperparams(parts[0])
+            logger.log_hyperparams(without_secrets(parts[0]))
         logger.log_graph(run.module)
         logger.save()
 

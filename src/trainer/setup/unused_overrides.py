@@ -2,6 +2,7 @@
 
 from inspect import isfunction
 
+from ...errors import NotInFulmenError
 from ...utils.messages import rank_zero_warn
 from ..state.settings import Settings
 
@@ -40,9 +41,7 @@ NEVER_CALLED = {
     },
     "ModelCheckpoint": {
         "Override format_checkpoint_name.": "_format_checkpoint_name _get_metric_interpolated_filepath_name",
-        "Override _save_topk_checkpoint, _save_last_checkpoint or on_exception.": "_save_monitor_checkpoint "
-        "_save_none_monitor_checkpoint _link_checkpoint _should_save_on_exception",
-        "Override _remove_checkpoint.": "_should_remove_checkpoint",
+        "Override _save_last_checkpoint.": "_link_checkpoint",
         "Pass the path as ckpt_path.": "_find_last_checkpoints",
     },
     "ModelSummary": {"Override summarize.": "_summary"},
@@ -69,6 +68,15 @@ NEVER_CALLED = {
     "FolderLogger": {"Override version or log_hyperparams.": "_get_next_version _sanitize_params"},
 }
 
+# A run without one of these overrides would compute something else.
+_CHANGE_RESULTS = {
+    *("_apply_batch_transfer_handler", "_on_before_batch_transfer"),
+    *("pre_backward", "post_backward", "load_optimizer_state_dict", "_enable_model_averaging"),
+    *("train_step_context", "val_step_context", "test_step_context", "predict_step_context"),
+    *("_after_closure", "_wrap_closure", "_clip_gradients"),
+    *("avg_fn", "update_parameters", "transfer_weights", "_copy_average_to_current", "_swap_models"),
+}
+
 
 def _is_ours(kind: type) -> bool:
     """Told by its methods, because `fulmen.compat` gives some classes Lightning's module names."""
@@ -81,7 +89,7 @@ def _is_ours(kind: type) -> bool:
 
 
 def warn_about_unused_overrides(trainer: Settings) -> None:
-    """Warn for each such method of the Trainer, the module, the strategy, the plugins, callbacks and loggers."""
+    """Warn or raise for each such method of the Trainer and of all that it holds."""
     strategy = trainer.strategy
     parts = (trainer, strategy.lightning_module, strategy, strategy.precision_plugin, strategy.accelerator)
     for kind in dict.fromkeys(map(type, (*parts, *trainer.callbacks, *trainer.loggers))):
@@ -89,4 +97,13 @@ def warn_about_unused_overrides(trainer: Settings) -> None:
         for advice, names in (entry for base in ours for entry in NEVER_CALLED.get(base.__name__, {}).items()):
             for name in names.split():
                 if callable(getattr(kind, name, None)) and not any(hasattr(base, name) for base in ours):
-                    rank_zero_warn(f"{kind.__name__}.{name} overrides a method that Fulmen never calls. {advice}")
+                    message = f"{kind.__name__}.{name} overrides a method that Fulmen never calls. {advice}"
+                    if name in _CHANGE_RESULTS and not _uses_itself(kind, name):
+                        raise NotInFulmenError(message)
+                    rank_zero_warn(message)
+
+
+def _uses_itself(kind: type, name: str) -> bool:
+    """Whether another of the subclass's methods names this one."""
+    methods = [each for base in kind.__mro__ if not _is_ours(base) for each in vars(base).values() if isfunction(each)]
+    return any(name in method.__code__.co_names for method in methods if method.__name__ != name)

@@ -10,6 +10,9 @@ OWN_KEY = "fulmen"
 
 FORMAT_VERSION = 2
 
+LEFT_OUT_KEY = "left_out"
+"""Under `OWN_KEY`: for each entry of hyperparameters, the names of those that could not be pickled."""
+
 STAMP_PREFIX = "fulmen-saved-at:"
 """Comes before the time of saving, so that the time can be found in a file without unpickling it."""
 

@@ -22,6 +22,7 @@ class Identity:
         command: A digest of the command line, as a job can run several.
         fit: How many calls of `fit` that command has made before.
         awaits_requeue: Whether the checkpoint was saved in order to requeue the job.
+        experiment: A digest of the module's class and the hyperparameters, as they were when `fit` was called.
     """
 
     token: str = ""
@@ -32,6 +33,7 @@ class Identity:
     command: str = ""
     fit: int = 0
     awaits_requeue: bool = False
+    experiment: str = ""
 
     def as_text(self) -> str:
         """In a form that `found_in` can find in a pickle, without loading it."""

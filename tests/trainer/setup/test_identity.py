@@ -73,25 +73,27 @@ def test_a_run_that_broke_off_or_gets_a_higher_limit_is_no_new_fold():
     assert [train(1, "crash"), train(1), train(1, max_epochs=2)] == [None, (4, 2), (8, 4)]
 
 
-def test_folds_that_share_a_named_folder_are_told():
-    train(1, dirpath="saved")
-    with pytest.warns(UserWarning, match="just finished with another module.*another dirpath"):
-        train(10, dirpath="saved")
+def test_folds_that_share_a_named_folder_each_train_and_find_their_own():
+    def script(stop=None):
+        return [train(1, dirpath="saved"), train(10, stop, dirpath="saved")]
+
+    assert in_new_process(lambda: script("crash")) == [(4, 4), None]
+    assert in_new_process(script) == [(4, 0), (40, 2)]
+    assert sorted(OneWeight.load_from_checkpoint(path).applied for path in Path("saved").iterdir()) == [4, 40]
 
 
-def test_a_finished_trainer_says_that_it_does_not_train_a_new_module():
+def test_a_finished_trainer_refuses_a_new_module():
     (run := trainer()).fit(model := OneWeight(), batches(1))
     run.fit(model, batches(1))
-    with pytest.warns(UserWarning, match="Build a new Trainer"):
+    with pytest.raises(ValueError, match="Build a new Trainer"):
         run.fit(OneWeight(), batches(1))
     run.fit_loop.max_epochs = 2
     run.fit(grown := OneWeight(), batches(1))
     assert grown.applied == 1
 
 
-@pytest.mark.parametrize("callback", [lambda: EarlyStopping("flat"), lambda: ModelCheckpoint("saved", monitor="flat")])
-def test_a_callback_that_holds_another_runs_scores_says_so(callback):
-    trainer(callbacks=[shared := callback()]).fit(Counting(), batches(1))
+def test_a_callback_that_holds_another_runs_scores_says_so():
+    trainer(callbacks=[shared := EarlyStopping("flat")]).fit(Counting(), batches(1))
     with pytest.warns(UserWarning, match=f"{type(shared).__name__} has served another run"):
         trainer(callbacks=[shared]).fit(Counting(), batches(1))
 

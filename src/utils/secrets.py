@@ -1,0 +1,164 @@
+"""Keeping passwords, tokens and keys out of files and messages."""
+
+import argparse
+import copy
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import without_passwords
+
+_SECRET_WORDS = {"password", "passwd", "passphrase", "secret", "apikey", "authorization"}
+# A "token" or a "key" is a secret after one of these words. After others it is part of a vocabulary or of a dict.
+_SERVICES = {
+    *("access", "account", "api", "auth", "bearer", "bot", "oauth", "private", "refresh", "secret", "security"),
+    *("anthropic", "aws", "azure", "comet", "databricks", "discord", "gh", "github", "gitlab", "hf", "hub"),
+    *("huggingface", "kaggle", "mlflow", "neptune", "openai", "sas", "slack", "telegram", "wandb"),
+}
+_ISSUED = re.compile(r"hf_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|xox[abp]-[\w-]{20,}")
+_CODE = re.compile(r"[\w.+/=:~-]{8,}", re.ASCII)
+_LONG_CODE = re.compile(r"(?=.*\d)[\w.+/=:~-]{20,}", re.ASCII)
+_DEEPEST = 32
+
+
+def is_secret(name: object, value: object) -> bool:
+    """Whether a setting is a credential, going by its name or by the form of its value."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if not isinstance(value, str) or not value or value.startswith("${"):  # the last only says where to find one
+        return False
+    if _ISSUED.fullmatch(value):
+        return True
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", str(name))]
+    if not words:
+        return False
+    if words[-1] in _SECRET_WORDS:
+        return True
+    if words[-1] in ("token", "key") and _SERVICES.intersection(words[-2:-1]):
+        return True
+    if words == ["token"]:
+        return bool(_CODE.fullmatch(value))
+    return words[-1] == "token" and bool(_LONG_CODE.fullmatch(value))
+
+
+def without_secrets(value: Any) -> Any:
+    """A copy with `None` for each secret, at any depth, and with no passwords in URLs. If it has none, the value."""
+    return _cleaned(value, {}, _DEEPEST)
+
+
+def _cleaned(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
+    if type(value) is str:
+        cleaned = without_passwords(value)
+        return value if cleaned == value else cleaned
+    if value is None or not depth or isinstance(value, int | float | Enum | Tensor | nn.Module):
+        return value
+    if id(value) not in seen:
+        seen[id(value)] = (value, value)  # for a value that holds itself
+        seen[id(value)] = (value, _cleaned_container(value, seen, depth - 1))
+    return seen[id(value)][1]
+
+
+def _cleaned_container(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is not None and omegaconf.OmegaConf.is_config(value):
+        return _cleaned_config(value, omegaconf)
+    if isinstance(value, Mapping):
+        changes = _changes(value, seen, depth)
+        if not changes:
+            return value
+        new = copy.copy(value) if isinstance(value, dict) else dict(value)
+        new.update(changes)
+        return new
+    if isinstance(value, list | tuple):
+        changes = _changes(dict(enumerate(value)), seen, depth)
+        if not changes:
+            return value
+        items = [changes.get(index, item) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
+        return value
+    changes = _changes(_attributes(value), seen, depth)
+    if not changes:
+        return value
+    try:
+        new = copy.copy(value)
+    except Exception:  # nor can it be pickled
+        return None
+    if new is value:  # the program's own object has to keep its secret
+        return None
+    for name, item in changes.items():
+        if isinstance(new, argparse.Namespace):
+            vars(new)[name] = item
+        else:
+            object.__setattr__(new, name, item)  # also of a frozen dataclass
+    return new
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__dataclass_fields__", ())}
+    return slots | dict(getattr(value, "__dict__", {}))
+
+
+def _changes(items: Mapping[Any, Any], seen: dict[int, tuple[Any, Any]], depth: int) -> dict[Any, Any]:
+    changes: dict[Any, Any] = {}
+    for name, item in items.items():
+        if is_secret(name, item):
+            changes[name] = None
+        elif (cleaned := _cleaned(item, seen, depth)) is not item:
+            changes[name] = cleaned
+    return changes
+
+
+def _cleaned_config(config: Any, omegaconf: Any) -> Any:
+    """A part of an OmegaConf config is pickled with all the rest, so a secret anywhere in that counts."""
+    whole = omegaconf.OmegaConf.to_container(config._get_root())
+    if without_secrets(whole) is whole:
+        return config
+    try:
+        own = omegaconf.OmegaConf.to_container(config, resolve=True)
+    except omegaconf.errors.OmegaConfBaseException:
+        own = omegaconf.OmegaConf.to_container(config)
+    return omegaconf.OmegaConf.create(without_secrets(own), flags={"allow_objects": True})
+
+
+def with_password_of(url: str | None, path: str) -> str:
+    """A path that was saved without its password, with that of `url` if both are on the same server."""
+    server = re.match(r".*?://.*?@[^/]*", url or "")
+    if server is None:
+        return path
+    bare = without_passwords(server[0])
+    if path == bare or path.startswith(f"{bare}/"):
+        return server[0] + path.removeprefix(bare)
+    return path
+
+
+@contextmanager
+def hiding_passwords() -> Iterator[None]:
+    """Take the passwords of URLs out of any error that leaves the block, and out of its causes."""
+    try:
+        yield
+    except Exception as error:
+        waiting: list[BaseException | None] = [error]
+        done: set[int] = set()
+        while waiting:
+            each = waiting.pop()
+            if each is not None and id(each) not in done:
+                done.add(id(each))
+                _hide_in(each)
+                waiting += [each.__cause__, each.__context__]
+        raise
+
+
+def _hide_in(error: BaseException) -> None:
+    if any(isinstance(each, str) and "://" in each for each in error.args):
+        error.args = tuple(without_passwords(each) if isinstance(each, str) else each for each in error.args)
+    if isinstance(error, OSError):
+        for name in ("strerror", "filename", "filename2"):
+            if isinstance(text := getattr(error, name), str):
+                setattr(error, name, without_passwords(text))
