@@ -86,7 +86,7 @@ def test_fsdp_does_not_run_without_a_guard_that_torch_no_longer_calls():
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
     FSDPParamGroup.reshard = lambda self: self.to_sharded_by_a_new_name()
-    with pytest.raises(MisconfigurationException, match="Sharding .* lacks .*reshard uses _to_sharded"):
+    with pytest.raises(MisconfigurationException, match=r"Sharding .* lacks .*reshard uses _to_sharded"):
         fit(Net(), "fsdp", 1)
 
 

@@ -13,7 +13,7 @@ from ..state_dicts import clean_name
 COLUMNS, COLUMNS_GATHERED, ROWS, ROWS_SCATTERED = "colwise", "colwise_gather_output", "rowwise", "rowwise_split_input"
 VOCABULARY, ON_PARTS, WHOLE = "embedding_rowwise", "replicated_with_grad_allreduce", "replicate"
 STYLES = (COLUMNS, COLUMNS_GATHERED, ROWS, ROWS_SCATTERED, VOCABULARY, ON_PARTS, WHOLE)
-_OLDER_NAMES = {"colwise_rep": COLUMNS_GATHERED, "rowwise_rep": ROWS_SCATTERED}  # transformers 4
+_OLDER_NAMES = {"colwise_rep": COLUMNS_GATHERED, "rowwise_rep": ROWS_SCATTERED}  # transformers 5.0
 
 Plan = dict[nn.Module, str]
 
