@@ -63,11 +63,11 @@ PUBLIC := accelerators callbacks cli compat demos errors fabric loggers plugins 
 docs: $(READY)
 	$(BIN)/pdoc --docformat google --output-directory site fulmen $(addprefix fulmen.,$(PUBLIC))
 
-.venv-downstream/.ready: downstream/requirements.txt constraints.txt
+.venv-downstream/.ready: downstream/requirements.txt downstream/requirements-no-deps.txt constraints.txt
 	$(PYTHON) -m venv .venv-downstream
 	.venv-downstream/bin/pip install --quiet --constraint constraints.txt torch
 	.venv-downstream/bin/pip install --quiet --constraint constraints.txt --requirement $< --editable .
-	.venv-downstream/bin/pip install --quiet --no-deps litgpt==0.5.13
+	.venv-downstream/bin/pip install --quiet --no-deps --requirement downstream/requirements-no-deps.txt
 	touch $@
 
 downstream: .venv-downstream/.ready

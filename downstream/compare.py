@@ -20,7 +20,7 @@ def figures(*command):
             [sys.executable, *command], cwd=folder, env=os.environ | OFFLINE, capture_output=True, text=True
         )
     if done.returncode:
-        return {"error": done.stderr[-3000:]}
+        return {"failure": done.stderr[-3000:]}
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -36,7 +36,7 @@ def main(libraries):
         theirs, ours = figures(job), figures("-m", "fulmen", "run", job)
         print(job.stem)
         for name in theirs | ours:
-            is_same = name != "error" and agree(ours.get(name), theirs.get(name))
+            is_same = name != "failure" and agree(ours.get(name), theirs.get(name))
             failures += not is_same
             print(f"  {name}: {ours.get(name)}" + ("" if is_same else f"  DIFFERS, Lightning: {theirs.get(name)}"))
     return bool(failures)

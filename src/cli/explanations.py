@@ -12,8 +12,8 @@ from ..utils.messages import import_extra, nearest
 _UNKNOWN = r"(?:does not accept option|Option) '([^']+)'|unrecognized arguments: --([^=\s]+)"
 
 
-def explain(message: str, keys: Iterable[str], files: list[str], failed_file: str | None) -> str:
-    """`keys` are the parser's, `files` those that it has read, and `failed_file` the one that it was reading."""
+def explain(message: str, keys: Iterable[str], files: dict[str, str], failed_file: str | None) -> str:
+    """`keys` are the parser's, `files` the texts that it has read, and `failed_file` the one that it was reading."""
     section = re.search(r'Parser key "([^"]+)"', message)
     class_paths = re.findall(r"class_path '([\w.]+)'", message)
     if unknown := re.search(_UNKNOWN, message):
@@ -22,7 +22,7 @@ def explain(message: str, keys: Iterable[str], files: list[str], failed_file: st
         owner = f" of {class_paths[-1].rpartition('.')[2]} in {section[1]}" if class_paths and section else ""
         message = f"{key!r} is no setting{owner}.{nearest(key, names)}"
         if not unknown[2] and not class_paths:  # such keys are only noticed once everything is read
-            failed_file = next((file for file in reversed(files) if _has_key(file, key)), None)
+            failed_file = next((file for file in reversed(files) if _has_key(files[file], key)), None)
     elif section and (missing := re.search(r"module '([\w.]+)' has no attribute '(\w+)'", message)):
         names = dir(sys.modules.get(missing[1]))
         message = f"{section[1]}: {missing[1]} has no {missing[2]}.{nearest(missing[2], names)}"
@@ -40,9 +40,7 @@ def arguments_of(class_path: str) -> list[str]:
     return list(dict.fromkeys(key.split(".")[1] for key in add(target, "of", fail_untyped=False)))
 
 
-def _has_key(file: str, key: str) -> bool:
-    with open(file, encoding="utf-8-sig") as opened:
-        text = opened.read()
+def _has_key(text: str, key: str) -> bool:
     return all(re.search(rf"""\b{re.escape(part)}(["']?\s*:|\.)""", text) for part in key.split("."))
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..utils.instantiation import plain_settings
-from ..utils.messages import rank_zero_warn
+from ..utils.instantiation import NOT_SAVED, plain_settings
 from .explanations import arguments_of
 
 _UNKNOWN = object()
@@ -24,10 +23,7 @@ def write_linked(parser: Any, section: str, owner: Any, specs: dict[str, Any]) -
         elif isinstance(value, Tensor) or plain_settings({name: value}):
             specs[name] = _replaced(specs[name], path, value, adds=True)
         else:
-            rank_zero_warn(
-                f"Checkpoints cannot hold the value that is linked to {link.target[0]}, as it is neither plain data "
-                f"nor a tensor. Pass {name} to load_from_checkpoint."
-            )
+            specs[name] = _replaced(specs[name], path, NOT_SAVED, adds=True)
 
 
 def drop_linked(parser: Any, section: str, saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import copy
 import inspect
+import locale
 import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
@@ -23,43 +24,57 @@ from ..trainer.datamodule import LightningDataModule
 from ..trainer.module import LightningModule
 from ..trainer.trainer import Trainer
 from ..utils.messages import import_extra
-from .config_files import check_file, keys_without_value, with_own_class_paths
+from .config_files import MOST_BYTES, MOST_LEVELS, ConfigError, check_text, too_large, with_own_class_paths
 from .explanations import arguments_of, explain
 
 jsonargparse: Any = import_extra("jsonargparse", "cli")
 
 _MODE = "fulmen_yaml"
 _load_yaml = jsonargparse.get_loader("yaml")
-jsonargparse.set_loader(_MODE, lambda text: _load_yaml(with_own_class_paths(text)), (yaml.YAMLError,))
+_empty_keys: ContextVar[set[str] | None] = ContextVar("empty_keys", default=None)
+
+
+def _load(text: str) -> Any:
+    """jsonargparse gives this every text that may be YAML: files, files that those name, and single values."""
+    outline = check_text(text)
+    if (empty_keys := _empty_keys.get()) is not None:
+        empty_keys.update(outline.empty_keys)
+    try:
+        return _load_yaml(with_own_class_paths(text))
+    except MisconfigurationException:
+        raise
+    except ValueError as error:  # as for `!!int many`
+        raise ConfigError(f"A value cannot be read: {error}.") from None
+
+
+jsonargparse.set_loader(_MODE, _load, (yaml.YAMLError,))
 jsonargparse.set_dumper(_MODE, lambda data: yaml.safe_dump(data, sort_keys=False, allow_unicode=True))
 
-_empty_keys: ContextVar[set[str] | None] = ContextVar("empty_keys", default=None)
+
+def _switch_to_utf8() -> None:
+    for name in ("C.UTF-8", "en_US.UTF-8"):
+        with suppress(locale.Error):
+            locale.setlocale(locale.LC_CTYPE, name)
+            return
 
 
 @contextmanager
 def _reading_configs() -> Iterator[None]:
-    """jsonargparse reads files in the locale's encoding and has no setting for it, but YAML is UTF-8."""
+    """Collect the keys without a value, and read files as UTF-8: jsonargparse goes by the locale, but YAML does not."""
     if _empty_keys.get() is not None:
         yield
         return
-    kind = jsonargparse.Path
-    original, empty = kind.read_text, set[str]()
-
-    def read_text(path: Any) -> str:
-        if os.path.isfile(path.absolute):
-            with open(path.absolute, encoding="utf-8-sig") as file:
-                text = file.read()
-        else:
-            text = original(path)
-        empty.update(keys_without_value(text))
-        return text
-
-    kind.read_text, token = read_text, _empty_keys.set(empty)
+    before = locale.setlocale(locale.LC_CTYPE)
+    is_utf8 = locale.getpreferredencoding(False).lower() == "utf-8"
+    if not is_utf8:
+        _switch_to_utf8()
+    token = _empty_keys.set(set())
     try:
         yield
     finally:
-        kind.read_text = original
         _empty_keys.reset(token)
+        if not is_utf8:
+            locale.setlocale(locale.LC_CTYPE, before)
 
 
 class ReduceLROnPlateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -89,7 +104,7 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
         self.callback_keys: list[str] = []
         self._optimizers: dict[str, tuple[Any, str]] = {}
         self._lr_schedulers: dict[str, tuple[Any, str]] = {}
-        self._files_read: list[str] = []
+        self._files_read: dict[str, str] = {}
         self._reading: str | None = None
         self._subparsers_by_name: dict[str, LightningArgumentParser] = {}
 
@@ -167,10 +182,14 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
             known = {action.dest for action in self._actions if not hasattr(action, "compute_fn")}  # links have one
             self.set_defaults({f"{key}.{name}": value for name, value in values.items() if f"{key}.{name}" in known})
 
-    def parse_args(self, *args: Any, **kwargs: Any) -> Any:
+    def parse_args(self, args: Any = None, *rest: Any, **kwargs: Any) -> Any:
         """Read the command line, and the files that it names."""
+        for word in sys.argv[1:] if args is None else args:
+            key = str(word).partition("=")[0]
+            if key.startswith("--") and key.count(".") >= MOST_LEVELS:
+                self.error(f"{key[:40]}... has more than the {MOST_LEVELS} parts that a key may have.")
         with _reading_configs():
-            return super().parse_args(*args, **kwargs)
+            return super().parse_args(args, *rest, **kwargs)
 
     def parse_object(self, *args: Any, **kwargs: Any) -> Any:
         """Read a config that is a dict or namespace, and the files that it names."""
@@ -195,14 +214,28 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
         """Read a config file."""
         name = self._reading = os.path.abspath(path)
         try:
-            is_empty = os.path.isfile(name) and not check_file(name)
-            self._files_read += [name] * os.path.isfile(name)
+            if os.path.isfile(name) and os.path.getsize(name) > MOST_BYTES:
+                raise too_large()
             with _reading_configs():
-                config = jsonargparse.Namespace() if is_empty else super().parse_path(path, *args, **kwargs)
-        except MisconfigurationException as error:
+                config = super().parse_path(path, *args, **kwargs)
+        except UnicodeDecodeError:
+            self.error("It is not UTF-8 text. Save it as that.")
+        except (ConfigError, MisconfigurationException) as error:
             self.error(str(error))
         self._reading = None
         return config
+
+    def parse_string(self, content: str, *args: Any, **kwargs: Any) -> Any:
+        """Read a config's text."""
+        if self._reading is not None:
+            self._files_read.setdefault(self._reading, content)
+        try:
+            is_empty = self.parser_mode != "jsonnet" and not check_text(content).values
+        except ConfigError as error:
+            self.error(str(error))
+        if is_empty and self._reading is not None:
+            return jsonargparse.Namespace()
+        return super().parse_string(content, *args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """End the program with exit code 2, and say what is wrong in which file."""
@@ -210,7 +243,7 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
             super().error(message, ex)
         parsers = [self, *self._subparsers_by_name.values()]
         keys = {action.dest for parser in parsers for action in parser._actions}
-        files = [file for parser in parsers for file in parser._files_read]
+        files = {file: text for parser in parsers for file, text in parser._files_read.items()}
         failed = next((parser._reading for parser in parsers if parser._reading), None)
         print(f"error: {explain(message, keys, files, failed)}", file=sys.stderr)
         sys.exit(2)

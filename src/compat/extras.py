@@ -24,7 +24,7 @@ from ..plugins.io import serialization
 from ..trainer import loading as instantiate
 from ..trainer.callbacks.callback import Callback
 from ..trainer.datamodule import LightningDataModule
-from ..trainer.metrics.series import batch_lengths
+from ..trainer.metrics.batch_size import batch_lengths
 from ..trainer.module import LightningModule
 from ..trainer.run import hooks
 from ..tuner.trial import holders_of

@@ -10,7 +10,11 @@ _RANK_ZERO = (
     "rank_zero_only rank_zero_info rank_zero_warn rank_zero_debug rank_zero_deprecation rank_prefixed_message "
     "WarningCache LightningDeprecationWarning"
 )
-_SUMMARY = "ModelSummary=trainer.profilers.summary: summarize get_human_readable_count=trainer.profilers.summary:"
+_SUMMARY = (
+    "ModelSummary=trainer.profilers.summary: summarize get_human_readable_count=trainer.profilers.summary: "
+    "LayerSummary=compat.helpers: get_formatted_model_size=compat.helpers: "
+    "parse_batch_shape=trainer.profilers.summary:shape_of"
+)
 _ABSENT_PRECISIONS = "BitsandbytesPrecision DeepSpeedPrecision TransformerEnginePrecision XLAPrecision"
 
 
@@ -30,9 +34,13 @@ def _types(names: str) -> str:
     return _from("compat.type_names", names)
 
 
+def _helpers(names: str) -> str:
+    return _from("compat.helpers", names)
+
+
 # The paths that `lightning.pytorch` and `lightning.fabric` both have.
 _SHARED = {
-    "accelerators": "* XLAAccelerator",
+    "accelerators": "* XLAAccelerator TPUAccelerator",
     "accelerators.accelerator": "Accelerator",
     "accelerators.cpu": "CPUAccelerator get_cpu_stats=plugins.accelerators:",
     "accelerators.cuda": "CUDAAccelerator find_usable_cuda_devices num_cuda_devices is_cuda_available",
@@ -40,7 +48,7 @@ _SHARED = {
     "accelerators.xla": "XLAAccelerator",
     "loggers": "* LitLogger NeptuneLogger",
     "loggers.csv_logs": "CSVLogger ExperimentWriter=loggers.csv_logs:",
-    "loggers.logger": "Logger DummyLogger rank_zero_experiment",
+    "loggers.logger": "Logger DummyLogger rank_zero_experiment " + _helpers("merge_dicts"),
     "loggers.tensorboard": "TensorBoardLogger",
     "plugins": f"* {_ABSENT_PRECISIONS} FSDPPrecision XLACheckpointIO LayerSync TorchSyncBatchNorm {_PLUGIN_NAMES}",
     "plugins.environments": "ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment "
@@ -59,10 +67,14 @@ _SHARED = {
     "plugins.precision": f"DoublePrecision FSDPPrecision HalfPrecision MixedPrecision Precision {_ABSENT_PRECISIONS} "
     + _PLUGIN_NAMES,
     "plugins.precision.amp": "MixedPrecision",
+    "plugins.precision.bitsandbytes": "BitsandbytesPrecision",
+    "plugins.precision.deepspeed": "DeepSpeedPrecision",
     "plugins.precision.double": "DoublePrecision",
     "plugins.precision.fsdp": "FSDPPrecision",
     "plugins.precision.half": "HalfPrecision",
     "plugins.precision.precision": "Precision",
+    "plugins.precision.transformer_engine": "TransformerEnginePrecision",
+    "plugins.precision.xla": "XLAPrecision",
     "strategies": "* DeepSpeedStrategy SingleDeviceXLAStrategy XLAStrategy",
     "strategies.ddp": "DDPStrategy",
     "strategies.deepspeed": "DeepSpeedStrategy",
@@ -70,11 +82,12 @@ _SHARED = {
     "strategies.model_parallel": "ModelParallelStrategy",
     "strategies.parallel": "ParallelStrategy",
     "strategies.single_device": "SingleDeviceStrategy",
+    "strategies.single_xla": "SingleDeviceXLAStrategy",
     "strategies.strategy": "Strategy TBroadcast=strategies.strategy:T TReduce=strategies.strategy:T",
     "strategies.xla": "XLAStrategy",
     "utilities": "* LightningEnum GradClipAlgorithmType disable_possible_user_warnings rank_zero_deprecation",
     "utilities.data": "AttributeDict extract_batch_size has_iterable_dataset has_len sized_len "
-    "suggested_max_num_workers",
+    "suggested_max_num_workers " + _helpers("has_len_all_ranks"),
     "utilities.enums": "GradClipAlgorithmType LightningEnum",
     "utilities.exceptions": "MisconfigurationException SIGTERMException=errors:Preempted",
     "utilities.rank_zero": _RANK_ZERO,
@@ -100,7 +113,7 @@ PYTORCH = _SHARED | {
     "callbacks.on_exception_checkpoint": "OnExceptionCheckpoint",
     "callbacks.prediction_writer": "BasePredictionWriter WriteInterval=trainer.callbacks.prediction_writer:",
     "callbacks.progress": "ProgressBar RichProgressBar TQDMProgressBar",
-    "callbacks.progress.progress_bar": "ProgressBar",
+    "callbacks.progress.progress_bar": "ProgressBar get_standard_metrics=trainer.callbacks.progress_bar:",
     "callbacks.progress.rich_progress": "RichProgressBar RichProgressBarTheme",
     "callbacks.progress.tqdm_progress": "TQDMProgressBar Tqdm=trainer.callbacks.tqdm_bar: convert_inf",
     "callbacks.pruning": "ModelPruning",
@@ -108,7 +121,7 @@ PYTORCH = _SHARED | {
     "callbacks.spike": "SpikeDetection",
     "callbacks.stochastic_weight_avg": "StochasticWeightAveraging",
     "callbacks.throughput_monitor": "ThroughputMonitor",
-    "callbacks.timer": "Timer",
+    "callbacks.timer": "Timer " + _helpers("Interval"),
     "callbacks.weight_averaging": "EMAWeightAveraging WeightAveraging",
     "cli": "*",
     "core": "LightningDataModule LightningModule",
@@ -118,8 +131,9 @@ PYTORCH = _SHARED | {
     "core.mixins": "HyperparametersMixin",
     "core.mixins.hparams_mixin": "HyperparametersMixin",
     "core.module": "LightningModule",
-    "core.optimizer": "LightningOptimizer",
-    "core.saving": "_load_from_checkpoint get_filesystem save_hparams_to_yaml=loggers.values: load_hparams_from_yaml",
+    "core.optimizer": "LightningOptimizer " + _helpers("do_nothing_closure"),
+    "core.saving": "_load_from_checkpoint get_filesystem save_hparams_to_yaml=loggers.values: load_hparams_from_yaml "
+    "convert=trainer.loading:literal " + _helpers("load_hparams_from_tags_csv save_hparams_to_tags_csv update_hparams"),
     "demos": "*",
     "demos.boring_classes": _from(
         "demos",
@@ -131,6 +145,8 @@ PYTORCH = _SHARED | {
     "loggers.mlflow": "MLFlowLogger",
     "loggers.neptune": "NeptuneLogger",
     "loggers.wandb": "WandbLogger",
+    "loops": "",
+    "loops.utilities": _helpers("check_finite_loss"),
     "overrides": "",
     "overrides.distributed": _from(
         "compat.distributed",
@@ -144,6 +160,10 @@ PYTORCH = _SHARED | {
     "profilers.profiler": "Profiler",
     "profilers.pytorch": "PyTorchProfiler",
     "profilers.simple": "SimpleProfiler",
+    "profilers.xla": "XLAProfiler",
+    "serve": "ServableModule ServableModuleValidator",
+    "serve.servable_module": "ServableModule",
+    "serve.servable_module_validator": "ServableModuleValidator",
     "trainer": "Trainer seed_everything",
     "trainer.connectors": "",
     "trainer.connectors.accelerator_connector": "_AcceleratorConnector=trainer.setup.connector:AcceleratorConnector "
@@ -156,16 +176,21 @@ PYTORCH = _SHARED | {
     "tuner.lr_finder": "_LRFinder=tuner:LearningRateCurve",
     "tuner.tuning": "Tuner",
     "utilities.combined_loader": "CombinedLoader",
-    "utilities.deepspeed": "convert_zero_checkpoint_to_fp32_state_dict",
+    "utilities.compile": "from_compiled to_uncompiled",
+    "utilities.deepspeed": "convert_zero_checkpoint_to_fp32_state_dict ds_checkpoint_dir",
     "utilities.grads": "grad_norm",
-    "utilities.memory": "garbage_collection_cuda is_oom_error recursive_detach",
+    "utilities.memory": "garbage_collection_cuda is_oom_error recursive_detach "
+    + _helpers("is_cuda_out_of_memory is_cudnn_snafu is_out_of_cpu_memory"),
     "utilities.migration": _MIGRATION,
     "utilities.migration.utils": _MIGRATION,
     "utilities.model_helpers": "is_overridden",
     "utilities.model_summary": _SUMMARY,
     "utilities.model_summary.model_summary": _SUMMARY,
+    "utilities.parameter_tying": _helpers("find_shared_parameters set_shared_parameters"),
     "utilities.parsing": "AttributeDict get_init_args is_picklable lightning_hasattr "
-    "lightning_getattr=tuner.trial:get_setting lightning_setattr=tuner.trial:set_setting",
+    "lightning_getattr=tuner.trial:get_setting lightning_setattr=tuner.trial:set_setting "
+    + _helpers("clean_namespace collect_init_args parse_class_init_keys save_hyperparameters"),
+    "utilities.signature_utils": _helpers("is_param_in_hook_signature"),
     "utilities.types": _types(
         "EVAL_DATALOADERS TRAIN_DATALOADERS STEP_OUTPUT LRSchedulerConfig LRSchedulerConfigType LRSchedulerPLType "
         "LRSchedulerType LRSchedulerTypeTuple LRSchedulerTypeUnion LRScheduler ReduceLROnPlateau OptimizerConfig "
@@ -186,7 +211,6 @@ FABRIC = _SHARED | {
     "plugins.collectives.collective": "CollectibleGroup=compat.collectives: "
     "Collective=compat.collectives:TorchCollective",
     "plugins.collectives.torch_collective": "TorchCollective=compat.collectives:",
-    "plugins.precision.bitsandbytes": "BitsandbytesPrecision",
     "strategies": f"{_SHARED['strategies']} XLAFSDPStrategy STRATEGY_REGISTRY=strategies:StrategyRegistry",
     "strategies.dp": "DataParallelStrategy",
     "utilities": f"{_SHARED['utilities']} ThroughputMonitor=fabric: is_wrapped=compat.fabric:",
@@ -224,9 +248,15 @@ ABSENT = {
     name: advice
     for names, advice in {
         "DeepSpeedStrategy DeepSpeedPrecision": "Use strategy='fsdp', which shards weights and optimizer state.",
-        "convert_zero_checkpoint_to_fp32_state_dict": "The checkpoints of strategy='fsdp' load as they are.",
+        "convert_zero_checkpoint_to_fp32_state_dict ds_checkpoint_dir": (
+            "The checkpoints of strategy='fsdp' load as they are."
+        ),
+        "from_compiled to_uncompiled": "Give the Trainer what torch.compile returns, or pass compile=True.",
+        "ServableModule ServableModuleValidator": "Serve the module as a plain nn.Module.",
         "XLAAccelerator XLAStrategy XLAFSDPStrategy SingleDeviceXLAStrategy XLAPrecision XLACheckpointIO "
-        "XLAEnvironment XLAProfiler": ("Use accelerator='cuda' or 'cpu', with strategy='ddp' or 'fsdp'."),
+        "XLAEnvironment XLAProfiler TPUAccelerator": (
+            "Use accelerator='cuda' or 'cpu', with strategy='ddp' or 'fsdp'."
+        ),
         "BitsandbytesPrecision TransformerEnginePrecision FSDPPrecision": "Use precision='bf16-mixed' or 'bf16-true'.",
         "KubeflowEnvironment LSFEnvironment MPIEnvironment": "Use torchrun, SLURM or your own ClusterEnvironment.",
         "LayerSync TorchSyncBatchNorm": "Use Trainer(sync_batchnorm=True).",

@@ -1,13 +1,12 @@
 """The batches of one or several loaders, combined, limited, and with the last one known as such."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ..errors import MisconfigurationException
-from ..utils.messages import rank_zero_warn
 from ..utils.nesting import bytes_of, map_nested
 from ..utils.random_state import RandomState
 from .sampling import is_stream
@@ -25,7 +24,14 @@ class Feed:
         mode: How several are combined: `"min_size"`, `"max_size"` or `"max_size_cycle"`.
         assemble: Makes a batch from the list of each source's.
         is_resumable: Whether `state_dict` will be needed.
+
+    Attributes:
+        samples: How many samples the first loader has put into the latest batch, if it knows.
+        longest: The length on the rank that has most, where this rank goes on with padding batches until then.
     """
+
+    samples: int | None = None
+    longest: int | None = None
 
     def __init__(
         self, sources: list[Source], mode: str, assemble: Callable[[list[Any]], Any], is_resumable: bool = False
@@ -51,7 +57,7 @@ class Feed:
     @property
     def length(self) -> int | None:
         """The most batches that a pass gives, if that is known."""
-        return self._end
+        return self._end if self.longest is None else self.longest
 
     @property
     def has_sure_length(self) -> bool:
@@ -106,17 +112,26 @@ class Feed:
         for source in self.sources:
             source.close()
 
+    def batches(self) -> Iterator[Any]:
+        """The rest of the pass."""
+        while (batch := self.fetch()) is not END:
+            yield batch
+
     def fetch(self) -> Any:
         """The next batch, or `END`. Afterwards `is_exhausted` says whether it was the last."""
         if self.is_exhausted:
             return END
         if self.full_length is None:
             batch = self._ahead
+            self.samples = self.sources[0].latest_samples
             self.delivered += 1
             self._look_ahead()
             return batch
         batch = self._only.fetch() if self._only else self._combine()
+        self.samples = self.sources[0].latest_samples
         self.delivered += batch is not END
+        if self.delivered == self._end:  # a stream may only now find that it has more
+            self._measure()
         self.is_exhausted = batch is END or self.delivered == self._end
         return batch
 
@@ -164,8 +179,8 @@ class Feed:
             ],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go to a saved position. This moves the global generators."""
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Go to a saved position, and tell whether the data has the order that it had. This moves the generators."""
         self.is_open, self.delivered, self._offset = state["is_open"], state["delivered"], state["offset"]
         self._reserved = [RandomState.from_state_dict(each) for each in state.get("reserved", ())]
         has_more = self.is_open and not state["is_complete"]
@@ -174,19 +189,15 @@ class Feed:
         self._measure()
         if not has_more:
             self.is_exhausted = True
-            return
+            return True
         self._look_ahead()
-        if state["next_batch"] is not None and state["next_batch"] != _fingerprint(self._ahead):
-            rank_zero_warn(
-                "The training stream was taken up at the saved position, but gave another batch there than before, so "
-                "this run will differ from an unbroken one. Give the stream a random generator of its own, or give "
-                "the loader state_dict() and load_state_dict()."
-            )
+        is_next_same = state["next_batch"] is None or state["next_batch"] == _fingerprint(self._ahead)
+        return is_next_same and all(source.is_in_saved_order for source in self.sources)
 
     def state_for_new_layout(self, states: list[dict[str, Any]], finished: int) -> tuple[dict[str, Any], bool]:
         """The nearest position to that of ranks with another layout, and whether it uses each sample once."""
         first = states[0]
-        has_more = first["is_open"] and not first["is_complete"]
+        has_more = any(state["is_open"] and not state["is_complete"] for state in states)
         by_source = [
             [state["sources"][min(index, len(state["sources"]) - 1)] for state in states]
             for index in range(len(self.sources))
@@ -202,12 +213,14 @@ class Feed:
         offset = finished - max(source["consumed"] for source in sources)
         state = {
             **first,
+            "is_complete": not has_more,
             "delivered": finished,
             "offset": offset if has_more else 0,
             "next_batch": None,
             "sources": sources,
         }
-        return state, leaves_out or not has_more
+        pairs = zip(self.sources, by_source, strict=True)
+        return state, leaves_out or not has_more or all(source.keeps_position(saved) for source, saved in pairs)
 
 
 def _fingerprint(batch: Any) -> int:

@@ -73,6 +73,7 @@ class IndexStream:
 class _IndexIterator:
     def __init__(self, stream: IndexStream) -> None:
         self.issued: deque[Any] = deque()
+        self.first_skipped: Any = None
         self._seed, self._start, self._ahead = stream.seed, stream.start, deque(stream.ahead)
         self._to_skip = 0 if stream.draws else stream.start
         self._position = 0
@@ -106,7 +107,9 @@ class _IndexIterator:
             self._reach_first_index()
             count = 1 if self._sampler_has_state else self._start
             self._indices = chain([*islice(self._indices, count)], self._indices)
-        deque(islice(self._indices, self._to_skip), maxlen=0)
+        if self._to_skip:
+            self.first_skipped = next(self._indices, None)
+            deque(islice(self._indices, self._to_skip - 1), maxlen=0)
         self._position, self._to_skip = self._position + self._to_skip, 0
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """One loader, and the position in it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any
@@ -10,8 +10,11 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from ..strategies import Strategy
+from ..strategies.topology import DATA
+from ..utils.nesting import tensors_by_place
 from ..utils.random_state import RandomState, generators_in, mix
 from .indices import IndexStream, OrderDraws, SeenSamples, plain_indices
+from .repeats import WorkerRepeats, checksum, once_for_workers
 from .sampling import RankShare, is_map_style, is_stream, sampler_in_use, samplers_of, share_of
 from .whole_batches import index_whole_batches
 from .workers import WorkerSetup, forget_saved_position, holding_stop_signals
@@ -52,7 +55,14 @@ class Source:
 
     To resume, it starts the pass under the random state that it began with, so that the order is the same, and then
     skips indices. A loader without indices is replayed, and one with its own `state_dict` is given that.
+
+    Attributes:
+        latest_samples: How many samples the latest batch was made of, if its indices tell.
+        is_in_saved_order: After `load_state_dict`, whether the pass has begun as the saved one did.
     """
+
+    latest_samples: int | None = None
+    is_in_saved_order = True
 
     def __init__(self, loader: Any, trains: bool, strategy: Strategy) -> None:
         self.loader = loader
@@ -80,6 +90,10 @@ class Source:
         # In shared memory, as persistent workers have their own copies of the stream.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu")
         self._moments: dict[str, RandomState] = {}
+        self._trains = trains
+        self._stream_workers = loader.num_workers if self._has_workers and is_stream(loader) else 0
+        self._worker_repeats = WorkerRepeats(self._stream_workers if trains else 0)
+        self._first: int | None = None
 
     def another(self) -> "Source":
         """A source for the next pass, which can run while this one's is still open."""
@@ -117,6 +131,7 @@ class Source:
         self.passes += 1
         self.consumed = self.consumed if self.is_one_shot else 0
         self._left_out, self._left_out_draws = None, 0
+        self._first = None
         forget_saved_position(self._stream if self.passes > 1 else None)
         self.measure()
         self._seen, self.latest_indices = SeenSamples(self._sample_count or 0), None
@@ -125,6 +140,11 @@ class Source:
         for name in ("first batch", OrderDraws.ITERATOR, OrderDraws.FIRST_INDEX):
             self._moments.pop(name, None)
         self._start(self._index_stream())
+        if self._worker_repeats.is_on:
+            self._worker_repeats = WorkerRepeats(self._stream_workers)
+        elif self._stream_workers > 1 and not self._trains:
+            assert self._iterator is not None
+            self._iterator = once_for_workers(self._iterator, self._stream_workers)
 
     def fetch(self) -> Any:
         """The next batch, or `END`."""
@@ -137,15 +157,47 @@ class Source:
                 batch = next(self._iterator, END)
         if batch is END:
             self.has_ended = True
+            self.latest_samples = None
+            self._worker_repeats.judge(has_ended=True)
             return END
         self.consumed += 1
         if self._indices is not None and self._indices.current is not None and self._indices.current.issued:
             if self.latest_indices is not None:
                 self._seen.add(self.latest_indices)
             self.latest_indices = self._indices.current.issued.popleft()
+            if type(self.latest_indices) is list and self.loader.batch_sampler is not None:
+                self.latest_samples = len(self.latest_indices)
+        if self.consumed == 1 and self._trains:
+            self._first = self._mark_of_order(batch, self.latest_indices)
+        if self._worker_repeats.is_on:
+            self._worker_repeats.compare(batch)
+            self._worker_repeats.judge(has_ended=self.consumed == self.length)
+        if self._stream_workers > 1 and self.consumed == self.length:
+            self._count_short_batches()
         if self._has_own_state and self.consumed == self.length:
             self._iterator = chain([*islice(self._iterator, 1)], self._iterator)  # lets it note that the pass is over
         return batch
+
+    def _count_short_batches(self) -> None:
+        """Each worker ends with a short batch of its own, where a stream's length counts one for all."""
+        if self._has_own_state or (self.loader.batch_size or 1) == 1 or self.loader.drop_last:
+            return
+        assert self._iterator is not None
+        further = list(islice(self._iterator, self._stream_workers))
+        self._iterator = chain(further, self._iterator)
+        if len(further) < self._stream_workers:  # else the length is meant to cut a longer stream into epochs
+            self.length = self.consumed + len(further)
+
+    def _mark_of_order(self, batch: Any, indices: Any) -> int | None:
+        """A checksum of a pass's first batch or its indices. With another one, the same position has other samples."""
+        if self._has_own_state or isinstance(self.loader, Sequence):
+            return None
+        if self._indices is not None and self._indices.current is not None:
+            plain = plain_indices(indices)
+            return None if plain is None else checksum(plain)
+        # Reading a tensor on a device would make the host wait, and one of another class may run any code.
+        is_plain = all(type(tensor) is torch.Tensor and tensor.is_cpu for _, tensor in tensors_by_place(batch))
+        return checksum(batch) if is_plain else None
 
     def close(self) -> None:
         """End the pass, and with it any workers that are not persistent."""
@@ -250,6 +302,7 @@ class Source:
             "left_out": self._left_out,
             "left_out_draws": self._left_out_draws,
             "layout": self.layout,
+            "first": self._first,
         }
 
     def load_state_dict(self, state: dict[str, Any], is_open: bool) -> None:
@@ -268,6 +321,7 @@ class Source:
         elif state["own"] is not None and not is_open:
             self.loader.load_state_dict(state["own"])
         self.passes = state["passes"]
+        self.is_in_saved_order = True
         if is_open:
             self._reopen(state)
         if "now" in moments:
@@ -285,6 +339,9 @@ class Source:
         self._moments.setdefault("open", RandomState(self._generators)).restore(self._generators)
         self.consumed, self._left_out = state["consumed"], state["left_out"]
         self._left_out_draws = state.get("left_out_draws", 0)
+        self._first = state.get("first")
+        if self.consumed:  # the workers' turns are no longer known
+            self._worker_repeats.is_on = False
         self._seen = SeenSamples.from_packed(self._sample_count or 0, state["seen"])
         if state["own"] is not None:
             self.loader.load_state_dict(state["own"])
@@ -295,6 +352,8 @@ class Source:
             self._indices.current.catch_up(draws=state["own"] is not None and bool(self.consumed))
             if self._indices.draws:
                 self._indices.draws.repeats = False
+            if self.consumed:
+                self._compare_order(None, self._indices.current.first_skipped)
             return
         if state["own"] is not None:
             return
@@ -303,10 +362,36 @@ class Source:
         assert self._iterator is not None
         self._indices, is_quiet = None, not self._strategy.is_global_zero
         with self._adapted():
-            for _ in tqdm(
+            for number in tqdm(
                 range(self.consumed), "Replaying data to resume", delay=1, leave=False, disable=is_quiet or None
             ):
-                next(self._iterator, None)
+                batch = next(self._iterator, None)
+                if number == 0:
+                    self._compare_order(batch, None)
+        if self._stream_workers > 1 and self.length is not None and self.consumed >= self.length:
+            self._count_short_batches()
+
+    def _compare_order(self, batch: Any, indices: Any) -> None:
+        mark = self._mark_of_order(batch, indices)
+        self.is_in_saved_order = None in (mark, self._first) or mark == self._first
+
+    def keeps_position(self, states: list[dict[str, Any]]) -> bool:
+        """Whether `state_for_new_layout` finds the very sample that comes next, without leaving any out."""
+        return self._exact_position(states) is not None
+
+    def _exact_position(self, states: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """This rank's count of batches and its random states, if a pass in the saved order can be replayed to there."""
+        own = states[self._strategy.topology.index(DATA) % len(states)]
+        layout, size = own.get("layout", {}), self.layout["batch size"]
+        if isinstance(self.loader, Sequence):  # with the same length, its batches are other parts of the same ones
+            return own if layout.get("number of batches") == len(self.loader) else None
+        has_same_shares = len(states) == len(self._strategy.data_ranks)
+        if not (has_same_shares and is_stream(self.loader)) or self._has_own_state or self._stream_workers > 1:
+            return None
+        samples = own["consumed"] * (layout.get("batch size") or 0)
+        if not (size and layout.get("batch size")) or samples % size:
+            return None
+        return {**own, "consumed": samples // size}
 
     def can_leave_out(self, states: list[dict[str, Any]]) -> bool:
         """Whether a pass of this loader can go on with just the samples that the ranks of `states` had not used."""
@@ -348,6 +433,8 @@ class Source:
             draws = sum(state["consumed"] * (state["layout"]["batch size"] or 1) for state in states)
             draws += states[0].get("left_out_draws", 0)
             return {**fresh, "consumed": 0, "seen": seen, "left_out": seen, "left_out_draws": draws}
+        if (exact := self._exact_position(states)) is not None:
+            return {**fresh, "consumed": exact["consumed"], "moments": dict(exact["moments"])}
         old_size, new_size = states[0].get("layout", {}).get("batch size"), self.layout["batch size"]
         ratio = old_size / new_size if old_size and new_size else 1
         consumed = int(sum(state["consumed"] for state in states) * ratio / len(self._strategy.data_ranks))

@@ -5,7 +5,6 @@ what it sends. Ranks that do different work, as the stages of a pipeline, are al
 """
 
 import functools
-import math
 import pickle
 from collections import Counter
 from collections.abc import Callable
@@ -29,17 +28,13 @@ _REDUCTIONS = {"SUM": torch.sum, "PRODUCT": torch.prod, "MIN": torch.amin, "MAX"
 
 def stand_ins(topology: Topology, wanted: int = 0) -> list[int]:
     """For each rank, the one that is run in its place. The `wanted` one is run, with those that it hands work to."""
-
-    def line_of(rank: int) -> list[int]:
-        return [Topology(rank, topology.sizes).index(dimension) for dimension in _SAME_WORK]
-
-    def first_alike(rank: int) -> int:
-        for dimension in _SAME_WORK:
-            rank = Topology(rank, topology.sizes).ranks_along(dimension)[0]
-        return rank
-
-    ranks = range(math.prod(topology.sizes.values()))
-    return [rank if line_of(rank) == line_of(wanted) else first_alike(rank) for rank in ranks]
+    stand_in_of = {}
+    for alike in topology.groups_along(_SAME_WORK):
+        stand_in_of.update(dict.fromkeys(alike, alike[0]))
+    others = [name for name in topology.sizes if name not in _SAME_WORK]
+    line = next(group for group in topology.groups_along(others) if wanted in group)
+    stand_in_of.update({rank: rank for rank in line})
+    return [stand_in_of[rank] for rank in range(len(stand_in_of))]
 
 
 class ImaginedCluster(ClusterEnvironment):

@@ -8,9 +8,9 @@ from torch.utils.data import DistributedSampler, RandomSampler
 
 from ..data.sampling import RankShare, is_map_style, order_seed, sampler_in_use, samplers_of, split_over_ranks
 from ..data.source import END, Source
+from ..errors import MisconfigurationException
 from ..strategies import Strategy
 from ..strategies.topology import DATA
-from ..utils.messages import rank_zero_warn
 from ..utils.random_state import RandomState, generators_in, isolate_rng
 
 _OURS = "fulmen"
@@ -34,7 +34,13 @@ def share_of_rank(loader: Any, strategy: Strategy) -> Any:
 
 
 class FabricDataLoader:
-    """Stands for a loader. It moves batches to the device, shuffles anew in each pass, and can save its position."""
+    """Stands for a loader. It moves batches to the device, shuffles anew in each pass, and can save its position.
+
+    Attributes:
+        allow_inexact_resume: Whether a pass may be resumed although some samples will be lost, and others repeated.
+    """
+
+    allow_inexact_resume = False
 
     def __init__(self, dataloader: Any, strategy: Strategy, moves: bool = True) -> None:
         self._dataloader, self._strategy, self._moves = dataloader, strategy, moves
@@ -78,6 +84,8 @@ class FabricDataLoader:
         if saved is not None:
             with isolate_rng(include_cuda=False):  # the global generators are the loop's to restore
                 source.load_state_dict(saved["source"], goes_on)
+            if not source.is_in_saved_order:
+                self._check_inexact("its data comes in another order than before", "Seed the data's randomness")
         if not goes_on:
             found = self._epoch_of_sampler()
             self._tell_epoch(self._next_epoch if found in (None, self._epoch_told) else found)  # the loop's own wins
@@ -132,10 +140,19 @@ class FabricDataLoader:
             source["moments"].setdefault("open", RandomState().state_dict())
             source["layout"], source["passes"] = self._latest.layout, int(saved["is_open"])
             saved = {**saved, "source": source}
-            if (saved["is_open"] and not leaves_out) or sources[0]["own"] is not None:
-                rank_zero_warn(
-                    "The loader's position was saved with other data, batch size or number of ranks. It goes on from "
-                    "about the same place, so in this pass some samples may come twice and others not at all."
+            is_exact = leaves_out or (len(states) == saved["parts"] and self._latest.keeps_position(sources))
+            if saved["is_open"] and not is_exact:
+                self._check_inexact(
+                    "the data, batch size or number of ranks has changed",
+                    "Resume with the set-up that it was saved with",
                 )
         self._to_resume, self._next_epoch, self._left_at = saved, saved["next_epoch"], None
         self._epoch_told = self._epoch_of_sampler()
+
+    def _check_inexact(self, change: str, remedy: str) -> None:
+        if not self.allow_inexact_resume:
+            raise MisconfigurationException(
+                f"The loader's position was saved inside a pass, and {change}. Going on would lose some samples and "
+                f"repeat others. {remedy}. If about the same place will do, set `allow_inexact_resume = True` on what "
+                "setup_dataloaders returns, before loading."
+            )

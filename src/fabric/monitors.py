@@ -19,8 +19,13 @@ class ThroughputMonitor(Throughput):
 
     def __init__(self, fabric: Fabric, **kwargs: Any) -> None:
         dtype = getattr(fabric.strategy.precision_plugin, "dtype", torch.float32)
-        peak, copies = get_available_flops(fabric.device, dtype), len(fabric.strategy.data_ranks)
-        defaults: dict[str, Any] = {"available_flops": peak, "world_size": copies}
+        peak = get_available_flops(fabric.device, dtype)
+        peers = fabric.world_size // len(fabric.strategy.data_ranks)
+        defaults: dict[str, Any] = {
+            "available_flops": peak,
+            "world_size": fabric.world_size,
+            "devices_per_batch": peers,
+        }
         super().__init__(**defaults | kwargs)
         self._fabric, self.step = fabric, -1
 

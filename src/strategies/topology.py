@@ -40,8 +40,7 @@ class Topology:
     @property
     def batch_peers(self) -> list[int]:
         """The ranks that read the same batches as this one, and so need the same random numbers."""
-        ranks = range(math.prod(self.sizes.values()))
-        return [rank for rank in ranks if Topology(rank, self.sizes).index(DATA) == self.index(DATA)]
+        return self._spanned(self.first_peer, [name for name in self.sizes if name != DATA])
 
     @property
     def first_peer(self) -> int:
@@ -54,11 +53,18 @@ class Topology:
 
     def groups_along(self, dimensions: Collection[str]) -> list[list[int]]:
         """All ranks, in groups whose members differ only in these dimensions."""
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for rank in range(math.prod(self.sizes.values())):
-            place = tuple(Topology(rank, self.sizes).index(name) for name in self.sizes if name not in dimensions)
-            groups.setdefault(place, []).append(rank)
-        return list(groups.values())
+        inside = [name for name in self.sizes if name in dimensions]
+        firsts = self._spanned(0, [name for name in self.sizes if name not in dimensions])
+        offsets = self._spanned(0, inside)
+        return [[first + offset for offset in offsets] for first in firsts]
+
+    def _spanned(self, first: int, dimensions: list[str]) -> list[int]:
+        """The ranks that are reached from `first` along these dimensions, which are outermost first."""
+        ranks = [first]
+        for name in dimensions:
+            stride = self._stride(name)
+            ranks = [rank + place * stride for rank in ranks for place in range(self.size(name))]
+        return ranks
 
     def _stride(self, dimension: str) -> int:
         names = list(self.sizes)

@@ -432,7 +432,10 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
             raise MisconfigurationException(
                 "manual_backward needs `self.automatic_optimization = False` in __init__. Set that, or return the loss."
             )
-        self.trainer.fit_loop.step.backward(loss, *args, **kwargs)
+        loop = self.trainer.fit_loop
+        if loop.loss_factor != 1:
+            loss = loss * loop.loss_factor
+        loop.step.backward(loss, *args, **kwargs)
 
     def toggle_optimizer(self, optimizer: Optimizer) -> None:
         """Freeze the parameters that only other optimizers update, until `untoggle_optimizer`."""

@@ -20,6 +20,9 @@ class DataHooks:
     allow_zero_length_dataloader_with_multiple_devices = False
     """Kept for code that sets it: an evaluation loader may always be empty on some ranks."""
 
+    allow_inexact_resume = False
+    """Whether a run may resume inside an epoch although some samples will then be lost, and others repeated."""
+
     def prepare_data(self) -> None:
         """Download or convert data. It runs in one process, so it should write files and not set attributes."""
 

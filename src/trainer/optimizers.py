@@ -1,5 +1,6 @@
 """Reading what `configure_optimizers` returns, and the optimizer wrapper that user code steps."""
 
+import difflib
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,9 @@ class LRSchedulerConfig:
     reduce_on_plateau: bool = False
     monitor: str | None = None
     strict: bool = True
+
+
+_SCHEDULER_SETTINGS = tuple(field.name for field in fields(LRSchedulerConfig) if field.name != "scheduler")
 
 
 class LightningOptimizer:
@@ -189,14 +193,14 @@ def read_optimizers(
     items = list(returned) if isinstance(returned, list | tuple) else [returned]
     if len(items) == 2 and isinstance(items[0], list | tuple):
         optimizers, schedulers = list(items[0]), list(items[1]) if isinstance(items[1], list | tuple) else [items[1]]
-        configs = [_read_scheduler(scheduler, None) for scheduler in schedulers if scheduler is not None]
+        configs = [_read_scheduler(scheduler, {}) for scheduler in schedulers if scheduler is not None]
     else:
         optimizers, configs = [], []
         for item in items:
             if isinstance(item, Mapping):
-                _check_keys(item, "optimizer", ("optimizer", "lr_scheduler", "monitor"))
+                _check_keys(item, "optimizer", ("optimizer", "lr_scheduler", *_SCHEDULER_SETTINGS))
                 if item.get("lr_scheduler") is not None:
-                    configs.append(_read_scheduler(item["lr_scheduler"], item.get("monitor")))
+                    configs.append(_read_scheduler(item["lr_scheduler"], item))
             optimizers.append(item["optimizer"] if isinstance(item, Mapping) else item)
 
     if not optimizers or not all(hasattr(item, "step") and hasattr(item, "param_groups") for item in optimizers):
@@ -216,21 +220,27 @@ def _check_keys(given: Mapping[str, Any], required: str, known: tuple[str, ...])
             f"A dict from configure_optimizers has the keys {list(given)}, but needs the key {required!r}."
         )
     for key in given.keys() - set(known):
-        # Only a warning, as working Lightning code has such keys.
-        rank_zero_warn(
-            f"The key {key!r} in a dict from configure_optimizers has no effect.{nearest(key, known)} "
-            f"The keys at that level are {list(known)}.",
-            RuntimeWarning,
-        )
+        message = f"The key {key!r} in a dict from configure_optimizers has no effect."
+        advice = f"{nearest(key, known)} The keys at that level are {list(known)}."
+        missing = [name for name in known if name not in given]
+        is_misspelt = bool(difflib.get_close_matches(str(key).lower(), missing, cutoff=0.8))
+        if is_misspelt or ("lr_scheduler" in missing and _holds_scheduler(given[key])):
+            raise MisconfigurationException(message + advice)
+        rank_zero_warn(message + advice, RuntimeWarning)  # working Lightning code has keys of its own
 
 
-def _read_scheduler(given: Any, monitor: str | None) -> LRSchedulerConfig:
-    settings = given if isinstance(given, Mapping) else {"scheduler": given}
-    known = tuple(field.name for field in fields(LRSchedulerConfig))
-    _check_keys(settings, "scheduler", known)
-    on_plateau = isinstance(settings["scheduler"], ReduceLROnPlateau)
-    defaults: dict[str, Any] = {"monitor": monitor, "reduce_on_plateau": on_plateau}
-    return LRSchedulerConfig(**{**defaults, **{key: settings[key] for key in known if key in settings}})
+def _holds_scheduler(value: Any) -> bool:
+    return isinstance(value.get("scheduler") if isinstance(value, Mapping) else value, LRScheduler)
+
+
+def _read_scheduler(given: Any, outer: Mapping[str, Any]) -> LRSchedulerConfig:
+    """`outer` is the dict around it, whose settings can only be meant for this scheduler."""
+    own = given if isinstance(given, Mapping) else {"scheduler": given}
+    _check_keys(own, "scheduler", ("scheduler", *_SCHEDULER_SETTINGS))
+    settings: dict[str, Any] = {"reduce_on_plateau": isinstance(own["scheduler"], ReduceLROnPlateau)}
+    for level in (outer, own):
+        settings.update({key: level[key] for key in _SCHEDULER_SETTINGS if key in level})
+    return LRSchedulerConfig(own["scheduler"], **settings)
 
 
 def _check_scheduler(config: LRSchedulerConfig, optimizers: list[Optimizer], automatic: bool, steps_own: bool) -> None:

@@ -17,7 +17,7 @@ from .callbacks.callback import Callback, Checkpoint
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.progress_bar import ProgressBar
 from .loops.fit import FitLoop
-from .loops.lightning_names import PassView
+from .loops.lightning_names import PassView, ResultNames
 from .metrics import to_floats
 from .module import LightningModule
 from .optimizers import LRSchedulerConfig
@@ -243,6 +243,10 @@ class TrainerProperties(Settings):
         shown = self._current_run.metrics.for_progress_bar
         shown.update(to_floats(shown))
         return shown
+
+    @property
+    def _results(self) -> ResultNames:
+        return ResultNames()
 
     @property
     def logger(self) -> Any:

@@ -12,6 +12,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..errors import MisconfigurationException
 from .messages import import_extra
 
+NOT_SAVED = "<linked, and not saved>"
+"""Stands in a saved config for a value that is neither plain data nor a tensor."""
+
 
 def instantiate_class(args: Any, init: Mapping[str, Any]) -> Any:
     """Call the class at `init["class_path"]` with one or a tuple of positional `args`, and `init["init_args"]`."""
@@ -21,9 +24,23 @@ def instantiate_class(args: Any, init: Mapping[str, Any]) -> Any:
 
 def instantiate_module(class_type: type, config: dict[str, Any]) -> Any:
     """Build a class from its arguments, of which some may be `class_path` and `init_args` in turn."""
+    for name, value in config.items():
+        if _lacks_value(value):
+            raise MisconfigurationException(
+                f"A value that was linked into {name} is neither plain data nor a tensor, so the checkpoint lacks it. "
+                f"Pass {name}=... to load_from_checkpoint."
+            )
     parser = import_extra("jsonargparse", "cli").ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(class_type, "module", fail_untyped=False)
     return parser.instantiate(parser.parse_object({"module": config})).module
+
+
+def _lacks_value(config: Any) -> bool:
+    if isinstance(config, Mapping):
+        return any(map(_lacks_value, config.values()))
+    if isinstance(config, list):
+        return any(map(_lacks_value, config))
+    return isinstance(config, str) and config == NOT_SAVED
 
 
 def plain_settings(hparams: Mapping[str, Any]) -> dict[str, Any]:

@@ -62,14 +62,22 @@ class Throughput:
         world_size: The number of devices. With several there are rates for all together, as multiples of this one's.
         window_size: How many updates the rates cover.
         separator: What joins the parts of a name.
+        devices_per_batch: How many of the devices work on each batch together, as under tensor parallelism. The
+            totals are then those of the whole batch, and each device is credited with its share.
     """
 
     def __init__(
-        self, available_flops: float | None = None, world_size: int = 1, window_size: int = 100, separator: str = "/"
+        self,
+        available_flops: float | None = None,
+        world_size: int = 1,
+        window_size: int = 100,
+        separator: str = "/",
+        devices_per_batch: int = 1,
     ) -> None:
         if window_size < 2:
             raise MisconfigurationException(f"window_size={window_size} must be 2 or more: a rate needs two times.")
         self.available_flops, self.world_size, self.separator = available_flops, world_size, separator
+        self.devices_per_batch = devices_per_batch
         self._totals: deque[dict[str, Any]] = deque(maxlen=window_size)
 
     def update(
@@ -87,7 +95,8 @@ class Throughput:
         seconds, device = last["time"] - first["time"], f"device{self.separator}"
         for name, word in (("batches", "batches"), ("samples", "samples"), ("lengths", "items"), ("flops", "flops")):
             if seconds > 0 and last[name] is not None:
-                rate = figures[f"{device}{word}_per_sec"] = (last[name] - (first[name] or 0)) / seconds
+                rate = (last[name] - (first[name] or 0)) / seconds / self.devices_per_batch
+                figures[f"{device}{word}_per_sec"] = rate
                 if self.world_size > 1:
                     figures[f"{word}_per_sec"] = rate * self.world_size
                 if name == "flops" and self.available_flops:

@@ -9,7 +9,7 @@ import pytest
 import toolbox_kit
 import torch
 import yaml
-from cli_models import Composed, Data, Injected, Labelled, Net
+from cli_models import Composed, Data, Head, Injected, Labelled, Net
 from jsonargparse import lazy_instance
 from toolbox_kit import assert_same_weights
 
@@ -280,10 +280,13 @@ def test_a_link_between_two_arguments_survives_a_checkpoint(names_class):
     assert Composed.load_from_checkpoint(saved_by(trained)).tail.out_features == 6
 
 
-def test_a_linked_value_that_cannot_be_saved_is_warned_of():
-    kind = linking(("data", "model.head.init_args.source"))
-    with pytest.warns(UserWarning, match="Pass head to load_from_checkpoint"):
-        cli("fit", "--model.head=cli_models.Head", kind=kind, classes=(Composed, Data))
+def test_a_linked_value_that_cannot_be_saved_is_asked_for():
+    options = {"kind": linking(("data", "model.head.init_args.source")), "classes": (Composed, Data)}
+    trained = cli("fit", "--model.head=cli_models.Head", **options)
+    with pytest.raises(MisconfigurationException, match=r"Pass head=\.\.\. to load_from_checkpoint"):
+        Composed.load_from_checkpoint(saved_by(trained))
+    assert_same_weights(Composed.load_from_checkpoint(saved_by(trained), head=Head()), trained.model)
+    assert_same_weights(cli("test", f"--ckpt_path={saved_by(trained)}", **options).model, trained.model)
 
 
 SUBCLASSES = {"subclass_mode_model": True, "subclass_mode_data": True}

@@ -1,6 +1,5 @@
 """What a data source is told of its epoch, and what each rank gets of it."""
 
-import warnings
 from functools import partial
 
 import kit
@@ -116,14 +115,6 @@ def everyones(model, epoch=0):
     ]
 
 
-class Unsplit(IterableDataset):
-    def __init__(self, warm_up=None):
-        self.rank, self.warm_up = torch.distributed.get_rank(), warm_up
-
-    def __iter__(self):
-        return iter(range(6) if self.warm_up is None else [0] * self.warm_up + [1 + self.rank] * 4)
-
-
 @ranks(2)
 def test_shares():
     join_ranks()
@@ -135,17 +126,6 @@ def test_shares():
         return lambda: DataLoader(SAMPLES, shuffle=True, generator=torch.Generator().manual_seed(seed))
 
     assert everyones(run(seeded(1), seed=5)) == everyones(run(seeded(1), seed=6)) != everyones(run(seeded(2), seed=5))
-
-    def warnings_of(stream, **flags):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model = run(lambda: DataLoader(stream), **flags)
-        assert len(model.of_epoch(0)) == 6
-        return model.trainer.strategy.broadcast([str(each.message) for each in caught])
-
-    (warning,) = warnings_of(Unsplit())
-    assert "each sample is used 2 times" in warning
-    assert not warnings_of(Unsplit(warm_up=2)) and not warnings_of(Unsplit(), use_distributed_sampler=False)
 
 
 @pytest.mark.parametrize(("accumulate", "applied", "steps"), [(1, 8.0, 2), (3, 4.0, 1)])

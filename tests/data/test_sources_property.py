@@ -42,7 +42,7 @@ def check(share_done, **kind):
 def check_all(ranks):
     if ranks > 1:
         join_ranks()
-    warnings.filterwarnings("error", "This run cannot|The training|All ranks get|The ranks have")
+    warnings.filterwarnings("error", "This run cannot|The training")
     faults = []
     for draw in draws(ranks):
         try:

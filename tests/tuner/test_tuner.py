@@ -155,3 +155,16 @@ def test_a_data_modules_batch_size():
 def test_searches_that_cannot_work(search, message):
     with pytest.raises(MisconfigurationException, match=message):
         search()
+
+
+def test_a_search_leaves_what_the_module_counts_as_it_was():
+    class Counting(Model):
+        def training_step(self, *args):
+            self.steps += 1
+            self.history.append(self.steps)
+            return super().training_step(*args)
+
+    model = Counting()
+    model.steps, model.history = 0, []
+    assert len(Tuner(trainer()).lr_find(model, num_training=20).results["lr"]) > 1
+    assert (model.steps, model.history) == (0, [])

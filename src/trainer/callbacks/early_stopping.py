@@ -77,10 +77,14 @@ class EarlyStopping(Callback):
         self.check_finite = check_finite
         self.stopping_threshold, self.divergence_threshold = stopping_threshold, divergence_threshold
         self._check_on_train_epoch_end = check_on_train_epoch_end
+        self._start_over()
+
+    def _start_over(self) -> None:
         self.wait_count = self.stopped_epoch = 0
-        self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self.best_score = torch.tensor(math.inf if self.mode == "min" else -math.inf)
         self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
         self.stopping_reason_message: str | None = None
+        self._stopped_under = None
 
     @property
     def state_key(self) -> str:
@@ -105,11 +109,8 @@ class EarlyStopping(Callback):
         self._stopped_under = state_dict.get("stopped_under")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._has_checked and not trainer.global_step and math.isfinite(self.best_score):
-            rank_zero_warn(
-                f"This EarlyStopping has served another run, and compares with that run's best {self.monitor}, "
-                f"{self.best_score:.4g}. Build a new EarlyStopping for each Trainer."
-            )
+        if self._has_checked and not trainer.global_step and trainer.ckpt_path is None:
+            self._start_over()  # it has served another run, whose best score says nothing about this one
         limits, reason = self._stopped_under, self.stopping_reason
         has_more_patience = reason is EarlyStoppingReason.PATIENCE_EXHAUSTED and self.wait_count < self.patience
         if has_more_patience or (limits and is_any_raised(limits, [trainer.max_epochs, trainer.max_steps])):
@@ -142,7 +143,7 @@ class EarlyStopping(Callback):
         if is_too_early_for(trainer, self.monitor):
             return
         current = monitored(trainer, self.monitor, self, self.strict)
-        if current is None:
+        if current is None or not trainer._current_run.metrics.is_news(self.monitor, self.state_key):
             return
         self._has_checked = True
         stops, message = self._evaluate_stopping_criteria(current)

@@ -12,6 +12,15 @@ if TYPE_CHECKING:
     from ..trainer import Trainer
 
 
+def get_standard_metrics(trainer: Trainer) -> dict[str, Any]:
+    """What every bar shows: the loggers' version as `v_num`, if they have one."""
+    versions = dict.fromkeys(logger.version for logger in trainer.loggers if logger.version not in (None, ""))
+    if not versions:
+        return {}
+    version = "_".join(map(str, versions)) if len(versions) > 1 else next(iter(versions))
+    return {"v_num": version[-4:] if isinstance(version, str) else version}
+
+
 class ProgressBar(Callback):
     """Knows what there is to show. A subclass draws it."""
 
@@ -60,10 +69,7 @@ class ProgressBar(Callback):
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         """What is shown beside the bar: the loggers' version as `v_num`, and what was logged with `prog_bar=True`."""
-        versions = dict.fromkeys(logger.version for logger in trainer.loggers if logger.version not in (None, ""))
-        version = "_".join(map(str, versions))[-4:] if len(versions) > 1 else next(iter(versions), None)
-        own = {} if version is None else {"v_num": version[-4:] if isinstance(version, str) else version}
-        return own | trainer.progress_bar_metrics
+        return get_standard_metrics(trainer) | trainer.progress_bar_metrics
 
     # Titles
 

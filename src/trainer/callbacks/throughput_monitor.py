@@ -29,7 +29,8 @@ class ThroughputMonitor(Callback):
 
     If the module has `flops_per_batch` (see `measure_flops`), there are also FLOPs a second and the MFU. The time of
     validation does not count for training. The device is only waited for at logging steps. Without a logger, the
-    figures go to `trainer.callback_metrics`.
+    figures go to `trainer.callback_metrics`. A batch that several devices share counts once, and `flops_per_batch` is
+    that of the whole model.
 
     Args:
         batch_size_fn: Takes a batch, and returns its number of samples.
@@ -86,15 +87,17 @@ class ThroughputMonitor(Callback):
             peak = get_available_flops(
                 trainer.strategy.root_device, torch.half if is_half else trainer.lightning_module.dtype
             )
-            copies = len(trainer.strategy.data_ranks)
-            defaults: dict[str, Any] = {"available_flops": peak, "world_size": copies}
+            ranks = trainer.world_size
+            peers = ranks // len(trainer.strategy.data_ranks)
+            defaults: dict[str, Any] = {"available_flops": peak, "world_size": ranks, "devices_per_batch": peers}
             self._rates[stage] = Throughput(**defaults | self.kwargs)
             empty: dict[str, Any] = {"time": 0.0, "batches": 0, "samples": 0, "lengths": 0 if self.length_fn else None}
             self._rates[stage].update(**self._totals.setdefault(stage, empty))
 
     def _count(self, trainer: Trainer, batch: Any, step: int | None = None, is_due: bool = True) -> None:
         stage = self._running
-        if stage is None or not trainer.is_global_zero or trainer.strategy.is_filling:
+        is_padding = trainer.strategy.is_filling or trainer._current_run.metrics.is_padding
+        if stage is None or not trainer.is_global_zero or is_padding:
             return
         totals = self._totals[stage]
         totals["batches"] += 1

@@ -3,6 +3,8 @@
 from typing import Any
 
 from ...data.feed import Feed
+from ...errors import MisconfigurationException
+from ...strategies.topology import DATA
 from ..run.run import Run
 
 
@@ -21,25 +23,53 @@ def restore_positions(run: Run, point: dict[str, Any], saved: Any, of_validation
         source.measure()
     if saved is None:
         return _skip_batches(run, feed) if progress.in_epoch else []
-    changes = _differences(feed, saved["feeds"][0])
     has_other_ranks = len(point["ranks"]) != run.strategy.world_size or point["data_ranks"] != strategy.data_ranks
-    if has_other_ranks:
+    has_other_shares = len(point["data_ranks"]) != len(strategy.data_ranks)
+    of_ranks = [f"the world size was {len(point['ranks'])} and is {strategy.world_size}"] if has_other_ranks else []
+    if has_other_ranks and not has_other_shares:  # the model is split otherwise, but the data is not
+        saved = point["ranks"][point["data_ranks"][strategy.topology.index(DATA)]]["train"]
+    changes = _differences(feed, saved["feeds"][0])
+    if has_other_shares:
         changes = [change for change in changes if "number of batches" not in change]
-        changes.insert(0, f"the world size was {len(point['ranks'])} and is {run.strategy.world_size}")
     changes = max(strategy.all_gather_object(changes), key=len)
-    if not changes:
-        feed.load_state_dict(saved["feeds"][0])
-        return []
+    is_in_other_order = False
+    if not changes and not has_other_shares:
+        if strategy.reduce_boolean_decision(feed.load_state_dict(saved["feeds"][0])):
+            return of_ranks
+        is_in_other_order = True
+        changes = ["the data comes in another order than before"]
+    changes = of_ranks + changes
     if progress.in_epoch:
         states = [point["ranks"][rank]["train"]["feeds"][0] for rank in point["data_ranks"]]
-        state, uses_each_once = feed.state_for_new_layout(states, progress.batches)
-        feed.load_state_dict(state)
-        rest = "goes on with the samples that it has not used" if uses_each_once else "may repeat or leave out samples"
-        changes.append(f"the epoch {rest}")
+        changes.append(_go_on_inside_epoch(run, states, changes, is_in_other_order))
     elif not has_other_ranks:  # between epochs, the loaders' generators go on whatever their sizes
         for source, state in zip(feed.sources, saved["feeds"][0]["sources"], strict=False):
             source.load_state_dict({**state, "own": None}, is_open=False)
     return changes
+
+
+def _go_on_inside_epoch(run: Run, states: list[dict[str, Any]], changes: list[str], is_in_other_order: bool) -> str:
+    """Go to the position after `changes`, or raise if that would lose samples. Returns a phrase for the warning."""
+    feed = run.train_feed
+    state, uses_each_once = feed.state_for_new_layout(states, run.progress.batches)
+    if is_in_other_order:
+        uses_each_once = state["sources"][0]["left_out"] is not None
+    uses_each_once = run.strategy.reduce_boolean_decision(uses_each_once)
+    is_allowed = any(getattr(owner, "allow_inexact_resume", False) for owner in (run.datamodule, run.module))
+    if not uses_each_once and not is_allowed:
+        remedy = "Resume with the ranks and loaders that it was saved with"
+        if is_in_other_order:
+            remedy = "Seed the data's randomness, or give the loader state_dict() and load_state_dict()"
+        raise MisconfigurationException(
+            f"The checkpoint was saved inside an epoch, and {' and '.join(changes)}. Going on would lose some samples "
+            f"and repeat others. {remedy}, or resume from the end of an epoch. If about the same place will do, set "
+            "`allow_inexact_resume = True` on the module or the data module."
+        )
+    if uses_each_once or not is_in_other_order:  # else it is as near as it can get already
+        feed.load_state_dict(state)
+    if uses_each_once:
+        return "the epoch goes on with the samples that it has not used"
+    return "the epoch may repeat or leave out samples"
 
 
 def _differences(feed: Feed, state: dict[str, Any]) -> list[str]:

@@ -1,44 +1,111 @@
 """Ending a training epoch on all ranks at the same batch, however long their data is."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
 
 from ...data.source import END
-from ...utils.messages import rank_zero_warn
+from ...errors import MisconfigurationException
+from ...utils.nesting import map_nested
+from ...utils.replacing import replacing
 from ..run.run import Run
+from .padding import padding_batch
+from .step import NO_BATCH, Step
+
+
+class Turn(NamedTuple):
+    """What a rank trains on next.
+
+    Attributes:
+        batch: Its own batch, another rank's as padding, or `END` once no rank has any.
+        is_last: Whether no rank has a batch after this one.
+        is_padding: Whether the batch is another rank's.
+        share: The share of the ranks that have a batch of their own.
+    """
+
+    batch: Any
+    is_last: bool
+    is_padding: bool = False
+    share: float = 1.0
 
 
 class EpochEnd:
-    """Cuts each rank's epoch to the shortest: ahead of time if all know their length, and else batch by batch."""
+    """Lets an epoch last until the longest data has ended. A rank that has run out goes on with weight zero.
+
+    Attributes:
+        agrees_from: The number of the first batch that may be the last on some ranks only, if there is one.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.needs_agreement = False
-        self._has_warned = False
+        self.agrees_from: int | None = None
 
     def measure(self) -> None:
         """Compare the ranks' lengths for the coming pass."""
         split, feed, strategy = self._run.data["train"], self._run.train_feed, self._run.strategy
-        self.needs_agreement = False
+        self.agrees_from = None
         if strategy.is_distributed:
+            feed.longest = None
             feed.set_limit(split.batch_limit(feed))
             lengths, are_sure = zip(*strategy.all_gather_object((feed.length, feed.has_sure_length)), strict=True)
-            self.needs_agreement = not all(are_sure)
-            if None not in lengths and len(set(lengths)) > 1:
-                self._warn(f"The ranks have {list(lengths)} training batches")
-                feed.set_limit(min(lengths))
+            if None not in lengths:
+                feed.longest = max(lengths)
+            if not all(are_sure):
+                self.agrees_from = 0
+            elif len(set(lengths)) > 1:
+                self.agrees_from = min(lengths)
         split.count_batches()
 
-    def agree(self, batch: Any, is_last: bool) -> tuple[Any, bool]:
-        """The batch, or `END` if some rank has none, and whether it is some rank's last."""
+    def agree(self, batch: Any, is_last: bool) -> Turn:
+        """This rank's turn, given what it has fetched. Every rank has to call this."""
         strategy = self._run.strategy
         ended, ending = strategy.sum_on_host(batch is END, is_last)
-        if 0 < (ended or ending) < strategy.world_size:
-            self._warn("The training data ends sooner on some ranks than on others")
-        return END if ended else batch, bool(ending)
+        is_last = ending == strategy.world_size
+        if ended in (0, strategy.world_size):
+            return Turn(batch, is_last)
+        lender = strategy.all_gather_object(batch is END).index(False)
+        lent = strategy.broadcast(batch if strategy.global_rank == lender else None, src=lender)
+        share = 1 - ended / strategy.world_size
+        if batch is END:
+            return Turn(lent, is_last, True, share)
+        return Turn(batch, is_last, False, share)
 
-    def _warn(self, finding: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            rank_zero_warn(
-                f"{finding}, so each epoch ends with the shortest, and the others' further batches are left out."
-            )
+    def obstacle(self) -> MisconfigurationException | None:
+        """The error to raise if a padding batch would change the other ranks' results."""
+        if not any(isinstance(each, nn.SyncBatchNorm) and each.training for each in self._run.module.modules()):
+            return None
+        return MisconfigurationException(
+            "The training data has ended on some ranks only, but SyncBatchNorm needs a batch from each. Give all ranks "
+            "equally many batches, or set limit_train_batches to the number that the shortest has, which is "
+            f"{self._run.progress.batches} in this epoch."
+        )
+
+
+def step_without_weight(run: Run, step: Step, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
+    """Run a padding batch, so that collectives inside `training_step` meet. Returns the outputs for hooks."""
+    if not run.module.automatic_optimization:  # `manual_backward` gives it no weight
+        with padding_batch(run, mutes=False, undoes_counters=False):
+            return step(batch, batch_idx, planned, closes)
+    if run.settings.cuda_graph or run.strategy.placed.pipeline is not None:
+        return step(NO_BATCH, batch_idx, planned, closes)
+    with _dropping_loss(run, step) as outputs:
+        step(batch, batch_idx, planned, closes)
+    return outputs
+
+
+@contextmanager
+def _dropping_loss(run: Run, step: Step) -> Iterator[dict[str, Any]]:
+    outputs: dict[str, Any] = {}
+    training_step = step._training_step
+
+    def without_loss(*args: Any) -> None:
+        with padding_batch(run, mutes=False):
+            output = training_step(*args)
+        if output is not None:
+            named = output if isinstance(output, Mapping) else {"loss": output}
+            outputs.update(map_nested(dict(named), Tensor, Tensor.detach))
+
+    with replacing(vars(step), _training_step=without_loss):
+        yield outputs

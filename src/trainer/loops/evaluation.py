@@ -48,7 +48,10 @@ def sanity_check(run: Run, resume_point: ResumePoint) -> None:
     run.settings.state.stage = RunningStage.SANITY_CHECKING
     with resume_point.repeatable(), isolate_rng():
         run.hooks.on_sanity_check_start()
-        EvaluationPass(run, RunningStage.SANITY_CHECKING).run(log_step=0)
+        check = EvaluationPass(run, RunningStage.SANITY_CHECKING)
+        # What it took from an iterator would be missing from the first validation.
+        if not any(source.is_one_shot for feed in check.feeds for source in feed.sources):
+            check.run(log_step=0)
         run.hooks.on_sanity_check_end()
     run.metrics.clear()
     run.settings.state.stage = RunningStage.TRAINING

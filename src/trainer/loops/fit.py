@@ -17,12 +17,13 @@ from ..state.progress import Task
 from ..state.states import RunningStage
 from . import doubts
 from .announcing import announce_start, why_stopped
-from .epoch_end import EpochEnd
+from .epoch_end import EpochEnd, Turn, step_without_weight
 from .evaluation import EvaluationPass, sanity_check
 from .lightning_names import LightningNames
 from .micro_batches import MicroBatchStep
+from .padding import metric_undo
 from .pipelined import PipelinedStep
-from .preemption import preempt
+from .preemption import preempt, save_for_resuming
 from .reserving import reserve_snapshot
 from .retrying import RetryingStep
 from .schedulers import step_schedulers
@@ -52,6 +53,7 @@ class FitLoop(LightningNames):
     Attributes:
         new_step: Makes the step. `cuda_graph` puts its own here.
         saved: The run that is being resumed, until training has got under way.
+        loss_factor: What `manual_backward` multiplies a loss by, so that the mean leaves out padding batches.
     """
 
     step: Step
@@ -60,6 +62,7 @@ class FitLoop(LightningNames):
     max_steps = -1
     min_steps: int | None = None
     saved: SavedRun | None = None
+    loss_factor = 1.0
     _has_updated = False
     _batch_result: tuple[Any, Any] = (None, None)
 
@@ -191,23 +194,48 @@ class FitLoop(LightningNames):
         fetch = timed(run.settings.profiler, "train_dataloader_next", self._waits.fetch)
         self._measure()
         progress.was_cut_short = False
+        agrees_from = self._epoch_end.agrees_from
         while not (progress.is_last_batch or self._has_reached_max_steps or self._should_stop):
             batch = fetch(feed, strategy)
-            is_last = feed.is_exhausted
-            if self._epoch_end.needs_agreement:  # a rank that went on alone would wait for the others for ever
-                batch, is_last = self._epoch_end.agree(batch, is_last)
+            is_last, turn = feed.is_exhausted, None
+            if agrees_from is not None and progress.batches + 1 >= agrees_from:
+                turn = self._epoch_end.agree(batch, is_last)
+                batch, is_last = turn.batch, turn.is_last
             if batch is END:
+                repeats.judge(has_ended=True)
                 self._end_without_batch()
                 break
+            if turn is not None and turn.share < 1:
+                repeats.is_on = False
+                self._run_uneven_batch(turn)
+                continue
             if repeats.is_on:
                 repeats.compare(batch, is_last)
+            run.metrics.samples = feed.samples
             self._run_batch(batch, is_last)
 
-    def _run_batch(self, batch: Any, is_last: bool) -> None:
+    def _run_uneven_batch(self, turn: Turn) -> None:
+        """Run a batch after the data of some ranks has ended."""
+        run = self._run
+        if (obstacle := self._epoch_end.obstacle()) is not None:
+            rank_zero_info(save_for_resuming(run))
+            raise obstacle
+        run.metrics.samples = run.train_feed.samples
+        self.loss_factor = 0.0 if turn.is_padding else 1 / turn.share
+        try:
+            self._run_batch(turn.batch, turn.is_last, turn.is_padding)
+        finally:
+            self.loss_factor = 1.0
+            run.metrics.is_padding = False
+
+    def _run_batch(self, batch: Any, is_last: bool, is_padding: bool = False) -> None:
         run, progress = self._run, self.progress
         hooks, agreement = run.hooks, run.agreement
         batch_idx = self.batch_idx = progress.batches
         progress.is_last_batch, progress.step_before_batch = is_last, progress.global_step
+        if is_padding:  # hooks run as on the other ranks, as they may set a rate or average the weights
+            run.metrics.is_padding = True
+            undo_metrics = metric_undo(run)
         if batch is None:
             outputs, closes = None, self._skip_batch()
         else:
@@ -217,7 +245,10 @@ class FitLoop(LightningNames):
                 self._skip_rest_of_epoch()
                 return
             planned, closes = self._plan_window()
-            outputs = self.step(batch, batch_idx, planned, closes)
+            if is_padding:
+                outputs = step_without_weight(run, self.step, batch, batch_idx, planned, closes)
+            else:
+                outputs = self.step(batch, batch_idx, planned, closes)
         if closes:
             self._after_update()
         # The batch counts before any hook can save, so that a resumed run does not repeat it.
@@ -225,11 +256,14 @@ class FitLoop(LightningNames):
         progress.total_batches += 1
         progress.due += (Task.SAVE_AFTER_BATCH, Task.CLOSE_BATCH) if hooks.save_after_batch else (Task.CLOSE_BATCH,)
         if is_last:  # before validation and the epoch's end, whose checkpoints hold the next epoch's rate
-            step_schedulers(run, "epoch", False, progress.epoch + 1)
+            step_schedulers(run, "epoch", False)
 
         if agreement.is_shared:  # so that the hooks read the reduced values
             agreement.reduce_step_metrics("after step")
         hooks.on_train_batch_end(outputs, batch, batch_idx)
+        if is_padding:
+            undo_metrics()
+            run.metrics.is_padding = False
         if agreement.is_shared:
             agreement.reduce_step_metrics("after hooks")
             agreement.after_batch(progress.total_batches)
@@ -262,7 +296,7 @@ class FitLoop(LightningNames):
             self._has_updated = True
             reserve_snapshot(self._run)
         if self._run.settings.strategy.lr_scheduler_configs:
-            step_schedulers(self._run, "step", False, self.progress.batches + 1)
+            step_schedulers(self._run, "step", False)
 
     def _end_early(self) -> None:
         """Make the batch before the epoch's last one after all."""
@@ -271,7 +305,7 @@ class FitLoop(LightningNames):
         if progress.window.batches:
             self.step(NO_BATCH, progress.batches, *self._plan_window())
             self._after_update()
-        step_schedulers(self._run, "epoch", False, progress.epoch + 1)
+        step_schedulers(self._run, "epoch", False)
 
     def _end_without_batch(self) -> None:
         """The data has ended before its length said."""
@@ -282,11 +316,9 @@ class FitLoop(LightningNames):
                 self._do(Task.VALIDATE)
             return
         progress.is_last_batch, feed = True, self._run.train_feed
-        if any(source.consumed and source.is_one_shot for source in feed.sources):
-            rank_zero_warn(
-                "The training data is an iterator and is used up, so training ends. For more epochs, pass a DataLoader."
-            )
-            self.max_epochs = progress.epoch + 1
+        is_used_up = any(source.consumed and source.is_one_shot for source in feed.sources)
+        if self._run.strategy.reduce_boolean_decision(is_used_up, all=False):
+            self._end_with_iterator()
             return
         # A stream may have batches again in a later epoch.
         self._empty_epochs.append(progress.total_batches)
@@ -299,6 +331,19 @@ class FitLoop(LightningNames):
                 "that each rank has at least batch_size samples."
             )
         rank_zero_warn(f"The training stream gives no batches in epoch {progress.epoch}.")
+
+    def _end_with_iterator(self) -> None:
+        """The data is an iterator, which an earlier epoch has used up."""
+        progress = self.progress
+        if self.max_epochs == -1 and self.max_steps == -1:  # no number of epochs or steps was asked for
+            self.max_epochs = progress.epoch + 1
+            return
+        progress.in_epoch = progress.is_last_batch = False  # so that a resumed run begins this epoch
+        raise MisconfigurationException(
+            f"The training data is an iterator and is used up after {progress.total_batches} batches, before "
+            "max_epochs or max_steps is reached. Pass a DataLoader or a list, or put the generator in the __iter__ of "
+            f"an IterableDataset. For one pass, set max_epochs=1. {save_for_resuming(self._run)}"
+        )
 
     def _skip_rest_of_epoch(self) -> None:
         if not self._run.strategy.all_arrive(f"skip/{self.progress.epoch}", seconds=8):
@@ -408,9 +453,9 @@ _TASKS: dict[str, Callable[[FitLoop], None]] = {
     Task.SAVE_AFTER_BATCH: FitLoop._save_after_batch,
     Task.CLOSE_BATCH: FitLoop._close_batch,
     Task.VALIDATE: FitLoop._validate,
-    Task.PLATEAU_AFTER_STEP: lambda loop: step_schedulers(loop._run, "step", True, loop.progress.batches),
+    Task.PLATEAU_AFTER_STEP: lambda loop: step_schedulers(loop._run, "step", True),
     Task.END_EPOCH: FitLoop._notify_epoch_end,
     Task.MONITOR_EPOCH: lambda loop: loop._run.hooks.monitor_epoch.call_rest(loop.progress.notified),
-    Task.PLATEAU_AFTER_EPOCH: lambda loop: step_schedulers(loop._run, "epoch", True, loop.progress.epoch + 1),
+    Task.PLATEAU_AFTER_EPOCH: lambda loop: step_schedulers(loop._run, "epoch", True),
     Task.CLOSE_EPOCH: FitLoop._close_epoch,
 }

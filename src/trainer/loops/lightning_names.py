@@ -1,10 +1,13 @@
 """The attributes of Lightning's loops that libraries reach for, as views of our progress."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from ...errors import NotInFulmenError
+from ..metrics.series import LOADER_SUFFIX
 from ..run.run import Run
 from ..run.split import DataSplit
+from ..state.progress import Task
 
 
 class _View:
@@ -22,6 +25,12 @@ class _View:
         if name not in self._counters:
             raise NotInFulmenError(f"{name} cannot be set. The loops' counters are in trainer.fit_loop.progress.")
         setattr(self._progress, self._counters[name], value)
+
+
+class ResultNames:
+    """Stands for `trainer._results`. The values are in `trainer.callback_metrics`."""
+
+    DATALOADER_SUFFIX = LOADER_SUFFIX
 
 
 class PassNames:
@@ -73,8 +82,27 @@ class LightningNames:
     batch_idx: int
     saved: Any
 
-    def _tracker(self, counter: str) -> _View:
-        return _View(self._run.progress, dict.fromkeys(("processed", "completed"), counter))
+    _other_steps: SimpleNamespace | None = None
+
+    def _tracker(self, counter: str, has_begun_next: bool = False) -> _View:
+        """`ready` and `started` count a batch or an epoch once it has begun, the others once it has ended."""
+        progress = self._run.progress
+        begun = getattr(progress, counter) + has_begun_next
+        return _View(progress, dict.fromkeys(("processed", "completed"), counter), ready=begun, started=begun)
+
+    def _optimizer_steps(self, automatic: bool) -> _View:
+        """The optimizer steps of one kind. Only the module's own kind is `global_step`, as in Lightning."""
+        module = self._run.strategy.lightning_module
+        if getattr(module, "automatic_optimization", True) == automatic:
+            return _View(total=self._tracker("global_step"))
+        if self._other_steps is None:
+            self._other_steps = SimpleNamespace(ready=0, completed=0)
+        return _View(total=self._other_steps)
+
+    @property
+    def _is_in_batch(self) -> bool:
+        progress = self._run.progress
+        return progress.in_epoch and not progress.due and self.batch_idx == progress.batches
 
     @property
     def trainer(self) -> Any:
@@ -86,9 +114,7 @@ class LightningNames:
 
     @property
     def total_batch_idx(self) -> int:
-        progress = self._run.progress
-        is_in_batch = progress.in_epoch and not progress.due and self.batch_idx == progress.batches
-        return progress.total_batches - 1 + is_in_batch
+        return self._run.progress.total_batches - 1 + self._is_in_batch
 
     @property
     def max_batches(self) -> int | float:
@@ -96,7 +122,11 @@ class LightningNames:
 
     @property
     def epoch_loop(self) -> _View:
-        batches = {"current": self._tracker("batches"), "total": self._tracker("total_batches")}
+        batches = {
+            "current": self._tracker("batches", self._is_in_batch),
+            "total": self._tracker("total_batches", self._is_in_batch),
+        }
+        automatic = _View(optimizer=_View(step=self._optimizer_steps(automatic=True)))
         return _View(
             self._run.progress,
             {"_batches_that_stepped": "windows", "global_step": "global_step"},
@@ -104,11 +134,15 @@ class LightningNames:
             total_batch_idx=self.total_batch_idx,
             batch_progress=_View(self._run.progress, {"is_last_batch": "is_last_batch"}, **batches),
             val_loop=PassView(self._run, "val"),
+            automatic_optimization=_View(optim_progress=automatic),
+            manual_optimization=_View(optim_step_progress=self._optimizer_steps(automatic=False)),
         )
 
     @property
     def epoch_progress(self) -> _View:
-        return _View(current=self._tracker("epoch"), total=self._tracker("epoch"))
+        progress = self._run.progress
+        has_begun = progress.in_epoch or Task.BEGIN_EPOCH in progress.due or Task.CLOSE_EPOCH in progress.due
+        return _View(current=self._tracker("epoch", has_begun), total=self._tracker("epoch", has_begun))
 
     @property
     def _data_source(self) -> Any:

@@ -1,6 +1,6 @@
-"""Padding batches: a rank whose evaluation data has run out keeps the others company, and forgets that it did."""
+"""Padding batches: a rank whose data has run out keeps the others company, and forgets that it did."""
 
-import copy
+import operator
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,10 +20,14 @@ _TORCH_ATTRIBUTES = set(vars(nn.Module())) - {"_buffers"}
 
 
 @contextmanager
-def padding_batch(run: Run) -> Iterator[None]:
-    """Drop what the block logs, and undo what it adds to the attributes of the module and the callbacks."""
+def padding_batch(run: Run, mutes: bool = True, undoes_counters: bool = True) -> Iterator[None]:
+    """Undo what the block adds to the attributes of the module and the callbacks, and with `mutes` drop what it logs.
+
+    Without `undoes_counters`, only the updates of torchmetrics objects are undone.
+    """
     shared = _Gathered()
-    undo = attribute_undo(run, shared)
+    undo = attribute_undo(run, shared) if undoes_counters else metric_undo(run)
+    was_muted, was_filling = run.metrics.is_muted, run.strategy.filling
     with ExitStack() as stack:
 
         def note(gathered: Any) -> None:
@@ -31,18 +35,33 @@ def padding_batch(run: Run) -> Iterator[None]:
                 stack.enter_context(shared)
             shared.add(gathered)
 
-        run.metrics.is_muted, run.strategy.filling = True, note
+        run.metrics.is_muted, run.strategy.filling = mutes or was_muted, note
         try:
             yield
         finally:
-            run.metrics.is_muted, run.strategy.filling = False, None
+            run.metrics.is_muted, run.strategy.filling = was_muted, was_filling
     undo()
 
 
 def attribute_undo(run: Run, shared: "_Gathered | None" = None) -> Callable[[], None]:
     """A function that puts back what the module and the callbacks have counted or collected from now on."""
-    shared = shared or _Gathered()
-    steps = [step for owner in (*run.module.modules(), *run.settings.callbacks) for step in _undoing(owner, shared)]
+    return _undo_of([*run.module.modules(), *run.settings.callbacks], shared or _Gathered())
+
+
+def module_undo(module: nn.Module) -> Callable[[], None]:
+    """As `attribute_undo`, for the module alone."""
+    return _undo_of(list(module.modules()), _Gathered())
+
+
+def metric_undo(run: Run) -> Callable[[], None]:
+    """As `attribute_undo`, for their torchmetrics objects alone."""
+    held = [value for callback in run.settings.callbacks for value in vars(callback).values()]
+    roots = [root for root in (run.module, *held) if isinstance(root, nn.Module)]
+    return _undo_of([part for root in roots for part in root.modules() if is_metric(part)], _Gathered())
+
+
+def _undo_of(owners: list[Any], shared: "_Gathered") -> Callable[[], None]:
+    steps = [step for owner in owners for step in _undoing(owner, shared)]
 
     def undo() -> None:
         for step in steps:
@@ -95,7 +114,7 @@ def _undoing_changes_in(value: Any, shared: _Gathered, depth: int, any_size: boo
         array = value.copy()
         yield lambda: np.copyto(value, array)
     elif isinstance(value, list | deque | set | dict):
-        before = copy.copy(value)
+        before = dict(value) if isinstance(value, dict) else list(value)
         yield lambda: _put_back(value, before, shared)
         for item in value.values() if depth and isinstance(value, dict) else ():
             yield from _undoing_changes_in(item, shared, depth - 1, any_size)
@@ -104,6 +123,8 @@ def _undoing_changes_in(value: Any, shared: _Gathered, depth: int, any_size: boo
 
 
 def _put_back(value: Any, before: Any, shared: _Gathered) -> None:
+    if _is_unchanged(value, before):  # it may be frozen, as the config of a diffusers model is
+        return
     if isinstance(value, dict):
         kept: Any = {key: item for key, item in value.items() if shared.holds(item)}
     else:
@@ -111,3 +132,9 @@ def _put_back(value: Any, before: Any, shared: _Gathered) -> None:
     value.clear()
     for part in (before, kept):
         (value.update if isinstance(value, dict | set) else value.extend)(part)
+
+
+def _is_unchanged(value: Any, before: Any) -> bool:
+    if len(value) != len(before) or not all(map(operator.is_, value, before)):
+        return False
+    return not isinstance(value, dict) or all(map(operator.is_, value.values(), before.values()))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from ...data.feed import Feed
+from ...data.repeats import once_for_ranks
+from ...data.sampling import is_map_style
 from ...data.source import END
 from ...utils.modes import restoring_modes
 from ..profilers.profiler import timed
@@ -57,7 +59,7 @@ class Pass:
             return True
         self.split.close()
         if self.split.limit != 0 and (self.feeds or self._run.settings.state.fn != TrainerFn.FITTING):
-            self.split.warn_if_empty(0)
+            self.split.report_empty(0)
         return False
 
     @contextmanager
@@ -80,6 +82,7 @@ class Pass:
     def run_loaders(self) -> None:
         """Run every batch of every loader."""
         metrics = self._run.metrics
+        metrics.begin_loaders()
         for index, feed in enumerate(self.feeds):
             if index:
                 feed.open()
@@ -90,8 +93,10 @@ class Pass:
                     self._run_batch(batch, batch_idx, index)
                 self.after_batch(index)
             feed.close()
+            metrics.end_loader()
             if batch_idx < 0:
-                self.split.warn_if_empty(index)
+                self.split.report_empty(index)
+        metrics.end_loaders()
 
     def after_step(self, output: Any, index: int) -> None:
         """Called with what the step method returned for a batch of loader `index`."""
@@ -102,6 +107,7 @@ class Pass:
     def _run_batch(self, batch: Any, batch_idx: int, index: int) -> None:
         metrics = self._run.metrics
         batch = metrics.batch = self._transfer(batch, index)
+        metrics.samples = self.feeds[index].samples
         has_several = len(self.feeds) > 1
         self.hook("batch_start").call_for_loader(index, has_several, batch, batch_idx)
         fewest, most = self._step_range
@@ -117,16 +123,17 @@ class Pass:
         strategy = self._run.strategy
         lengths = strategy.all_gather_object(feed.length if feed.has_sure_length else 0)
         common = min(length or 0 for length in lengths)
+        batches = feed.batches()
+        if self.split.may_repeat and not any(is_map_style(source.loader) for source in feed.sources):
+            batches = once_for_ranks(batches, strategy)
+            common = 0
         for count in itertools.count():
             if count >= self._most_batches:
                 return
-            batch = feed.fetch()
+            batch = next(batches, END)
             holders = [batch is not END] if count < common else strategy.all_gather_object(batch is not END)
             if not any(holders):
                 return
-            self.split.repeats.is_on &= all(holders)
-            if self.split.repeats.is_on:
-                self.split.repeats.compare(batch, feed.is_exhausted)
             if all(holders):
                 yield batch, False
             else:

@@ -78,6 +78,8 @@ class ValidationTiming:
         if self._every_seconds is not None:
             return run.agreement.is_time(time.monotonic() - self._latest >= self._every_seconds)
         counts_across_epochs = run.settings.check_val_every_n_epoch is None
+        if self.follows_each_epoch and not counts_across_epochs:  # a stream's length may be wrong
+            return progress.is_last_batch
         count = progress.total_batches if counts_across_epochs else progress.batches
         # A stream that is shorter than the interval would otherwise never be validated.
         is_too_short = not counts_across_epochs and count < self.every_batches

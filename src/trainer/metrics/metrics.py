@@ -1,7 +1,7 @@
 """Collecting what `self.log` records, and publishing it when someone looks."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,9 @@ from ...utils.metric_objects import is_metric
 from ..state.progress import Progress
 from ..state.settings import Settings
 from ..state.states import RunningStage
-from .series import ARGUMENT_NAMES, Series, batch_lengths, new_series, scalar
+from .batch_size import batch_lengths, confirms_count
+from .separation import SeparateStates
+from .series import ARGUMENT_NAMES, Series, new_series, scalar, weighted
 from .sync import gather_without_waiting
 
 _Key = tuple[str | None, str, int | None]
@@ -25,7 +27,15 @@ class Metrics:
     """The logged values of the running epoch, and the three dicts through which the Trainer shows them.
 
     `log` only stores. Tensors for `callback_metrics` and floats for loggers are made when they are read.
+
+    Attributes:
+        samples: How many samples the loader has put into `batch`, if it knows.
+        is_muted: Whether `log` drops its values.
+        is_padding: Whether the training batch is another rank's, so that its values count for no mean or sum.
     """
+
+    samples: int | None = None
+    is_padding = False
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings, self._progress = settings, progress
@@ -41,6 +51,8 @@ class Metrics:
         self._epoch_values: dict[_Key, tuple[Series, Tensor]] = {}
         self._is_epoch_over = False
         self._set_aside: dict[_Key, Series] | None = None
+        self._separate = SeparateStates()
+        self._judged: dict[tuple[str, str], Tensor] = {}
 
     @property
     def _is_sanity_check(self) -> bool:
@@ -66,10 +78,10 @@ class Metrics:
                 return
             value = scalar(name, value, series.keeps_graph)
         series.latest = value
-        if series.on_epoch or series.syncs_steps:
+        if (series.on_epoch or series.syncs_steps) and not self.is_padding:
             weight = self._weight(series, batch_size) if series.reduction == "mean" else 1
             if series.on_epoch and (type(weight) is not float or weight):  # the mean of nothing may be NaN
-                series.absorb(value * weight, weight)
+                series.absorb(weighted(value, weight), weight)
             if series.syncs_steps:
                 series.latest_weight = weight
                 series.is_unsynced = self.has_unsynced_steps = True
@@ -104,7 +116,6 @@ class Metrics:
 
     def _log_metric(self, series: Series, metric: Any) -> None:
         if series.metric is not metric:
-            self._check_is_own(series, metric)
             paths = (
                 path for path, module in self._settings.strategy.lightning_module.named_modules() if module is metric
             )
@@ -117,21 +128,13 @@ class Metrics:
                 "`metric(...)` rather than `metric.update(...)`, or log with on_step=False, on_epoch=True."
             )
 
-    def _check_is_own(self, series: Series, metric: Any) -> None:
-        others = [each for each in self._series.values() if each.dataloader_idx not in (None, series.dataloader_idx)]
-        others = [*(others if series.dataloader_idx is not None else ()), *(self._set_aside or {}).values()]
-        for other in (each for each in others if each.metric is metric and each.on_epoch and series.on_epoch):
-            rank_zero_warn(
-                f"One {type(metric).__name__} is logged as {other.name + other.suffix!r} and as "
-                f"{series.name + series.suffix!r}, so each value mixes in the other's data. Give each loader and "
-                "stage a metric object of its own, as with metric.clone()."
-            )
-
     def _weight(self, series: Series, batch_size: Any) -> Any:
         if batch_size is not None:
             return scalar(f"{series.name}: batch_size", batch_size)
         if self.batch is None:
             return 1
+        if self.samples is not None and confirms_count(self.batch, self.samples):
+            return self.samples
         lengths = batch_lengths(self.batch)
         length = next(lengths, None)
         if length is None and isinstance(self.batch, np.ndarray | list | int | float):
@@ -170,6 +173,8 @@ class Metrics:
             else torch.scalar_tensor(value, dtype=_holding(value, series.dtype), device="cpu")
         )
         label = series.label(level)
+        if series.arguments is None and self._judged:  # a resumed run shows the saved epoch's values once more
+            self._keep_judged((series.name + series.suffix, label), tensor)
         if self._set_aside is None or level == "epoch":
             self.for_callbacks[series.name + series.suffix] = self.for_callbacks[label] = tensor
         if series.logger:
@@ -178,8 +183,17 @@ class Metrics:
             self.for_progress_bar[label] = tensor
         return tensor
 
+    def _keep_judged(self, names: tuple[str, ...], tensor: Tensor) -> None:
+        for (reader, name), judged in self._judged.items():
+            if name in names and judged.is_cpu and tensor.is_cpu and torch.equal(judged, tensor):
+                self._judged[reader, name] = tensor
+
     def _compute(self, series: Series) -> Any:
-        metric = self._metric_of(series)
+        metric, index = self._metric_of(series), series.dataloader_idx
+        with nullcontext() if index is None else self._separate.as_after_loader(metric, index):
+            return self._compute_now(series, metric)
+
+    def _compute_now(self, series: Series, metric: Any) -> Any:
         if series.stays_local:
             metric._to_sync, was = False, metric._to_sync
             try:
@@ -208,9 +222,8 @@ class Metrics:
         """Reduce the step values logged with `sync_dist` over ranks, by name. Returns whether there were any."""
         gathered = self._everyones({key: s.latest_state() for key, s in self._series.items() if s.is_unsynced})
         for key, of_ranks in gathered.items():
-            merged = _merge(
-                of_ranks, [(part.latest * part.latest_weight, part.latest_weight) for part in of_ranks.values()]
-            )
+            parts = [(weighted(part.latest, part.latest_weight), part.latest_weight) for part in of_ranks.values()]
+            merged = _merge(of_ranks, parts)
             own = self._series.setdefault(key, _merge(of_ranks, []))
             own.latest, own.is_new, own.is_unsynced = merged.epoch_value(), True, False
         self.has_unsynced_steps = False
@@ -291,6 +304,15 @@ class Metrics:
         rank_zero_warn(message, RuntimeWarning)
         return None
 
+    def is_news(self, name: str, reader: str) -> bool:
+        """Whether a metric has been logged since `reader` last asked. All ranks have to call this."""
+        self.publish()
+        value = self.for_callbacks.get(name)
+        is_new = value is not None and self._judged.get((reader, name)) is not value  # each value is a new tensor
+        if isinstance(value, Tensor):
+            self._judged[reader, name] = value
+        return self._settings.strategy.reduce_boolean_decision(is_new, all=False)
+
     def write(self, row: dict[str, Tensor], step: int, with_epoch: bool = True) -> None:
         """Send a row to the loggers. A value named `"step"` replaces the step."""
         if not row or not self._settings.loggers or self._is_sanity_check:
@@ -318,11 +340,13 @@ class Metrics:
         """Begin a run with nothing logged."""
         self._series, self._epoch_values, self._is_epoch_over, self._set_aside = {}, {}, False, None
         self.batch = self.dataloader_idx = None
+        self.is_padding = False
         self.clear()
 
     def move_to_host(self) -> None:
         """When a run is over: leave what was published on the CPU, and hold on to no batch."""
         self.batch = None
+        self._judged.clear()
         for shown in (self.for_callbacks, self.for_loggers, self.for_progress_bar):
             shown.update({name: value.cpu() for name, value in shown.items() if isinstance(value, Tensor)})
         self._epoch_values = {key: (series, value.cpu()) for key, (series, value) in self._epoch_values.items()}
@@ -335,6 +359,7 @@ class Metrics:
         """Forget what was published."""
         for shown in (self.for_callbacks, self.for_loggers, self.for_progress_bar):
             shown.clear()
+        self._judged.clear()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -348,6 +373,23 @@ class Metrics:
         finally:
             self._series, self._epoch_values, self._is_epoch_over, self._set_aside = training, {}, False, None
             self.batch = self.dataloader_idx = None
+            self._separate.resume_training()
+            self._separate = SeparateStates()
+
+    def begin_loaders(self) -> None:
+        """Before an evaluation pass's first batch."""
+        self._separate.set_training_aside(self._metric_objects(self._set_aside or {}))
+
+    def end_loader(self) -> None:
+        """After each evaluation loader."""
+        self._separate.end_loader(self._metric_objects(self._series))
+
+    def end_loaders(self) -> None:
+        """After an evaluation pass's last loader."""
+        self._separate.end_loaders()
+
+    def _metric_objects(self, logged: dict[_Key, Series]) -> list[Any]:
+        return [metric for metric in map(self._metric_of, logged.values()) if metric is not None]
 
     def logged_in_evaluation(self) -> list[Any]:
         """The torchmetrics objects that are reset when the running evaluation pass ends."""
@@ -361,6 +403,7 @@ class Metrics:
         return {
             "series": [(key, series.state_dict()) for key, series in training.items()],
             "published": [{} if self._is_sanity_check else _numbers_on_host(each) for each in shown],
+            "judged": [key for key, value in self._judged.items() if value is self.for_callbacks.get(key[1])],
         }
 
     def load_state_dict(self, *states: dict[str, Any]) -> None:
@@ -375,6 +418,10 @@ class Metrics:
                 (self.for_callbacks, self.for_loggers, self.for_progress_bar), state["published"], strict=True
             ):
                 shown.update(saved)
+        judged = [key for state in states for key in state.get("judged", ())]
+        self._judged = {
+            (reader, name): self.for_callbacks[name] for reader, name in judged if name in self.for_callbacks
+        }
 
 
 def _holding(value: float, dtype: torch.dtype) -> torch.dtype:

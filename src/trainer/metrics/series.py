@@ -2,8 +2,8 @@
 
 import numbers
 import operator
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from ...errors import MisconfigurationException
 from ...utils.messages import unknown_choice
+
+LOADER_SUFFIX = "/dataloader_idx_{}"
 
 ARGUMENT_NAMES = (
     *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
@@ -140,7 +142,9 @@ def new_series(name: str, value: Any, hook: str, dataloader_idx: int | None, arg
     is_double |= isinstance(value, Tensor) and value.is_cuda and not value.is_floating_point()  # a count, of any size
     return Series(
         name=name,
-        suffix="" if dataloader_idx is None or not given["add_dataloader_idx"] else f"/dataloader_idx_{dataloader_idx}",
+        suffix=""
+        if dataloader_idx is None or not given["add_dataloader_idx"]
+        else LOADER_SUFFIX.format(dataloader_idx),
         dataloader_idx=dataloader_idx,
         on_step=on_step,
         on_epoch=on_epoch,
@@ -173,15 +177,8 @@ def scalar(name: str, value: Any, keeps_graph: bool = False) -> Any:
     raise MisconfigurationException(f"self.log({name!r}) needs a scalar, but the value {found}. {advice}")
 
 
-def batch_lengths(batch: Any) -> Iterator[int]:
-    """The first dimension of each tensor in a batch, in order."""
-    if isinstance(batch, Tensor):
-        yield batch.shape[0] if batch.ndim else 1
-    elif isinstance(batch, Mapping | list | tuple):
-        for item in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from batch_lengths(item)
-    elif is_dataclass(batch):
-        for field in fields(batch):
-            yield from batch_lengths(getattr(batch, field.name, None))
-    elif hasattr(batch, "__iter__") and not isinstance(batch, str | bytes | np.ndarray | Iterator):
-        yield from batch_lengths(list(batch))
+def weighted(value: Any, weight: Any) -> Any:
+    """Their product, and zero for a weight of zero: the mean over nothing may be NaN. It reads no tensor."""
+    if isinstance(weight, Tensor):
+        return torch.where(weight == 0, 0.0, value * weight)
+    return value * weight if weight else 0.0

@@ -33,9 +33,10 @@ def _count(parameters: Iterable[Tensor]) -> int:
     return sum(parameter.numel() for parameter in _materialized(parameters))
 
 
-def _shape(value: Any) -> Any:
+def shape_of(value: Any) -> Any:
+    """The shape of a tensor, or those of a list of them, as the table has it."""
     if isinstance(value, list | tuple):
-        return [_shape(each) for each in value]
+        return [shape_of(each) for each in value]
     return list(value.shape) if hasattr(value, "shape") else UNKNOWN_SIZE
 
 
@@ -89,8 +90,8 @@ class ModelSummary:
 
             def after(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
                 self._flops[index] += counter.get_total_flops()
-                self.in_sizes[index] = _shape(inputs[0] if len(inputs) == 1 else inputs)
-                self.out_sizes[index] = _shape(output)
+                self.in_sizes[index] = shape_of(inputs[0] if len(inputs) == 1 else inputs)
+                self.out_sizes[index] = shape_of(output)
 
             stack.enter_context(module.register_forward_pre_hook(before))
             stack.enter_context(module.register_forward_hook(after))

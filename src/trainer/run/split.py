@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSam
 
 from ...data.combined import CombinedLoader
 from ...data.feed import Feed
-from ...data.repeats import RepeatCheck
+from ...data.repeats import RankRepeats
 from ...data.sampling import (
     RankShare,
     in_fixed_order,
@@ -92,8 +92,11 @@ class DataSplit:
         # Ranks that were seeded differently must still deal out the same order.
         self._seeds = list(islice(chain(seeds, run.strategy.broadcast(list(map(order_seed, loaders)))), len(loaders)))
         combined.flattened = list(map(run.strategy.process_dataloader, map(self._prepare, loaders, self._seeds)))
-        is_unsplit = run.settings.use_distributed_sampler and not any(map(is_map_style, loaders))
-        self.repeats = RepeatCheck(run.strategy, self.kind, is_unsplit and self.kind in ("train", "predict"))
+        splits = run.settings.use_distributed_sampler and run.strategy.is_distributed
+        self.may_repeat = splits and len(run.strategy.data_ranks) > 1
+        # One list on all ranks gives one process's updates, and is how small scripts try several ranks out.
+        are_streams = not any(is_map_style(loader) or isinstance(loader, Sequence) for loader in loaders)
+        self.repeats = RankRepeats(run.strategy, self.may_repeat and trains and are_streams)
         self.loaders, self.feeds = combined.iterables, combined.feeds(trains, run.strategy)
         for feed in self.feeds:
             feed.set_limit(self.batch_limit(feed))
@@ -178,8 +181,15 @@ class DataSplit:
             )
         return int(longest * limit)
 
-    def warn_if_empty(self, index: int) -> None:
-        """Say that an evaluation loader is skipped."""
+    def report_empty(self, index: int) -> None:
+        """Say that an evaluation loader is skipped, or raise if it had batches before. All ranks have to call this."""
+        sources = self.feeds[index].sources if self.feeds else []
+        is_used_up = any(source.is_one_shot and source.consumed for source in sources)
+        if self._run.strategy.reduce_boolean_decision(is_used_up, all=False):
+            raise MisconfigurationException(
+                f"The {self.kind} data is an iterator and is used up, so only its first pass had batches. Pass a "
+                "DataLoader or a list, or put the generator in the __iter__ of an IterableDataset."
+            )
         which = f"{self.kind} loader" if len(self.batch_counts) < 2 else f"{self.kind} loader {index}"
         rank_zero_warn(f"The {which} gives no batches, so it is skipped.")
 

@@ -1,13 +1,11 @@
 """What the loop counts: patience, steps between saves, schedulers' steps, and logged numbers."""
 
-import warnings
 from pathlib import Path
 
 import kit
 import pytest
 import torch
 from torch import nn
-from torchmetrics import MeanMetric
 
 import fulmen as L
 from fulmen.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
@@ -41,24 +39,6 @@ def test_a_new_best_before_min_epochs_takes_back_only_early_stoppings_wish(make_
     assert trainer.current_epoch == epochs
 
 
-def test_one_metric_object_for_two_loaders_is_named():
-    class Module(kit.OneWeight):
-        def __init__(self, count):
-            super().__init__()
-            self.means = nn.ModuleList(MeanMetric() for _ in range(count))
-
-        def validation_step(self, batch, batch_idx, dataloader_idx):
-            (mean := self.means[dataloader_idx % len(self.means)]).update(batch)
-            self.log("mean", mean)
-
-    loaders = [kit.numbers(0, 0, 0), kit.numbers(8)]
-    with pytest.warns(UserWarning, match="One MeanMetric is logged as 'mean/dataloader_idx_0' and as .* metric.clone"):
-        kit.trainer().validate(Module(1), loaders)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "One MeanMetric")
-        assert [next(iter(each.values())) for each in kit.trainer().validate(Module(2), loaders)] == [0, 8]
-
-
 class ByHand(kit.Validated):
     automatic_optimization = False
 
@@ -72,17 +52,6 @@ class ByHand(kit.Validated):
 def test_validation_keeps_the_gradients_that_manual_optimization_is_collecting():
     kit.trainer(val_check_interval=2).fit(model := ByHand(), kit.batches(1, 1, 1, 1), kit.batches(0))
     assert model.applied == 4
-
-
-@pytest.mark.parametrize(("frequency", "is_off"), [(3, True), (2, False)])
-def test_a_step_frequency_that_does_not_fit_the_epoch_is_named(frequency, is_off, recwarn):
-    class Module(kit.OneWeight):
-        def configure_optimizers(self):
-            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer := super().configure_optimizers(), 0.5)
-            return [optimizer], [{"scheduler": scheduler, "interval": "step", "frequency": frequency}]
-
-    kit.trainer(max_epochs=3).fit(Module(), kit.batches(1, 1, 1, 1))
-    assert any("starts over in each epoch" in str(each.message) for each in recwarn) == is_off
 
 
 def test_a_save_for_each_three_steps_of_two_optimizers():

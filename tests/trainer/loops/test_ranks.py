@@ -1,7 +1,6 @@
 """Several ranks over gloo: metrics count each sample once, nothing hangs, and the parent gets the outcome."""
 
 import os
-import warnings
 
 import pytest
 import torch
@@ -77,21 +76,6 @@ def test_metrics_are_matched_by_name_whatever_their_order_and_whoever_logs_them(
 
     expected = {"a_step": 1, "b_step": 100, "a": 1, "b": 100, "local": 0, "rank": 0.5, "lonely": 7, "late": 9}
     assert {name: run.callback_metrics[name] for name in expected} == expected
-
-
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_streams_of_unequal_length_end_together_with_one_warning(accumulate):
-    class Listening(OneWeight):
-        def setup(self, stage):
-            self.warnings = []
-            warnings.simplefilter("always")
-            warnings.showwarning = lambda message, *args: self.warnings.append(str(message))
-
-    run = on_ranks(max_epochs=2, accumulate_grad_batches=accumulate)
-    run.fit(model := Listening(), PerRank([1] * 3, [3] * 5))
-
-    assert (run.global_step, model.applied) == ((6, 12.0) if accumulate == 1 else (4, 8.0))
-    assert sum("ends with the shortest" in message for message in model.warnings) == 1
 
 
 def test_one_rank_can_stop_all():
