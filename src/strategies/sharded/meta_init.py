@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
+from ...utils.libraries import check_built_empty
 from ...utils.shards import as_part_of, broadcast_part, is_sharded, local_part, shard_like
 from ..weights.adapters import empty_adapters
 from ..weights.built_buffers import take_built
@@ -65,6 +66,7 @@ class Materialiser:
         cls, module: nn.Module, strategy: Strategy, initialise: Callable[..., Any] | None = None, sends: bool = True
     ) -> Materialiser:
         """One with which the ranks act alike, whatever each has on the meta device. Rank zero `sends` its values."""
+        check_built_empty(module)
         self = cls(strategy.root_device, initialise)
         uses = Counter(tensor for each in module.modules() for _, _, tensor in direct_tensors(each) if tensor.is_meta)
         self._untied = {tensor for tensor, count in uses.items() if count == 1}

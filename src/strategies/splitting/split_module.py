@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
 from ...utils.elsewhere import Elsewhere
-from ...utils.libraries import OLDEST, holds_model_of, require_library
+from ...utils.libraries import require_libraries
 from ...utils.shards import broadcast_part, gather_whole, held_by, is_sharded
 from ..sharded.fsdp_model import ShardedModel
 from ..sharded.fsdp_options import Dtypes, ShardingOptions
@@ -35,9 +35,7 @@ class SplitModule(ShardedModel):
     sequence: SequenceSplit | None = None
 
     def __init__(self, module: nn.Module, strategy: Any) -> None:
-        for library in OLDEST:
-            if holds_model_of(library, module):
-                require_library(library, "Splitting a model")
+        require_libraries(module, "Splitting a model")
         self._topology: Topology = (topology := strategy.topology)
         self.layout = strategy.layout
         self._mesh, self.is_fully_sharded = strategy.weight_mesh, strategy.is_fully_sharded

@@ -13,7 +13,7 @@ from ..state_dicts import clean_name
 COLUMNS, COLUMNS_GATHERED, ROWS, ROWS_SCATTERED = "colwise", "colwise_gather_output", "rowwise", "rowwise_split_input"
 VOCABULARY, ON_PARTS, WHOLE = "embedding_rowwise", "replicated_with_grad_allreduce", "replicate"
 STYLES = (COLUMNS, COLUMNS_GATHERED, ROWS, ROWS_SCATTERED, VOCABULARY, ON_PARTS, WHOLE)
-_OLDER_NAMES = {"colwise_rep": COLUMNS_GATHERED, "rowwise_rep": ROWS_SCATTERED}  # transformers 5.0
+_OLDER_NAMES = {"colwise_rep": COLUMNS_GATHERED, "rowwise_rep": ROWS_SCATTERED}  # in models with their own code
 
 Plan = dict[nn.Module, str]
 
@@ -63,6 +63,8 @@ def split_dimension(style: str | None, name: str) -> int | None:
 def _of_library(model: nn.Module) -> Plan:
     if not hasattr(type(model), "get_input_embeddings") or not (patterns := getattr(model, "_tp_plan", None)):
         return {}
+    # Early versions of transformers 5 replace the class's plan, which has the output layer, by the base model's.
+    patterns = {**(getattr(type(model), "_tp_plan", None) or {}), **patterns}
     styles = {pattern: _OLDER_NAMES.get(style, style) for pattern, style in patterns.items()}
     plan = {layer: style for layer, style in _matches(model, styles) if style in STYLES}
     # A pair of which one half cannot be split, as with packed experts, stays whole.

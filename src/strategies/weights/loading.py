@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...errors import CheckpointError, MisconfigurationException
 from ...plugins.io.weight_files import StoredWeight, find_weights
+from ...utils.libraries import check_built_empty
 from ...utils.messages import nearest
 from ...utils.storage import Path
 from ..sharded.meta_init import direct_tensors
@@ -49,6 +50,7 @@ def load_weights(
         revision: The branch, tag or commit on the hub.
     """
     module = module_in(module, "load_weights")
+    check_built_empty(module)
     if not reads_weights.get():
         return
     stored = _renamed(find_weights(source, revision), rename)
