@@ -7,7 +7,7 @@ from torch import nn
 
 from ..errors import MisconfigurationException
 
-OLDEST = {"transformers": "5.1", "peft": "0.18"}
+OLDEST = {"transformers": "5.3", "peft": "0.18"}
 
 
 def require_libraries(module: nn.Module, feature: str) -> None:

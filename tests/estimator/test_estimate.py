@@ -190,6 +190,24 @@ def test_attention_with_dropout_keeps_its_scores_only_on_the_cpu():
     assert 0 < on_gpu.activations < 4 * 1024 * 1024 * 4 < on_cpu.activations
 
 
+class GroupedQueries(Language):
+    def training_step(self, tokens, batch_idx):
+        heads = self.embedding(tokens).unflatten(2, (4, -1)).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads[:, :2], heads[:, :2], enable_gqa=True).sum()
+
+
+def test_grouped_queries_keep_their_scores_in_float32():
+    full, half = (L.estimate(GroupedQueries, tokens(1, 1024), precision=each)[0] for each in ("32-true", "bf16-true"))
+    assert 0 < 8 * half.activations < 4 * 1024 * 1024 * 4 < full.activations
+
+
+def test_each_communicator_counts_against_the_card():
+    (split,) = L.estimate(Split, tokens(), strategy=ModelParallelStrategy(2, 2), devices=4)
+    (replicas,) = L.estimate(Language, tokens(), strategy="ddp", devices=4, memory="1GB")
+    assert (replicas.communicators, split.communicators) == (0.5e9, 1.5e9)  # the default group, and one a dimension
+    assert replicas.peak < 0.1e9 and not replicas.fits
+
+
 class TwoStages(ParallelStrategy):
     @property
     def topology(self):

@@ -63,7 +63,7 @@ def split_dimension(style: str | None, name: str) -> int | None:
 def _of_library(model: nn.Module) -> Plan:
     if not hasattr(type(model), "get_input_embeddings") or not (patterns := getattr(model, "_tp_plan", None)):
         return {}
-    # Early versions of transformers 5 replace the class's plan, which has the output layer, by the base model's.
+    # Some versions of transformers replace the class's plan, which has the output layer, by the base model's.
     patterns = {**(getattr(type(model), "_tp_plan", None) or {}), **patterns}
     styles = {pattern: _OLDER_NAMES.get(style, style) for pattern, style in patterns.items()}
     plan = {layer: style for layer, style in _matches(model, styles) if style in STYLES}

@@ -214,6 +214,11 @@ class Preempting(L.Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+def _scrambled(layer):
+    for parameter in layer.parameters(recurse=False):
+        torch.nn.init.normal_(parameter)
+
+
 @in_ranks(2)
 def test_a_signal_to_one_rank_saves_the_run():
     flags = {"batches": make_batches(9), "accumulate_grad_batches": 3}
@@ -222,7 +227,7 @@ def test_a_signal_to_one_rank_saves_the_run():
         saving = {"default_root_dir": name, "enable_checkpointing": True, **flags}
         with pytest.raises(SystemExit):
             fit(Tuned("gpt", adam=True), name, callbacks=[Preempting()], **saving)
-        trainer = fit(resumed := Tuned("gpt", adam=True, seed=1), name, ckpt_path="last", **saving)
+        trainer = fit(resumed := Tuned("gpt", adam=True).apply(_scrambled), name, ckpt_path="last", **saving)
         assert trainer.ckpt_path
         assert_same_weights(resumed, unbroken.state_dict(), 0, name)
 
