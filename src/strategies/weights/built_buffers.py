@@ -39,6 +39,8 @@ def on_meta_device() -> Iterator[None]:
 
     def note(owner: nn.Module, name: str, value: Any) -> None:
         seen[id(owner)] = owner
+        if _is_ours(value) and (name in owner._parameters or name in owner._buffers):
+            recorder.replacements.add(_key(value))
 
     with (
         module_hooks.register_module_buffer_registration_hook(note),
@@ -104,6 +106,7 @@ def _method_names() -> dict[int, str]:
 class _Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        self.replacements: set[int] = set()  # tensors that were put in the place of a layer's own
         self._count = 0
         self._writers: dict[int, list[Call]] = defaultdict(list)
         self._memories: list[Any] = []  # kept alive, so that no key is used twice
@@ -114,6 +117,8 @@ class _Recorder(torch.overrides.TorchFunctionMode):
             self._note_skipped_initialiser(sys._getframe(1))
         elif name == "tensor" and type(args[0] if args else None) is list and not args[0]:
             self._run_skipped_initialisation(sys._getframe(1))
+        elif name == "__set__" and getattr(func.__self__, "__name__", "") == "data" and _is_ours(args[0]):
+            args = (args[0], self._as_replacement(args[1]))
         if name in ("__get__", "__set__"):  # `.data = other` only points a tensor at other memory
             return func(*args, **kwargs)
         inputs = list(filter(_is_ours, tree_leaves((args, kwargs))))
@@ -127,6 +132,15 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         if written or any(each is not None for each in new):
             self._note(func, args, kwargs, written, new)
         return result
+
+    def _as_replacement(self, value: Any) -> Any:
+        """What a meta tensor's `data` can be set to, so that it gets these values later."""
+        if isinstance(value, Tensor) and not value.is_meta:
+            with self:  # a mode is off while it handles a call
+                value = torch.empty(value.shape, dtype=value.dtype, device="meta").copy_(value.detach())
+        if _is_ours(value):
+            self.replacements.add(_key(value))
+        return value
 
     def _note(self, function: Any, args: Any, kwargs: Any, written: list[Tensor], new: list[Tensor | None]) -> None:
         def kept(value: Any) -> Any:
@@ -185,4 +199,4 @@ class _Recorder(torch.overrides.TorchFunctionMode):
                 if call.number < before and call not in chosen:
                     chosen.add(call)
                     waiting += [(read, call.number) for read in call.reads]
-        return Recipe(self._view_of(tensor), list(chosen))
+        return Recipe(self._view_of(tensor), list(chosen), is_replacement=_key(tensor) in self.replacements)

@@ -113,16 +113,19 @@ class Recipe:
 
     Attributes:
         pretrained_source: The name of a weight from `load_weights` that the calls would need, if there is one.
+        is_replacement: Whether the tensor was put in the place of a layer's own, so that even zeros are meant.
     """
 
     view: View
     calls: list[Call]
     pretrained_source: str | None = None
+    is_replacement: bool = False
 
     @property
     def is_placeholder(self) -> bool:
         """Whether the constructor has only made the tensor, so that `reset_parameters` may be meant to fill it."""
-        return all(call.name in _MAKE_PLACEHOLDERS for call in self.calls)
+        placeholders = _LEAVE_GARBAGE if self.is_replacement else _MAKE_PLACEHOLDERS
+        return all(call.name in placeholders for call in self.calls)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recipe":
         return self  # a copy of the module gets equal values

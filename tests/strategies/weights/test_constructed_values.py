@@ -35,6 +35,10 @@ class Constructed(nn.Module):
         self.gate, self.noise = nn.Parameter(torch.zeros(4)), nn.Parameter(3 * torch.randn(64, 64) ** 2)
         self.assigned = nn.Linear(2, 2)
         self.assigned.weight.data = torch.eye(2)
+        self.zeroed, self.given = nn.Linear(2, 2), nn.Embedding(4, 4)
+        self.zeroed.weight = nn.Parameter(torch.zeros(2, 2))
+        self.zeroed.bias.data = torch.ones(2)
+        self.given.weight.data = SEVENS["weight"]
         self.register_buffer("order", torch.randperm(8))
         self.register_buffer("inverse", self.order.argsort())
         self.register_buffer("start", self.student.bias.detach().clone())
@@ -52,6 +56,8 @@ def check_values(state):
     assert torch.equal(state["start"], state["student.bias"])
     assert not state["gate"].any() and state["noise"].mean().item() == pytest.approx(3, rel=0.15)
     assert torch.equal(state["assigned.weight"], torch.eye(2))
+    assert not state["zeroed.weight"].any() and state["zeroed.bias"].tolist() == [1, 1]
+    assert (state["given.weight"] == 7).all()
     assert state["order"][state["inverse"]].tolist() == list(range(8)) != state["order"].tolist()
 
 
