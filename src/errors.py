@@ -4,6 +4,7 @@ import re
 import signal
 
 _PASSWORD = re.compile(r"""(://[^\s/:@'"]*):(?!\d*/)[^\s@'"]*(?:@[^\s/@'"]*)*@""")
+_TOKEN_AS_USER = re.compile(r"(?<=://)(?:hf_|gh[pousr]_|github_pat_|glpat-)[\w-]{20,}@")
 _SIGNATURE = re.compile(r"""([?&](?:[\w-]*(?:signature|token|password|api_key)|sig)=)[^\s&'"]+""", re.IGNORECASE)
 
 
@@ -11,7 +12,9 @@ def without_passwords(text: str) -> str:
     """The text without the passwords and signatures of the URLs in it."""
     if "://" not in text:
         return text
-    return _SIGNATURE.sub(r"\1", _PASSWORD.sub(r"\1@", text))
+    text = _PASSWORD.sub(r"\1@", text)
+    text = _TOKEN_AS_USER.sub("", text)
+    return _SIGNATURE.sub(r"\1", text)
 
 
 class _WithoutPasswords(Exception):

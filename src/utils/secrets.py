@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import inspect
 import re
 import sys
@@ -14,33 +15,46 @@ from torch import Tensor, nn
 
 from ..errors import without_passwords
 
-_SECRET_WORDS = {"password", "passwd", "passphrase", "secret", "apikey", "authorization"}
+_SECRET_WORDS = {"password", "passwd", "passphrase", "secret", "apikey", "authorization", "credential"}
 # A "token" or a "key" is a secret after one of these words. After others it is part of a vocabulary or of a dict.
 _SERVICES = {
     *("access", "account", "api", "auth", "bearer", "bot", "oauth", "private", "refresh", "secret", "security"),
     *("anthropic", "aws", "azure", "comet", "databricks", "discord", "gh", "github", "gitlab", "hf", "hub"),
     *("huggingface", "kaggle", "mlflow", "neptune", "openai", "sas", "slack", "telegram", "wandb"),
+    *("cohere", "deepseek", "gemini", "google", "groq", "mistral", "openrouter", "together"),
 }
 _ISSUED = re.compile(r"hf_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|xox[abp]-[\w-]{20,}")
-_CODE = re.compile(r"[\w.+/=:~-]{8,}", re.ASCII)
+_CODE = re.compile(r"(?=.*[\dA-Z])[\w.+/=:~-]{8,}", re.ASCII)  # unlike a word, as in token="character"
 _LONG_CODE = re.compile(r"(?=.*\d)[\w.+/=:~-]{20,}", re.ASCII)
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _DEEPEST = 32
 
 
 def is_secret(name: object, value: object) -> bool:
-    """Whether a setting is a credential, going by its name or by the form of its value."""
+    """Whether a setting is a credential or a list of them, going by its name or by the form of its value."""
+    if hasattr(type(value), "get_secret_value"):  # pydantic's SecretStr, which pickles its text
+        return True
+    if isinstance(value, list | tuple) and isinstance(name, str):
+        return bool(value) and all(isinstance(each, str) and _is_named_secret(name, each) for each in value)
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
-    if not isinstance(value, str) or not value or value.startswith("${"):  # the last only says where to find one
+    if not isinstance(value, str):
         return False
-    if _ISSUED.fullmatch(value):
-        return True
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", str(name))]
+    return bool(_ISSUED.fullmatch(value)) or (isinstance(name, str) and _is_named_secret(name, value))
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    if not value or value.startswith("${"):  # the last only says where to find one
+        return False
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", name)]
     if not words:
         return False
-    if words[-1] in _SECRET_WORDS:
+    last = words[-1].removesuffix("s")
+    if last in _SECRET_WORDS:
         return True
-    if words[-1] in ("token", "key") and _SERVICES.intersection(words[-2:-1]):
+    if last not in ("token", "key") or _SPECIAL_TOKEN.fullmatch(value):
+        return False
+    if _SERVICES.intersection(words[-2:-1]):
         return True
     if words == ["token"]:
         return bool(_CODE.fullmatch(value))
@@ -76,11 +90,10 @@ def _cleaned_container(value: Any, seen: dict[int, tuple[Any, Any]], depth: int)
         new.update(changes)
         return new
     if isinstance(value, list | tuple):
-        changes = _changes(dict(enumerate(value)), seen, depth)
-        if not changes:
-            return value
-        items = [changes.get(index, item) for index, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return _cleaned_sequence(value, seen, depth)
+    if isinstance(value, functools.partial):  # as Hydra makes for `_partial_`
+        changes = _changes(value.keywords, seen, depth)
+        return functools.partial(value.func, *value.args, **value.keywords | changes) if changes else value
     if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
         return value
     changes = _changes(_attributes(value), seen, depth)
@@ -98,6 +111,34 @@ def _cleaned_container(value: Any, seen: dict[int, tuple[Any, Any]], depth: int)
         else:
             object.__setattr__(new, name, item)  # also of a frozen dataclass
     return new
+
+
+def _cleaned_sequence(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
+    is_named = hasattr(value, "_fields")
+    items = dict(zip(value._fields, value, strict=True)) if is_named else dict(enumerate(value))
+    changes = _changes(items, seen, depth)
+    if not is_named:
+        changes |= _changes_in_arguments(value)
+    if not changes:
+        return value
+    cleaned = (items | changes).values()
+    return type(value)(*cleaned) if is_named else type(value)(cleaned)
+
+
+def _changes_in_arguments(words: Any) -> dict[int, str]:
+    """For a saved command line: `--hf_token=VALUE` and `--hf_token VALUE` lose their value."""
+    changes = {}
+    for index, word in enumerate(words):
+        if not (isinstance(word, str) and word.startswith("--")):
+            continue
+        option, equals, given = word.partition("=")
+        name = option.rpartition(".")[2]
+        following = words[index + 1] if index + 1 < len(words) else None
+        if is_secret(name, given):
+            changes[index] = f"{option}="
+        elif not equals and is_secret(name, following) and not str(following).startswith("--"):
+            changes[index + 1] = ""
+    return changes
 
 
 def _attributes(value: Any) -> dict[str, Any]:

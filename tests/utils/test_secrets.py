@@ -4,7 +4,9 @@ import pickle
 import traceback
 from argparse import Namespace
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import fsspec
 import pytest
@@ -42,6 +44,10 @@ def test_names_of_secrets(name):
         ("pad_token", "<pad>"),
         ("eos_token", "<|endoftext|>"),
         ("token", "[CLS]"),
+        ("token", "character"),
+        ("bot_token", "<|bot|>"),
+        ("tokens", ["Checkpoint1", "Checkpoint2"]),
+        ("argv", ["--use_auth_token", "--pad_token=PAD", "--seed", "1"]),
         ("placeholder_token", "my_concept"),
         ("tokenizer", "bert-base-uncased"),
         ("image_key", "jpg"),
@@ -74,6 +80,31 @@ def test_secrets_go_at_any_depth_and_the_original_keeps_them():
     }
     assert given["clients"][0].api_key == SECRET
     assert without_passwords("s3://id:a/b@c@bucket/x?X-Amz-Signature=12&v=1") == "s3://id@bucket/x?X-Amz-Signature=&v=1"
+
+
+class Account(NamedTuple):
+    password: str
+
+
+@pytest.mark.parametrize(
+    ("given", "left"),
+    [
+        ({"api_keys": [SECRET, SECRET]}, {"api_keys": None}),
+        (Account(SECRET), Account(None)),
+        (["--model.hf_token", SECRET, f"--api-key={SECRET}", "x"], ["--model.hf_token", "", "--api-key=", "x"]),
+        (f"https://ghp_{3 * SECRET}@example.com/code.git", "https://example.com/code.git"),
+    ],
+)
+def test_secrets_in_other_forms(given, left):
+    assert without_secrets(given) == left
+
+
+def test_secrets_in_a_partial_and_in_pydantics_wrapper():
+    from pydantic import SecretStr
+
+    given = {"client": partial(Client, api_key=SECRET, retries=1), "login": SecretStr(SECRET)}
+    assert SECRET.encode() not in pickle.dumps(cleaned := without_secrets(given))
+    assert cleaned["client"]() == Client(None, 1)
 
 
 def test_a_part_of_a_config_does_not_take_the_secrets_of_the_rest_along():
