@@ -13,6 +13,7 @@ from ..strategies import Strategy
 from ..strategies.topology import DATA
 from ..utils.nesting import tensors_by_place
 from ..utils.random_state import RandomState, generators_in, mix
+from .counting import StreamCount
 from .indices import IndexStream, OrderDraws, SeenSamples, plain_indices
 from .repeats import WorkerRepeats, checksum, once_for_workers
 from .sampling import RankShare, is_map_style, is_stream, sampler_in_use, samplers_of, share_of
@@ -57,7 +58,7 @@ class Source:
     skips indices. A loader without indices is replayed, and one with its own `state_dict` is given that.
 
     Attributes:
-        latest_samples: How many samples the latest batch was made of, if its indices tell.
+        latest_samples: How many samples the latest batch was made of, if the loader tells.
         is_in_saved_order: After `load_state_dict`, whether the pass has begun as the saved one did.
     """
 
@@ -94,6 +95,8 @@ class Source:
         self._stream_workers = loader.num_workers if self._has_workers and is_stream(loader) else 0
         self._worker_repeats = WorkerRepeats(self._stream_workers if trains else 0)
         self._first: int | None = None
+        is_batched_stream = isinstance(loader, DataLoader) and is_stream(loader)
+        self._stream_count = StreamCount(loader.batch_size if is_batched_stream else None)
 
     def another(self) -> "Source":
         """A source for the next pass, which can run while this one's is still open."""
@@ -167,6 +170,8 @@ class Source:
             self.latest_indices = self._indices.current.issued.popleft()
             if type(self.latest_indices) is list and self.loader.batch_sampler is not None:
                 self.latest_samples = len(self.latest_indices)
+        if self._stream_count.is_on:
+            self.latest_samples = self._stream_count.of(batch)
         if self.consumed == 1 and self._trains:
             self._first = self._mark_of_order(batch, self.latest_indices)
         if self._worker_repeats.is_on:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler
 
+from ..data.same_samples import check_same_samples
 from ..data.sampling import RankShare, is_map_style, order_seed, sampler_in_use, samplers_of, split_over_ranks
 from ..data.source import END, Source
 from ..errors import MisconfigurationException
@@ -25,6 +26,7 @@ def share_of_rank(loader: Any, strategy: Strategy) -> Any:
     shared = split_over_ranks(loader, True, shuffles, 0, **split)
     if shared is loader or not (shuffles or any(isinstance(each, RankShare) for each in samplers_of(shared))):
         return shared
+    check_same_samples(loader, strategy, "data set")
     # Loops often seed each rank differently, but the shares must come from one order.
     own = generators_in(*samplers_of(shared, also_wrapped=True))
     seed, state = strategy.broadcast((order_seed(loader), RandomState(own).state_dict()))

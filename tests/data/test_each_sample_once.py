@@ -6,7 +6,7 @@ import torch
 from data_kit import SAMPLES, WORKERS, Noting, SaveAt, Stream, join_ranks, run
 from kit import OneWeight, PerRank, batches, trainer
 from strategy_kit import on_forked_ranks, ranks
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, get_worker_info, random_split
 from torchmetrics import SumMetric
 
 import fulmen as L
@@ -95,6 +95,31 @@ def test_a_stream_that_ignores_its_rank():
         assert validation_sum(DataLoader(stream), **ddp) == total
         model = run(lambda stream=stream: DataLoader(stream), max_epochs=1)
         assert model.trainer.strategy.sum_on_host(sum(model.of_epoch(0))) == [total]
+
+
+@ranks(2)
+def test_ranks_do_not_split_different_data_sets():
+    join_ranks()
+    rank = torch.distributed.get_rank()
+    ddp = {"strategy": "ddp", "devices": 2}
+
+    def part(seed):
+        return random_split(range(20), [10, 10], torch.Generator().manual_seed(seed))[0]
+
+    assert validation_sum(DataLoader(part(0)), **ddp) == sum(part(0))
+    assert validation_sum(DataLoader(part(rank)), use_distributed_sampler=False, **ddp) == sum(part(0)) + sum(part(1))
+    for loader, words in [
+        (DataLoader(part(rank)), "another subset on each rank"),
+        (DataLoader(range(20), sampler=SubsetRandomSampler(part(rank).indices)), "another subset on each rank"),
+        (DataLoader(range(4 + rank)), "4 samples on one rank and 5 on another"),
+    ]:
+        with pytest.raises(MisconfigurationException, match=words):
+            trainer(**ddp).fit(OneWeight(), loader)
+        with pytest.raises(MisconfigurationException, match=words):
+            validation_sum(loader, **ddp)
+    (fabric := L.Fabric(accelerator="cpu", **ddp)).launch()
+    with pytest.raises(MisconfigurationException, match="another subset on each rank"):
+        fabric.setup_dataloaders(DataLoader(part(rank), shuffle=True))
 
 
 class Collective(OneWeight):

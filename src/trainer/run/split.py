@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
 from ...data.combined import CombinedLoader
 from ...data.feed import Feed
 from ...data.repeats import RankRepeats
+from ...data.same_samples import check_same_samples
 from ...data.sampling import (
     RankShare,
     in_fixed_order,
@@ -141,7 +142,11 @@ class DataSplit:
         # Ranks that all share one split model stand for one process, which would not shuffle by itself.
         are_one = split["num_replicas"] == 1 < run.strategy.world_size and run.strategy.placed.hides_shards
         keeps_order = overfits or (are_one and isinstance(sampler_in_use(loader), SequentialSampler))
-        loader = split_over_ranks(loader, trains, trains and not keeps_order, seed, **split)
+        whole = loader
+        loader = split_over_ranks(whole, trains, trains and not keeps_order, seed, **split)
+        if not (trains and self.loaded_in_epoch):  # a later epoch may well draw a new subset on each rank
+            is_split = loader is not whole and not isinstance(sampler_in_use(whole), DistributedSampler)
+            check_same_samples(whole if is_split else None, run.strategy, f"{self.kind} data")
         if any(isinstance(each, RankShare) for each in samplers_of(loader)):  # so must a sampler's own generators
             own = generators_in(*samplers_of(loader, also_wrapped=True))
             with isolate_rng(include_cuda=False):

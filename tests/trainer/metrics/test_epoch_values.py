@@ -5,7 +5,7 @@ from collections import OrderedDict
 import pytest
 import torch
 from kit import OneWeight, batches, numbers, on_ranks, trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import MeanMetric, MetricCollection, SumMetric
 from torchmetrics.classification import BinaryPrecision, BinaryRecall
 
@@ -75,8 +75,19 @@ COLLATES = {
 }
 
 
-@pytest.mark.parametrize("collate", COLLATES)
-def test_batches_weigh_by_their_samples(collate):
+class Streamed(IterableDataset):
+    def __init__(self, values):
+        self.values = values
+
+    def __iter__(self):
+        return iter(self.values)
+
+
+@pytest.mark.parametrize(
+    ("kind", "collate"),
+    [(kind, name) for kind in (list, Streamed) for name in COLLATES if (kind, name) != (Streamed, "a list of images")],
+)
+def test_batches_weigh_by_their_samples(kind, collate):
     class Logging(OneWeight):
         def validation_step(self, batch, batch_idx):
             self.log("mean", batch[-1][0].mean())
@@ -85,7 +96,7 @@ def test_batches_weigh_by_their_samples(collate):
             self.log("train", batch[-1][0].mean(), on_epoch=True)
 
     values, size = ([0.0, 0.0, 0.0, -1.0, 1.0], 4) if collate == "drops samples" else ([0.0, 0.0, 0.0, 1.0], 3)
-    loader = DataLoader(values, size, collate_fn=COLLATES[collate])
+    loader = DataLoader(kind(values), size, collate_fn=COLLATES[collate])
     (fit := trainer()).fit(Logging(), loader, loader)
     assert fit.callback_metrics["mean"] == fit.callback_metrics["train_epoch"] == 0.25
 

@@ -1,0 +1,67 @@
+"""A loader is split by its indices, which works only if those mean the same samples on every rank."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler
+
+from ..errors import MisconfigurationException
+from ..strategies import Strategy
+from ..utils.nesting import bytes_of
+from .sampling import sampler_in_use
+
+
+def check_same_samples(loader: Any, strategy: Strategy, name: str) -> None:
+    """Raise if the ranks are about to split different data sets. All ranks have to call this.
+
+    Args:
+        loader: This rank's loader as it was given, or `None` if that is not being split.
+        strategy: The one that splits it.
+        name: What a message calls the data.
+    """
+    own = None if loader is None else (_length(loader.dataset), _choices(loader.dataset, sampler_in_use(loader)))
+    everyones = [each for each in strategy.all_gather_object(own) if each is not None]
+    if all(each == everyones[0] for each in everyones):
+        return
+    lengths = list(dict.fromkeys(length for length, _ in everyones))
+    finding = f"has {lengths[0]} samples on one rank and {lengths[-1]} on another"
+    remedy = "Build the same data set on all ranks"
+    if len(lengths) == 1:
+        finding = "is another subset on each rank"
+        remedy = "Draw the subset from a seed, as in random_split(..., generator=torch.Generator().manual_seed(0))"
+    raise MisconfigurationException(
+        f"The {name} {finding}, so splitting it over the ranks would lose some samples and repeat others. {remedy}. "
+        "If each rank is meant to have data of its own, pass use_distributed_sampler=False."
+    )
+
+
+def _length(dataset: Any) -> int | None:
+    return len(dataset) if hasattr(dataset, "__len__") else None
+
+
+def _choices(*parts: Any) -> list[int]:
+    """A checksum for each list of indices that picks samples. No sample is read."""
+    found = []
+    for part in parts:
+        if isinstance(part, Subset | SubsetRandomSampler) and hasattr(part, "indices"):
+            found.append(_checksum(part.indices))
+        if isinstance(part, Subset):
+            found += _choices(getattr(part, "dataset", None))
+        elif isinstance(part, ConcatDataset):
+            found += _choices(*part.datasets)
+    return found
+
+
+def _checksum(indices: Any) -> int:
+    if isinstance(indices, range):
+        return zlib.crc32(repr(indices).encode())
+    if isinstance(indices, Tensor):
+        return zlib.crc32(bytes_of(indices))
+    if not isinstance(indices, list | tuple | np.ndarray):
+        return 0
+    try:
+        return zlib.crc32(np.asarray(indices, dtype=np.int64).tobytes())
+    except (TypeError, ValueError, OverflowError):  # they are keys of another kind
+        return 0
