@@ -27,6 +27,8 @@ class LRSchedulerConfig:
     monitor: str | None = None
     strict: bool = True
 
+    _has_default_interval = False
+
 
 _SCHEDULER_SETTINGS = tuple(field.name for field in fields(LRSchedulerConfig) if field.name != "scheduler")
 
@@ -240,7 +242,9 @@ def _read_scheduler(given: Any, outer: Mapping[str, Any]) -> LRSchedulerConfig:
     settings: dict[str, Any] = {"reduce_on_plateau": isinstance(own["scheduler"], ReduceLROnPlateau)}
     for level in (outer, own):
         settings.update({key: level[key] for key in _SCHEDULER_SETTINGS if key in level})
-    return LRSchedulerConfig(own["scheduler"], **settings)
+    config = LRSchedulerConfig(own["scheduler"], **settings)
+    config._has_default_interval = "interval" not in settings
+    return config
 
 
 def _check_scheduler(config: LRSchedulerConfig, optimizers: list[Optimizer], automatic: bool, steps_own: bool) -> None:

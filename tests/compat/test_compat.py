@@ -92,6 +92,13 @@ def test_an_override_that_is_never_called_is_told():
     with pytest.raises(fulmen.errors.NotInFulmenError, match="Override on_before_batch_transfer"):
         trainer(max_epochs=1).fit(Scaling())
 
+    class Stateful(fulmen.plugins.Precision):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["scale"] = 2
+
+    with pytest.raises(fulmen.errors.NotInFulmenError, match="Override state_dict"):
+        trainer(max_epochs=1, plugins=Stateful()).fit(Model())
+
 
 def test_the_table_of_such_methods_is_complete():
     import lightning.pytorch as theirs

@@ -93,9 +93,10 @@ class BaseFinetuning(Callback):
     ) -> None:
         """Thaw modules and train them at `lr`, or else at the first group's rate over `initial_denom_lr`."""
         layers = BaseFinetuning.flatten_modules(modules)
+        rate = optimizer.param_groups[0]["lr"] / initial_denom_lr if lr is None else float(lr)
+        _check_rate_can_apply(layers, optimizer, rate, train_bn)
         BaseFinetuning.make_trainable(layers)
         if params := BaseFinetuning.filter_on_optimizer(optimizer, BaseFinetuning.filter_params(layers, train_bn)):
-            rate = optimizer.param_groups[0]["lr"] / initial_denom_lr if lr is None else float(lr)
             optimizer.add_param_group({"params": params, "lr": rate})
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -149,6 +150,20 @@ class BaseFinetuning(Callback):
             for names in groups[len(optimizer.param_groups) :]:
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
             trainer.strategy.load_optimizer_state(optimizer, state)
+
+
+def _check_rate_can_apply(modules: Modules, optimizer: Optimizer, rate: float, train_bn: bool) -> None:
+    """Raise if frozen layers would thaw at other layers' rate. A group of their own has its rate on purpose."""
+    layers = BaseFinetuning.flatten_modules(modules)
+    own = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
+    frozen = set(BaseFinetuning.filter_params(layers, train_bn, requires_grad=False))
+    for group in optimizer.param_groups:
+        if not frozen.isdisjoint(group["params"]) and not own.issuperset(group["params"]) and group["lr"] != rate:
+            raise MisconfigurationException(
+                f"Frozen layers are to thaw at a learning rate of {float(rate):g}, but the optimizer has them already, "
+                f"at {float(group['lr']):g}. In configure_optimizers, give it only the parameters that are trained "
+                "from the start: [p for p in self.parameters() if p.requires_grad]."
+            )
 
 
 def _set_trainable(layer: nn.Module, is_trainable: bool) -> None:
@@ -205,14 +220,24 @@ class BackboneFinetuning(BaseFinetuning):
     def freeze_before_training(self, pl_module: LightningModule) -> None:
         self.freeze(_backbone(pl_module), self.train_bn)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_overridden = type(self).finetune_function is not BackboneFinetuning.finetune_function
+        ends_before = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= self.unfreeze_backbone_at_epoch
+        if is_overridden or ends_before or trainer.current_epoch > self.unfreeze_backbone_at_epoch:
+            return
+        for optimizer in trainer.optimizers:  # now, rather than after all the epochs in which it is frozen
+            _check_rate_can_apply(_backbone(pl_module), optimizer, self._first_rate(optimizer), self.train_bn)
+
+    def _first_rate(self, optimizer: Optimizer) -> float:
+        if self.backbone_initial_lr is not None:
+            return self.backbone_initial_lr
+        head_lr: float = optimizer.param_groups[0]["lr"]
+        return head_lr * self.backbone_initial_ratio_lr
+
     def finetune_function(self, pl_module: LightningModule, epoch: int, optimizer: Optimizer) -> None:
         head_lr = optimizer.param_groups[0]["lr"]
         if epoch == self.unfreeze_backbone_at_epoch:
-            rate = (
-                head_lr * self.backbone_initial_ratio_lr
-                if self.backbone_initial_lr is None
-                else self.backbone_initial_lr
-            )
+            rate = self._first_rate(optimizer)
             groups = len(optimizer.param_groups)
             self.unfreeze_and_add_param_group(
                 _backbone(pl_module), optimizer, rate, self.initial_denom_lr, self.train_bn

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.lr_scheduler import OneCycleLR
 
-from ...errors import PossibleUserWarning
+from ...errors import MisconfigurationException, PossibleUserWarning
 from ...loggers.logger import DummyLogger
 from ...utils.messages import rank_zero_warn
 from ..run.run import Run
@@ -24,11 +24,15 @@ def before_first_batch(run: Run) -> None:
     for config in run.scheduler_configs if run.module.automatic_optimization else ():
         is_cycle = isinstance(config.scheduler, OneCycleLR)
         if is_cycle and config.interval == "epoch" and config.scheduler.total_steps > run.settings.max_epochs + 1:
-            rank_zero_warn(
-                f"OneCycleLR has {config.scheduler.total_steps} steps, but is stepped only once an epoch. Return it "
-                "as {'scheduler': ..., 'interval': 'step'}.",
-                PossibleUserWarning,
+            steps = config.scheduler.total_steps
+            message = (
+                f"OneCycleLR has {steps} steps, but is stepped only once an epoch. Return it as "
+                "{'scheduler': ..., 'interval': 'step'}."
             )
+            # With another number, it may be a schedule by epoch in a run that is cut short.
+            if config._has_default_interval and steps == run.hooks.trainer.estimated_stepping_batches:
+                raise MisconfigurationException(f"{message} If epochs are meant, say 'interval': 'epoch'.")
+            rank_zero_warn(message, PossibleUserWarning)
     if run.strategy.root_device.type == "cpu" and torch.cuda.device_count():
         rank_zero_warn("There is a GPU, but training runs on the CPU. Pass accelerator='auto'.", PossibleUserWarning)
 

@@ -31,6 +31,7 @@ Found = tuple[str, dict[str, Any]]
 _OF_ONE_START = re.compile(
     r"((max|min|num|n|total|train|num_train)_)?epochs|(max|min|total|train|max_train)_steps|max_time"
     r"|resume(_.*)?|(ckpt|checkpoint)(_path)?|(num_)?(workers|devices|gpus|nodes)|accelerator|strategy"
+    r"|(local|global|node)_rank|world_size|master_(addr|port)|pin_memory|persistent_workers|prefetch_factor"
 )
 
 

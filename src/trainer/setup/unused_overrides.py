@@ -73,6 +73,7 @@ _CHANGE_RESULTS = {
     *("_apply_batch_transfer_handler", "_on_before_batch_transfer"),
     *("pre_backward", "post_backward", "load_optimizer_state_dict", "_enable_model_averaging"),
     *("train_step_context", "val_step_context", "test_step_context", "predict_step_context"),
+    *("_setup_optimizer", "connect", "on_save_checkpoint", "on_load_checkpoint", "_load_average_model_state"),
     *("_after_closure", "_wrap_closure", "_clip_gradients"),
     *("avg_fn", "update_parameters", "transfer_weights", "_copy_average_to_current", "_swap_models"),
 }

@@ -160,6 +160,27 @@ def test_a_frozen_backbone_does_not_move():
     assert not torch.equal(model.head.weight, Model().head.weight)
 
 
+def test_layers_do_not_thaw_at_another_rate_than_was_asked_for():
+    class Everything(Model):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    class Grouped(Groups, fulmen.LightningModule):
+        pass
+
+    fitter = trainer(callbacks=[callbacks.BackboneFinetuning(1)])
+    with pytest.raises(MisconfigurationException, match=r"thaw at a learning rate of 0\.01, .* at 0\.1"):
+        fitter.fit(model := Everything())
+    assert fitter.global_step == 0
+    with pytest.raises(MisconfigurationException, match="thaw at a learning rate"):
+        callbacks.BaseFinetuning.unfreeze_and_add_param_group(model.backbone, model.configure_optimizers())
+
+    for model, ratio in [(Everything(), 1), (Grouped(), 0.1)]:
+        with pytest.warns(UserWarning, match="keep their learning rate"):
+            trainer(callbacks=[callbacks.BackboneFinetuning(1, backbone_initial_ratio_lr=ratio)]).fit(model)
+        assert not torch.equal(model.backbone[0].weight, Model().backbone[0].weight)
+
+
 class Spiking(Model):
     def training_step(self, batch, batch_idx):
         is_spike = batch_idx == 3 and self.global_rank == self.trainer.world_size - 1

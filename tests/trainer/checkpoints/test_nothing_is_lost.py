@@ -94,7 +94,7 @@ class Swept(OneWeight):
 
 def test_last_does_not_take_another_experiments_checkpoint_from_its_own_folder():
     def job(scale, epochs, ckpt_path="last"):
-        model = Swept(Namespace(scale=scale, max_epochs=epochs, resume=ckpt_path))
+        model = Swept(Namespace(scale=scale, max_epochs=epochs, resume=ckpt_path, master_port=1000 + epochs))
         model.hparams.steps_seen = 0
         trainer(max_epochs=epochs, callbacks=[ModelCheckpoint("saved")]).fit(model, batches(1), ckpt_path=ckpt_path)
         return model.applied

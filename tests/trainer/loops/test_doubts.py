@@ -8,7 +8,7 @@ from toolbox_kit import Model, trainer
 from torch import nn
 
 import fulmen
-from fulmen.errors import PossibleUserWarning
+from fulmen.errors import MisconfigurationException, PossibleUserWarning
 from fulmen.loggers import CSVLogger
 
 
@@ -50,6 +50,18 @@ def test_one_cycle_by_epoch(steps, interval, warns):
             return [optimizer], [{"scheduler": cycle, "interval": interval}]
 
     assert ("OneCycleLR" in doubts(Cycling)) == warns
+
+
+def test_one_cycle_over_the_runs_steps_needs_its_interval():
+    class Cycling(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            return [optimizer], [torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8)]
+
+    with pytest.raises(MisconfigurationException, match="OneCycleLR has 8 steps"):
+        doubts(Cycling)
+    assert "OneCycleLR" in doubts(Cycling, max_epochs=1)
+    assert not doubts(Cycling, max_epochs=8, limit_train_batches=1)
 
 
 def test_a_run_too_short_to_log_a_step():

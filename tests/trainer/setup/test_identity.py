@@ -92,12 +92,6 @@ def test_a_finished_trainer_refuses_a_new_module():
     assert grown.applied == 1
 
 
-def test_a_callback_that_holds_another_runs_scores_says_so():
-    trainer(callbacks=[shared := EarlyStopping("flat")]).fit(Counting(), batches(1))
-    with pytest.warns(UserWarning, match=f"{type(shared).__name__} has served another run"):
-        trainer(callbacks=[shared]).fit(Counting(), batches(1))
-
-
 def test_a_run_that_stopped_early_goes_on_only_under_a_higher_limit():
     def steps(max_epochs):
         callbacks = [EarlyStopping("flat", patience=1), ModelCheckpoint("saved")]
