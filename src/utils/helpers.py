@@ -55,7 +55,7 @@ def is_picklable(obj: object) -> bool:
     """Whether `pickle` can save the object."""
     try:
         pickle.dumps(obj)
-    except (pickle.PickleError, AttributeError, RuntimeError, TypeError):
+    except Exception:  # a `__reduce__` may raise anything
         return False
     return True
 

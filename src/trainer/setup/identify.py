@@ -6,13 +6,15 @@ import re
 import secrets
 import sys
 import weakref
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 from ...errors import MisconfigurationException
+from ...loggers.values import as_dict
 from ...plugins.environments import SLURMEnvironment
 from ...utils import storage
 from ...utils.secrets import without_secrets
@@ -76,8 +78,30 @@ def identified(run: Run, ckpt_path: Path | None) -> Iterator[None]:
 def experiment_of(run: Run) -> str:
     """A digest of the classes and hyperparameters of the module and the data module."""
     owners = [each for each in (run.module, run.settings.datamodule) if each is not None]
-    text = described([(type(each).__qualname__, without_secrets(each.hparams)) for each in owners])
+    text = ""
+    for owner in owners:
+        settings = {key: described(value) for key, value in settings_in(owner.hparams).items()}
+        text += repr((type(owner).__qualname__, settings))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def settings_in(hparams: Any) -> dict[str, Any]:
+    """Nested configs as one dict without secrets."""
+    return _flattened(without_secrets(hparams))
+
+
+def _flattened(config: Any) -> dict[str, Any]:
+    settings = {}
+    for key, value in as_dict(config).items():
+        if isinstance(value, Mapping | Namespace) or (is_dataclass(value) and not isinstance(value, type)):
+            settings.update({f"{key}/{name}": each for name, each in _flattened(value).items()})
+            continue
+        settings[str(key)] = value
+        if type(value).__repr__ is object.__repr__:  # as for a config class of the user's, whose text is only its name
+            for name, each in getattr(value, "__dict__", {}).items():
+                if isinstance(each, int | float | str) and not name.startswith("_"):
+                    settings[f"{key}/{name}"] = each
+    return settings
 
 
 def _place(run: Run) -> tuple[str | None, ...]:

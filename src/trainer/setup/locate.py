@@ -4,17 +4,16 @@ import os
 import posixpath
 import re
 import zipfile
-from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
 from ...errors import CheckpointError, DamagedCheckpointError, MisconfigurationException
 from ...loggers.values import as_dict
 from ...utils import storage
+from ...utils.helpers import is_picklable
 from ...utils.messages import rank_zero_info, rank_zero_warn
-from ...utils.secrets import with_password_of, without_secrets
+from ...utils.secrets import with_password_of
 from ...utils.storage import Path
 from ..callbacks.checkpoint_names import NON_FINITE, default_folder, folder_and_depth, requeue_checkpoints
 from ..callbacks.model_checkpoint import ModelCheckpoint
@@ -23,7 +22,7 @@ from ..run.run import Run
 from ..state.format import OWN_KEY, STAMP_PREFIX
 from ..state.identity import Identity
 from ..state.states import TrainerFn
-from .identify import described, experiment_of, of_this_job
+from .identify import described, experiment_of, of_this_job, settings_in
 
 Found = tuple[str, dict[str, Any]]
 
@@ -241,22 +240,13 @@ def _differences(run: Run, checkpoint: dict[str, Any], identity: Identity) -> li
     if run.settings.datamodule is not None and run.settings.state.fn == TrainerFn.FITTING:  # any data can be scored
         owners.append(run.settings.datamodule)
     for owner in owners:
-        saved = _settings_in(checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY, {}))
-        now = _settings_in(owner.hparams)
+        of_checkpoint = as_dict(checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY, {}))
+        # What could not be pickled is not in the checkpoint.
+        own = as_dict(owner.hparams)
+        comparable = {key: value for key, value in own.items() if key in of_checkpoint or is_picklable(value)}
+        saved, now = settings_in(of_checkpoint), settings_in(comparable)
         for key in dict.fromkeys([*saved, *now]):
             before, after = described(saved.get(key)), described(now.get(key))
-            was_left_out = key not in saved and " at 0x" in repr(now[key])
-            if before != after and not was_left_out and not _OF_ONE_START.fullmatch(key.rpartition("/")[2]):
+            if before != after and not _OF_ONE_START.fullmatch(key.rpartition("/")[2]):
                 differences.append(f"its {key} is {before}, not {after}")
     return differences
-
-
-def _settings_in(hparams: Any) -> dict[str, Any]:
-    """Nested configs as one dict without secrets."""
-    settings = {}
-    for key, value in as_dict(without_secrets(hparams)).items():
-        if isinstance(value, Mapping | Namespace) or (is_dataclass(value) and not isinstance(value, type)):
-            settings.update({f"{key}/{name}": each for name, each in _settings_in(value).items()})
-        else:
-            settings[str(key)] = value
-    return settings

@@ -21,8 +21,8 @@ from fulmen.trainer.setup import identify
 from fulmen.utils import storage
 
 
-def applied_in(folder):
-    return {path.name: -torch.load(path)["state_dict"]["w"].item() for path in Path(folder).glob("*.ckpt")}
+def applied_in(folder, **options):
+    return {path.name: -torch.load(path, **options)["state_dict"]["w"].item() for path in Path(folder).glob("*.ckpt")}
 
 
 # Weights that are not finite
@@ -106,6 +106,25 @@ def test_last_does_not_take_another_experiments_checkpoint_from_its_own_folder()
     job(10, 1, None)
     assert job(1, 2) == 2  # its own, though the other's is newer and its limit is another
     assert sorted(applied_in("saved").values()) == [2, 10]
+
+
+class Settings:
+    def __init__(self, width):
+        self.width = width
+
+
+def test_a_config_object_counts_by_its_attributes():
+    def job(width, epochs):
+        model = Swept({"scale": 1, "settings": Settings(width), "epochs": epochs, "activation": lambda x: x})
+        saver = ModelCheckpoint("saved")
+        trainer(max_epochs=epochs, callbacks=[saver]).fit(model, batches(1), ckpt_path="last", weights_only=False)
+        return model.applied
+
+    with pytest.warns(UserWarning, match="'activation' is left out"):
+        job(1, 1)
+    with pytest.raises(CheckpointError, match=r"its settings/width is 1, not 2"):
+        job(2, 2)
+    assert list(applied_in("saved", weights_only=False).values()) == [1]
 
 
 def test_a_hyperparameter_that_training_changes_makes_no_other_experiment():
