@@ -1,4 +1,4 @@
-"""A loader is split by its indices, which works only if those mean the same samples on every rank."""
+"""Loaders are split and resumed by their indices, so those have to mean the same on all ranks and in each start."""
 
 import zlib
 from typing import Any
@@ -35,6 +35,19 @@ def check_same_samples(loader: Any, strategy: Strategy, name: str) -> None:
         f"The {name} {finding}, so splitting it over the ranks would lose some samples and repeat others. {remedy}. "
         "If each rank is meant to have data of its own, pass use_distributed_sampler=False."
     )
+
+
+def subset_marks(loader: Any) -> list[int]:
+    """The length and checksums of a loader's data set, if that is a `Subset`. Else it is empty."""
+    dataset = getattr(loader, "dataset", None)
+    return [len(dataset), *_choices(dataset)] if isinstance(dataset, Subset) else []
+
+
+def are_parts_of_one(loader: Any, other: Any) -> bool:
+    """Whether two loaders have subsets of the very same data set, as `random_split` makes them."""
+    parts = [getattr(each, "dataset", None) for each in (loader, other)]
+    first, second = (getattr(part, "dataset", None) if isinstance(part, Subset) else None for part in parts)
+    return first is not None and first is second
 
 
 def _length(dataset: Any) -> int | None:

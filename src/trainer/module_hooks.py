@@ -21,7 +21,7 @@ class DataHooks:
     """Kept for code that sets it: an evaluation loader may always be empty on some ranks."""
 
     allow_inexact_resume = False
-    """Whether a run may resume inside an epoch although some samples will then be lost, and others repeated."""
+    """Whether a run may resume although samples will then be lost, repeated, or moved into the validation data."""
 
     def prepare_data(self) -> None:
         """Download or convert data. It runs in one process, so it should write files and not set attributes."""

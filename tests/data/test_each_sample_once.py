@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from data_kit import SAMPLES, WORKERS, Noting, SaveAt, Stream, join_ranks, run
-from kit import OneWeight, PerRank, batches, trainer
+from kit import OneWeight, PerRank, Validated, batches, trainer
 from strategy_kit import on_forked_ranks, ranks
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, get_worker_info, random_split
 from torchmetrics import SumMetric
@@ -241,6 +241,21 @@ def test_a_sampler_with_an_unseeded_shuffle_goes_on_with_the_samples_that_are_le
     before = run(make_loader, save_at=2, max_epochs=1).of_epoch(0)[:12]
     with pytest.warns(UserWarning, match="another order"):
         assert sorted(before + run(make_loader, ckpt_path="saved.ckpt").of_epoch(0)) == SAMPLES
+
+
+def test_a_run_is_not_resumed_on_another_random_split(monkeypatch):
+    def fit(seed, epochs, shares_data=True):
+        train, val = random_split(torch.arange(20.0), [16, 4], torch.Generator().manual_seed(seed))
+        run = trainer(max_epochs=epochs, callbacks=[ModelCheckpoint("saved")])
+        run.fit(Validated(), DataLoader(train, 8), DataLoader(val if shares_data else torch.ones(4)), ckpt_path="last")
+        return run.global_step
+
+    assert [fit(0, 1), fit(0, 2)] == [2, 4]
+    with pytest.raises(MisconfigurationException, match="other training and validation samples"):
+        fit(1, 3)
+    assert fit(1, 3, shares_data=False) == 6
+    monkeypatch.setattr(Validated, "allow_inexact_resume", True)
+    assert fit(2, 4) == 8
 
 
 def test_fabric_does_not_resume_a_stream_in_another_order():

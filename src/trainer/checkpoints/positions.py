@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...data.feed import Feed
+from ...data.same_samples import are_parts_of_one
 from ...errors import MisconfigurationException
 from ...strategies.topology import DATA
 from ..run.run import Run
@@ -23,6 +24,7 @@ def restore_positions(run: Run, point: dict[str, Any], saved: Any, of_validation
         source.measure()
     if saved is None:
         return _skip_batches(run, feed) if progress.in_epoch else []
+    _check_same_split(run, saved.get("subsets", []))
     has_other_ranks = len(point["ranks"]) != run.strategy.world_size or point["data_ranks"] != strategy.data_ranks
     has_other_shares = len(point["data_ranks"]) != len(strategy.data_ranks)
     of_ranks = [f"the world size was {len(point['ranks'])} and is {strategy.world_size}"] if has_other_ranks else []
@@ -48,6 +50,27 @@ def restore_positions(run: Run, point: dict[str, Any], saved: Any, of_validation
     return changes
 
 
+def _may_be_inexact(run: Run) -> bool:
+    return any(getattr(owner, "allow_inexact_resume", False) for owner in (run.datamodule, run.module))
+
+
+def _check_same_split(run: Run, saved_subsets: list[list[int]]) -> None:
+    """Raise if one data set has been cut into a training and a validation part anew."""
+    validated = [source.loader for feed in run.data["val"].feeds or [] for source in feed.sources]
+    is_redrawn = False
+    for source, now, before in zip(run.train_feed.sources, run.data["train"].subsets, saved_subsets, strict=False):
+        has_same_length = now[:1] == before[:1]
+        if has_same_length and now != before and any(are_parts_of_one(source.loader, each) for each in validated):
+            is_redrawn = True
+    if run.strategy.reduce_boolean_decision(is_redrawn, all=False) and not _may_be_inexact(run):
+        raise MisconfigurationException(
+            "The data set is split into other training and validation samples than in the saved run, so validation "
+            "would score samples that were trained on. Split it with the seed of that run, as in random_split(..., "
+            "generator=torch.Generator().manual_seed(0)). To go on all the same, set `allow_inexact_resume = True` on "
+            "the module or the data module."
+        )
+
+
 def _go_on_inside_epoch(run: Run, states: list[dict[str, Any]], changes: list[str], is_in_other_order: bool) -> str:
     """Go to the position after `changes`, or raise if that would lose samples. Returns a phrase for the warning."""
     feed = run.train_feed
@@ -55,8 +78,7 @@ def _go_on_inside_epoch(run: Run, states: list[dict[str, Any]], changes: list[st
     if is_in_other_order:
         uses_each_once = state["sources"][0]["left_out"] is not None
     uses_each_once = run.strategy.reduce_boolean_decision(uses_each_once)
-    is_allowed = any(getattr(owner, "allow_inexact_resume", False) for owner in (run.datamodule, run.module))
-    if not uses_each_once and not is_allowed:
+    if not uses_each_once and not _may_be_inexact(run):
         remedy = "Resume with the ranks and loaders that it was saved with"
         if is_in_other_order:
             remedy = "Seed the data's randomness, or give the loader state_dict() and load_state_dict()"

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from ...data.combined import CombinedLoader
 from ...data.feed import Feed
 from ...data.repeats import RankRepeats
-from ...data.same_samples import check_same_samples
+from ...data.same_samples import check_same_samples, subset_marks
 from ...data.sampling import (
     RankShare,
     in_fixed_order,
@@ -49,6 +49,7 @@ class DataSplit:
         self.batch_counts: list[int | float] = []
         self.loader_counts: list[int | float] = []
         self.loaded_in_epoch = 0
+        self.subsets: list[list[int]] = []
         self._random_state_at_load: RandomState | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -90,6 +91,7 @@ class DataSplit:
                 "'sequential'. Use 'max_size_cycle', 'max_size' or 'min_size', or chain the data sets."
             )
         loaders = combined.flattened
+        self.subsets = [subset_marks(loader) for loader in loaders] if trains else []
         # Ranks that were seeded differently must still deal out the same order.
         self._seeds = list(islice(chain(seeds, run.strategy.broadcast(list(map(order_seed, loaders)))), len(loaders)))
         combined.flattened = list(map(run.strategy.process_dataloader, map(self._prepare, loaders, self._seeds)))
@@ -216,6 +218,7 @@ class DataSplit:
         return {
             "loaded_in_epoch": self.loaded_in_epoch,
             "seeds": self._seeds,
+            "subsets": self.subsets,
             "random_state_at_load": self._random_state_at_load.state_dict(),
             "feeds": [feed.state_dict(finished) for feed in self.feeds],
         }
