@@ -97,7 +97,8 @@ def _flattened(config: Any) -> dict[str, Any]:
             settings.update({f"{key}/{name}": each for name, each in _flattened(value).items()})
             continue
         settings[str(key)] = value
-        if type(value).__repr__ is object.__repr__:  # as for a config class of the user's, whose text is only its name
+        kind: Any = type(value)
+        if kind.__repr__ is object.__repr__:  # as for a config class of the user's, whose text is only its name
             for name, each in getattr(value, "__dict__", {}).items():
                 if isinstance(each, int | float | str) and not name.startswith("_"):
                     settings[f"{key}/{name}"] = each
