@@ -1,7 +1,8 @@
 """One process that splits each batch over replicas of the module."""
 
 import functools
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,7 +20,15 @@ from ..utils.metric_objects import is_metric
 from ..utils.replacing import replacing
 from ..utils.torch_internals import require
 from .placed import PlacedModel, runs_own_backward
-from .replica_results import LogRecorder, merge_outputs, merge_training_outputs, replay_logs, split_batch
+from .replica_results import (
+    LogRecorder,
+    loss_in,
+    merge_outputs,
+    merge_training_outputs,
+    replay_logs,
+    split_batch,
+    tokens_of,
+)
 from .sharded.recomputing import bind_to_replica
 from .sparse import sparse_parameters
 from .strategy import Strategy
@@ -54,8 +63,12 @@ class _Replicas(PlacedModel):
             else:
                 outputs = self._run_in_turn(jobs, parts)
         replay_logs(self.module, recorders, sizes, self.strategy.root_device)
-        merge = merge_training_outputs if method == "training_step" else merge_outputs
-        return self.strategy.precision_plugin.convert_output(merge(outputs, sizes))
+        if method == "training_step":
+            tokens = [tokens_of(loss_in(output), self.strategy.root_device) for output in outputs]
+            merged = merge_training_outputs(list(map(_with_weight_on_host, outputs)), sizes, tokens)
+        else:
+            merged = merge_outputs(outputs, sizes)
+        return self.strategy.precision_plugin.convert_output(merged)
 
     def _run_part(self, method: str, recorder: LogRecorder, rest: tuple[Any, ...], replica: Any, part: Any) -> Any:
         with (
@@ -85,8 +98,31 @@ class _Replicas(PlacedModel):
         for replica, part, device in zip(replicas, parts, devices, strict=True):
             vars(replica)["_device"] = device
             inputs.append((replica, move_data_to_device(part, device)))
+        before = dict(vars(replicas[0]))
         outputs = nn.parallel.parallel_apply(jobs, inputs, devices=devices)  # type: ignore[arg-type]
+        _refuse_lost_numbers(before, vars(replicas[0]))
         return [move_data_to_device(output, self.strategy.root_device) for output in outputs]
+
+
+def _with_weight_on_host(output: Any) -> Any:
+    """A part whose weight is zero must stay out of the backward pass, as its gradients may be NaN."""
+    if isinstance(output, Mapping) and isinstance(output.get("loss_weight"), Tensor):
+        return {**output, "loss_weight": output["loss_weight"].cpu()}
+    return output
+
+
+def _refuse_lost_numbers(before: dict[str, Any], after: dict[str, Any]) -> None:
+    for name, value in after.items():
+        old = before.get(name)
+        if isinstance(value, Tensor):
+            is_lost = not value.ndim and value is not old
+        else:
+            is_lost = isinstance(value, numbers.Number) and not (isinstance(old, numbers.Number) and value == old)
+        if is_lost:
+            raise MisconfigurationException(
+                f"The step sets self.{name}. On CUDA, 'dp' runs copies of the module, so that would be lost. Set it "
+                "in a hook such as on_train_batch_end, or use 'ddp'."
+            )
 
 
 def _replicate(module: nn.Module, devices: list[torch.device]) -> list[nn.Module]:

@@ -106,6 +106,8 @@ class ModelParallelStrategy(MeshStrategy):
     placed_class = _SplitByUser
     pipelined_batches = 0
     """Counts them, so that each draws other random numbers."""
+    runs_batches_whole = False
+    """Whether the pipeline has found that micro-batches would change the result. A resumed run keeps to that."""
 
     @_taking_function_first
     def __init__(
@@ -303,10 +305,13 @@ class ModelParallelStrategy(MeshStrategy):
                 split.mark_holders()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"pipelined_batches": self.pipelined_batches} if self.pipelined_batches else {}
+        if not self.pipelined_batches:
+            return {}
+        return {"pipelined_batches": self.pipelined_batches, "runs_batches_whole": self.runs_batches_whole}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.pipelined_batches = state_dict.get("pipelined_batches", 0)
+        self.runs_batches_whole = state_dict.get("runs_batches_whole", False)
 
     def optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
         if self.topology.size(PIPELINE) == 1 or not self.is_distributed:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import MisconfigurationException
+from ..integrations.loss_graph import note_tokens, tokens_of_mean
 from ..utils.metric_objects import is_metric
 from ..utils.nesting import items_of, rebuilt
 
@@ -100,19 +101,39 @@ def _lists_samples(output: list[Any], size: int, everyones: list[tuple[Any, int]
     return len(output) == size and not all(isinstance(item, Tensor) and item.shape[:1] == (size,) for item in output)
 
 
-def merge_training_outputs(outputs: list[Any], sizes: list[int]) -> Any:
-    """As `merge_outputs`, but losses are weighted by their `loss_weight` if they have one."""
-    losses = [output.get("loss") if isinstance(output, Mapping) else output for output in outputs]
-    counted = [index for index, loss in enumerate(losses) if isinstance(loss, Tensor) and loss.numel() == 1]
+def merge_training_outputs(outputs: list[Any], sizes: list[int], tokens: list[Any]) -> Any:
+    """As `merge_outputs`, but losses are weighted by their `loss_weight`, or else by `tokens` if all have them."""
+    losses = list(map(loss_in, outputs))
+    counted = [index for index, loss in enumerate(losses) if loss is not None]
     merged = merge_outputs(outputs, sizes)
     if not counted:
         return merged
     is_weighted = isinstance(merged, Mapping) and "loss_weight" in merged
-    weights = [outputs[index]["loss_weight"] if is_weighted else sizes[index] for index in counted]
+    has_tokens = not is_weighted and all(tokens[index] is not None for index in counted)
+    if is_weighted:
+        weights = [outputs[index]["loss_weight"] for index in counted]
+    else:
+        weights = [(tokens if has_tokens else sizes)[index] for index in counted]
     loss = _mean([losses[index] for index in counted], weights)
+    if has_tokens:
+        note_tokens(loss, torch.as_tensor(sum(weights), dtype=torch.float64))
     if not isinstance(merged, Mapping):
         return loss
     return {**merged, "loss": loss, **({"loss_weight": sum(weights)} if is_weighted else {})}
+
+
+def loss_in(output: Any) -> Tensor | None:
+    """The loss in what a training step has returned."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+
+def tokens_of(value: Any, device: torch.device) -> Any:
+    """Those of a mean cross-entropy, as a float or on the device. It is `None` for any other value."""
+    tokens = tokens_of_mean(value) if isinstance(value, Tensor) and value.numel() == 1 else None
+    if tokens is None:
+        return None
+    return float(tokens) if tokens.is_cpu else tokens.to(device, torch.float64)
 
 
 class LogRecorder:
@@ -148,18 +169,21 @@ class LogRecorder:
 def replay_logs(module: Any, recorders: list[LogRecorder], sizes: list[int], device: torch.device) -> None:
     """Log each name once, with the value that the whole batch has."""
     by_name = defaultdict(list)
+    tokens = defaultdict(list)
     for recorder, size in zip(recorders, sizes, strict=True):
         for key, (value, arguments) in recorder.calls.items():
             weight = size if arguments["batch_size"] is None else arguments["batch_size"]
+            tokens[key].append(tokens_of(value, device) if arguments["batch_size"] is None else None)
             value, weight = (each.to(device) if isinstance(each, Tensor) else each for each in (value, weight))
             by_name[key].append((value, weight, arguments))
-    for (name, _), calls in by_name.items():
+    for key, calls in by_name.items():
         values, weights, (arguments, *_) = zip(*calls, strict=True)
         logged, reduce_fx = arguments.pop(""), arguments.get("reduce_fx", "mean")
         if all(isinstance(value, Tensor | int | float | np.number) for value in values):
-            merged = merge_values(values, weights, str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
+            counts = weights if any(each is None for each in tokens[key]) else tokens[key]
+            merged = merge_values(values, counts, str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
             if is_metric(logged):
                 logged._forward_cache = merged
             else:
                 logged = merged
-        module.log(name, logged, **{**arguments, "batch_size": sum(weights)})
+        module.log(key[0], logged, **{**arguments, "batch_size": sum(weights)})

@@ -16,11 +16,11 @@ from ..loggers.logger import DummyLogger
 from ..trainer.callbacks.callback import Callback
 from ..trainer.checkpoints.metric_states import get_metric_states, load_metric_states
 from ..trainer.loops.fit import FitLoop
-from ..trainer.loops.padding import module_undo
 from ..trainer.run.run import Run
 from ..utils.helpers import garbage_collection_cuda
 from ..utils.modes import restoring_modes
 from ..utils.random_state import RandomState, isolate_rng
+from ..utils.undo import undoing_attributes
 
 if TYPE_CHECKING:
     from ..trainer.trainer import Trainer
@@ -80,7 +80,7 @@ def trial(trainer: Trainer, callbacks: list[Callback], steps: int, kinds: list[s
     with ExitStack() as stack:
         stack.enter_context(isolate_rng())
         stack.enter_context(restoring_modes(module))
-        stack.callback(module_undo(module))  # such as a count of steps that a schedule goes by
+        stack.enter_context(undoing_attributes(module))  # such as a count of steps that a schedule goes by
         stack.enter_context(_restoring_tensors(module) if trains else ExitStack())
         stack.callback(load_metric_states, module, [get_metric_states(module, [])])
         for owner in (trainer.precision_plugin, trainer.datamodule):

@@ -22,7 +22,7 @@ TESTED = "2.11 to 2.16"
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _STATE, _GROUP = f"{_FSDP}._fsdp_state:FSDPState", f"{_FSDP}._fsdp_param_group:FSDPParamGroup"
 _DDP, _C10D = "torch.nn.parallel:DistributedDataParallel", "torch._C._distributed_c10d"
-_NODE = "torch._C:_FunctionBase"
+_NODE, _NODES = "torch._C:_FunctionBase", "torch._C:_functions"
 
 
 def _names(owner: str, *names: str) -> list[str]:
@@ -55,6 +55,10 @@ RELIED_ON = {
         "torch._ops:OpOverload uses _schema",
         "torch:UntypedStorage._cdata",
         "torch.jit._trace:_trace_module_map",
+        *_names(f"{_NODES}.NllLossBackward0", "_saved_total_weight", "_saved_reduction"),
+        *_names(_NODES, "MeanBackward0._saved_self_sym_sizes", "SumBackward0._saved_self_sym_sizes"),
+        *_names(_NODES, "AddBackward0._saved_alpha", "MulBackward0._saved_other", "MulBackward1"),
+        *_names(_NODES, "MseLossBackward0._saved_self", "IndexBackward0._saved_indices"),
     ],
     "A gradient scaler": [
         *_uses("torch.amp:GradScaler", "_scale", "_growth_tracker", "_per_optimizer_states"),
@@ -68,6 +72,7 @@ RELIED_ON = {
         *_names(_NODE, "_sequence_nr", "_set_sequence_nr"),
     ],
     "DDP": [
+        "torch.nn.parallel.distributed:_DDPSink",
         *_names(_DDP, "_remove_autograd_hooks", "_set_ddp_runtime_logging_sample_rate"),
         *_uses(_DDP, "_ddp_params_and_buffers_to_ignore", "require_backward_grad_sync", "require_forward_param_sync"),
         *_names(f"{_C10D}:Reducer", "_rebuild_buckets", "_check_reducer_finalized", "prepare_for_backward"),
@@ -97,7 +102,6 @@ RELIED_ON = {
         "torch.nn:Module._register_state_dict_hook",
         "torch.nn:RNNBase._init_flat_weights uses flatten_parameters",
         *_names("torch._C", "_autograd._get_sequence_nr", "_is_fwd_grad_enabled"),
-        *_names("torch._C:_functions.NllLossBackward0", "_saved_total_weight", "_saved_reduction"),
     ],
     "A sharded checkpoint": [
         "torch.distributed.checkpoint._fsspec_filesystem:FsspecWriter",

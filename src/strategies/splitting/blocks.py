@@ -127,10 +127,22 @@ def _tensors(module: nn.Module, layers: dict[nn.Module, int], stage: int | None)
 def _balanced(sizes: list[int], count: int) -> list[int]:
     """The starts of `count` runs of the sizes, with the least sum of squares."""
     sums = [0, *itertools.accumulate(sizes)]
-    best = {end: (sums[end] ** 2, [0]) for end in range(1, len(sums))}
+    costs = {end: sums[end] ** 2 for end in range(1, len(sums))}  # of the best runs so far that stop at `end`
+    last_starts = []
     for runs in range(2, count + 1):
-        best = {
-            end: min((best[at][0] + (sums[end] - sums[at]) ** 2, [*best[at][1], at]) for at in range(runs - 1, end))
-            for end in range(runs, len(sums))
-        }
-    return best[len(sizes)][1]
+        best = {}
+        # A later end never has an earlier last start, so each choice halves the search for the others.
+        searches = [(runs, len(sizes), runs - 1, len(sizes) - 1)]
+        while searches:
+            first_end, last_end, earliest, latest = searches.pop()
+            if first_end <= last_end:
+                end = (first_end + last_end) // 2
+                starts = range(earliest, min(latest, end - 1) + 1)
+                best[end] = min((costs[at] + (sums[end] - sums[at]) ** 2, at) for at in starts)
+                searches += [(first_end, end - 1, earliest, best[end][1]), (end + 1, last_end, best[end][1], latest)]
+        costs = {end: cost for end, (cost, _) in best.items()}
+        last_starts.append({end: start for end, (_, start) in best.items()})
+    chosen = [len(sizes)]
+    for by_end in reversed(last_starts):
+        chosen.append(by_end[chosen[-1]])
+    return [0, *reversed(chosen[1:])]

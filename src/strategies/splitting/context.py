@@ -4,9 +4,11 @@ The backward pass of each collective is its exact adjoint, so the mean of the ra
 process, for every parameter.
 """
 
+import bisect
 import itertools
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from fractions import Fraction
@@ -18,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
+from ...integrations.loss_graph import next_node_number, node_number, nodes_behind
 from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import tensors_by_place
 from .attention import WholeSequence
@@ -29,8 +32,6 @@ from .probing import (
     in_backward,
     is_cache,
     map_arguments,
-    next_node_number,
-    nodes_behind,
     probing,
     widened,
     without_cache,
@@ -38,13 +39,16 @@ from .probing import (
 from .samples import at_positions, evenly_spaced, may_hold_indices, sequence_dimension
 
 _SIZES = "sequence_parts"  # an argument, so that a block that runs again finds those of its own pass
+_WATCHED_PASSES = 64  # through the blocks, for one loss
 _WAY_OUT = "Name with blocks= a module inside which only attention mixes positions, or use another strategy."
 
 
 class SequenceSplit:
     """Splits the sequence, the second dimension of the first block's input, and joins it after the last block."""
 
-    def __init__(self, blocks: dict[nn.Module, str], group: Any) -> None:
+    def __init__(self, blocks: dict[nn.Module, str], group: Any, is_pipelined: bool) -> None:
+        self._is_pipelined = is_pipelined  # a pipeline sees to it that all blocks run
+        self._is_in_block = False
         self._blocks, self._group = blocks, group
         self._first, *_ = blocks
         *_, self._last = blocks
@@ -55,9 +59,10 @@ class SequenceSplit:
         self._dimensions: dict[tuple[nn.Module, Any], int | None] = {}
         self._checked: set[nn.Module] = set()
         self._unfilled: WeakSet[Any] = WeakSet()
-        self._inside: list[tuple[int, int, str]] | None = []
+        # The numbers of the graph nodes that each block has made, and of those through which a pass leaves the blocks.
+        self._inside: deque[tuple[int, int, str]] = deque(maxlen=_WATCHED_PASSES * len(blocks))
         self._start = 0
-        self._exits: set[int] = set()
+        self._exits: deque[int] = deque(maxlen=_WATCHED_PASSES)
         for block, path in blocks.items():
             for name, layer in block.named_modules(prefix=path):
                 is_wide = isinstance(layer, nn.Conv1d) and layer.kernel_size != (1,)
@@ -109,6 +114,7 @@ class SequenceSplit:
         whole = without_cache(args, kwargs) if block not in self._checked else None
         args, kwargs = map_arguments(own, args, kwargs, copies=False)
         self._start = next_node_number()
+        self._is_in_block = True
         return args, {**kwargs, _SIZES: _Pass(sizes, place, whole)}
 
     def _plan(self, hidden: Tensor | None, caches: list[Any]) -> list[int] | None:
@@ -131,9 +137,10 @@ class SequenceSplit:
         return [length // count + (rank < length % count) for rank in range(count)]
 
     def _after(self, block: nn.Module, args: Any, output: Any) -> Any:
+        self._is_in_block = False
         if (sizes := self._sizes) is None or (in_backward() and block is not self._last):
             return None
-        if self._inside is not None and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not in_backward():
             self._inside.append((self._start, next_node_number(), self._blocks[block]))
         _, self._latest = next(tensors_by_place(output), ((), None))
         if block is not self._last:
@@ -142,37 +149,58 @@ class SequenceSplit:
         part, self._latest, self._parts = self._latest, None, []
         assert part is not None
         whole = gather(part, 1, sizes, self._group, sums_gradients=True)
-        if self._inside is not None and whole.grad_fn is not None:
-            self._exits.add(whole.grad_fn._sequence_nr())
-        elif self._inside is not None and not torch._C._is_fwd_grad_enabled():  # in a reentrant checkpoint's node
-            self._exits.add(self._start - 1)
+        if whole.grad_fn is not None and not in_backward():
+            self._exits.append(node_number(whole.grad_fn))
+        elif not torch._C._is_fwd_grad_enabled():  # in a reentrant checkpoint's node
+            self._exits.append(self._start - 1)
         return map_arguments(lambda _, value: whole if value is part else value, [output], {})[0][0]
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """The context of a step. In the first, a clash of a part's length with the whole's gets its cause."""
+        """The context of a step. A clash of a part's length with the whole's gets its cause."""
+        self._latest = None
         try:
             yield
-        except RuntimeError as error:
+        except (MisconfigurationException, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            if self._is_left_split and not self._is_in_block:
+                raise self._last_block_skipped() from error
+            if not isinstance(error, RuntimeError):
+                raise
             sizes, numbers = self._sizes, set(map(int, re.findall(r"\d+", str(error))))
             shares = {Fraction(part, whole) for part in numbers for whole in numbers if whole}
-            if self._inside is None or sizes is None or Fraction(sizes[self._group.rank()], sum(sizes)) not in shares:
+            if sizes is None or Fraction(sizes[self._group.rank()], sum(sizes)) not in shares:
                 raise
             raise MisconfigurationException(
                 f"The step seems to use a value from inside the blocks, {self._blocks[self._first]} to "
                 f"{self._blocks[self._last]}, which under context parallelism covers only a part of the sequence "
                 f"({error}). Use only the last block's output, or another strategy."
             ) from error
+        if self._is_left_split:
+            raise self._last_block_skipped()
+
+    @property
+    def _is_left_split(self) -> bool:
+        """Whether a block has run, and the last one has not joined the sequence again."""
+        return self._latest is not None and not self._is_pipelined
+
+    def _last_block_skipped(self) -> MisconfigurationException:
+        return MisconfigurationException(
+            f"The step has left the blocks before {self._blocks[self._last]}, as LayerDrop may. Under context "
+            "parallelism the ranks join their parts of the sequence only after that block. Always run it, as with "
+            "layerdrop=0, or use another strategy."
+        )
 
     def check_loss(self, loss: Tensor) -> None:
-        """Raise if the first loss depends on the blocks other than through the last one's output."""
-        inside, self._inside = self._inside, None
-        if not inside:
-            return
-        for node in nodes_behind([loss], lambda node: node._sequence_nr() in self._exits):
+        """Raise if the loss depends on the blocks other than through the last one's output."""
+        inside, exits = list(self._inside), set(self._exits)
+        for node in nodes_behind([loss], lambda node: node_number(node) in exits):
             if node.name().startswith("RegisterPostBackward"):  # FSDP's, which only hands a block's input on
                 continue
-            for name in (name for start, stop, name in inside if start <= node._sequence_nr() < stop):
+            index = bisect.bisect_right(inside, node_number(node), key=lambda span: span[0]) - 1
+            if index >= 0 and node_number(node) < inside[index][1]:
+                name = inside[index][2]
                 raise MisconfigurationException(
                     f"The loss uses a value from inside {name}, such as a side loss or a hidden state. Under context "
                     "parallelism that covers only a part of the sequence. Use only the last block's output, or "

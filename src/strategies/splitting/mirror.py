@@ -1,6 +1,7 @@
 """What the end of a step counts and collects happens on the last stage only. This brings it to the others."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,19 @@ from ...utils.elsewhere import is_on_this_rank
 from ...utils.metric_objects import is_metric
 from ...utils.nesting import map_nested
 from ...utils.shards import is_partial
+from ...utils.undo import is_users_record
 
 _OF_TORCH = set(vars(nn.Module())) - {"_buffers"}
 _VALUES = (Tensor, np.ndarray, np.generic, int, float, str, type(None))
+_COLLECTIONS = (list, tuple, deque, set)
 _NESTING = 3
+_LARGEST_COMPARED_ARRAY = 1 << 20
 
-Change = tuple[int, tuple[Any, ...], int | None, Any]
-"""The index of a module, the keys that lead to a value, for a list the length that it had, and what is new."""
+Keys = tuple[Any, ...]
+"""The attributes and dict keys that lead from a module to a value."""
+
+Change = tuple[int, Keys, int | None, Any]
+"""The index of a module, the keys, for a list the length that it had, and what is new."""
 
 
 class Mirror:
@@ -26,22 +33,14 @@ class Mirror:
         self._modules = modules
         self._before = {(index, keys): (value, _mark(value)) for index, keys, value in self._values()}
 
-    def _values(self) -> Iterator[tuple[int, tuple[Any, ...], Any]]:
-        def visit(entries: dict[Any, Any], keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-            for key, value in entries.items():
-                if not keys and key in _OF_TORCH:
-                    continue
-                if isinstance(value, dict) and len(keys) < _NESTING:
-                    yield from visit(value, (*keys, key))
-                elif isinstance(value, (*_VALUES, list)) and not is_partial(value):
-                    yield (*keys, key), value
-
+    def _values(self) -> Iterator[tuple[int, Keys, Any]]:
         for index, module in enumerate(self._modules):
-            yield from ((index, keys, value) for keys, value in visit(vars(module), ()))
+            own = {name: value for name, value in vars(module).items() if name not in _OF_TORCH}
+            for keys, value in _values_in(own, ()):
+                yield index, keys, value
 
-    def changes(self) -> list[Change]:
-        """What has changed since."""
-        found: list[Change] = []
+    def changed(self) -> Iterator[Change]:
+        """All that has changed since."""
         for index, keys, value in self._values():
             old, mark = self._before.get((index, keys), (self, None))
             # Batch norm changes its statistics without a trace.
@@ -50,33 +49,71 @@ class Mirror:
                 continue
             has_grown = isinstance(value, list) and isinstance(old, list) and _mark(value[: mark[0]]) == mark
             kept = mark[0] if has_grown else None
-            new = value[kept:] if kept else value
+            yield index, keys, kept, value[kept:] if kept else value
+
+    def changes(self) -> list[Change]:
+        """Those of them that can be sent to another stage."""
+        found = []
+        for index, keys, kept, new in self.changed():
             if is_metric(self._modules[index]) or _is_plain(new):
-                found.append((index, keys, kept, map_nested(new, Tensor, Tensor.detach)))
+                items = list(new) if isinstance(new, deque) else new
+                found.append((index, keys, kept, map_nested(items, Tensor, Tensor.detach)))
         return found
+
+    def changed_values(self, names: Mapping[nn.Module, str]) -> dict[str, Any]:
+        """Copies of the `changes`, by names such as `self.counts.train`."""
+        values = {}
+        for index, keys, _, new in self.changes():
+            name = ".".join([names[self._modules[index]], *(str(key) for key in keys if key != "_buffers")])
+            copy = map_nested(map_nested(new, Tensor, Tensor.clone), np.ndarray, np.copy)
+            values[name] = copy.copy() if isinstance(copy, list | set) else copy
+        return values
 
     def apply(self, changes: list[Change]) -> None:
         """Make the changes of another stage here."""
         for index, (*path, key), kept, new in changes:
             holder = vars(self._modules[index])
             for part in path:
-                holder = holder.setdefault(part, {})
+                inner = holder.setdefault(part, {})
+                holder = inner if isinstance(inner, dict) else vars(inner)
             old = holder.get(key)
             if isinstance(old, list) and isinstance(new, list):
                 old[kept or 0 :] = new
+            elif isinstance(old, deque) and isinstance(new, list):
+                old.clear()
+                old.extend(new)
             elif path == ["_buffers"] and isinstance(old, Tensor) and getattr(new, "shape", None) == old.shape:
                 old.data.copy_(new)
             else:
                 holder[key] = new
 
 
+def _values_in(entries: dict[Any, Any], keys: Keys) -> Iterator[tuple[Keys, Any]]:
+    for key, value in entries.items():
+        if isinstance(value, (*_VALUES, *_COLLECTIONS)):
+            if not is_partial(value):
+                yield (*keys, key), value
+        elif isinstance(value, dict):
+            if len(keys) < _NESTING:
+                yield from _values_in(value, (*keys, key))
+        elif not keys and is_users_record(value):
+            yield from _values_in(vars(value), (key,))
+
+
 def _mark(value: Any) -> Any:
+    """What tells that a value has been changed in place."""
     if isinstance(value, list):
         return len(value), id(value[-1]) if value else None
+    if isinstance(value, deque):  # a full one keeps its length
+        return list(map(id, value))
+    if isinstance(value, set):
+        return len(value)
+    if isinstance(value, np.ndarray) and value.size <= _LARGEST_COMPARED_ARRAY:
+        return value.tobytes()
     return value._version if isinstance(value, Tensor) else None
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, (*_COLLECTIONS, dict)):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, _VALUES) and is_on_this_rank(value) and not is_partial(value)

@@ -6,9 +6,9 @@ compute the same.
 """
 
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,15 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException, RankError
+from ...integrations.loss_graph import next_node_number, node_number, nodes_behind
 from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import map_nested, tensors_by_place
 from ...utils.random_state import RandomState, mix, seed_all
 from ..topology import PIPELINE
 from .blocks import Stages
 from .mirror import Mirror
-from .probing import in_backward, is_cache
-from .trial import Trial, out_of_order
-from .weight_watch import refusing_changes
+from .probing import in_backward, is_cache, refuse_together
+from .trial import Trial, keeps_results, out_of_order, side_loss
+from .weight_watch import WeightWatch
 from .wire import Wire
 
 _WATCHED_BATCHES = 3  # an average of the weights may start out equal to them
@@ -68,6 +69,8 @@ class Pipeline:
     Attributes:
         is_under_way: Whether a batch is being run in micro-batches.
         due: The micro-batch whose backward pass is about to run, on a stage that is not the last.
+        ways: Marks of the ways that the code has taken on this stage in the latest batch.
+        keeps_results: Whether a block has kept a tensor with a graph in that batch, such as a side loss.
     """
 
     def __init__(self, root: nn.Module, stages: Stages, strategy: Any) -> None:
@@ -85,7 +88,11 @@ class Pipeline:
         self._root, self._batches = root, 0
         self._next_input: Any = None
         self._trial: Trial | None = None
-        self.is_tried = False
+        self.ways: set[Hashable] = set()
+        self.keeps_results = False
+        self._own_blocks = [block for block in stages.blocks if self.runs(block)]
+        self._inside_blocks = [each for block in self._own_blocks for each in block.modules()]
+        self._block_began = self._block_ended = 0
         self._waiting: deque[_MicroBatch] = deque()
         self._running: _MicroBatch | None = None
         self.due: _MicroBatch | None = None
@@ -121,13 +128,18 @@ class Pipeline:
         self._refuse_absent((args, kwargs), self._names[layer])
         if self._indices[layer] == self._start:  # up to here, all stages have drawn the same numbers
             self._reseed(this.seed, self._stage + 1)
+        self._block_began = next_node_number()
 
     def _after(self, layer: nn.Module, args: Any, output: Any) -> Any:
         if in_backward():
             return None
         if (this := self._running) is None:
             return self._relay(layer, output)
-        if self.is_last or layer not in self._indices:
+        if layer not in self._indices:
+            return None
+        self._block_ended = next_node_number()
+        self.ways.add((self._indices[layer], self._block_ended - self._block_began))
+        if self.is_last:
             return None
         if self._indices[layer] + 1 < self._stop:
             this.shapes.append(map_nested(output, Tensor, _shape_of))
@@ -196,16 +208,18 @@ class Pipeline:
 
     # A batch
 
-    def try_out(self, step: Callable[[], Any], placed: Any) -> None:
-        """Run the step once on all stages, and raise on all if the model cannot be cut."""
-        self._trial = Trial(self._stages, self._names, self._stage, self._host_group)
+    def run_trial(self, step: Callable[[], Tensor | None], placed: Any) -> Trial:
+        """Run the step once on all stages together. It returns the loss."""
+        trial = self._trial = Trial(self._stages, self._names, self._stage, self._host_group)
+        weights = WeightWatch(placed.module)
         try:
-            with refusing_changes(placed.module, placed.strategy.host_group):
-                self._trial.run(placed.module, step, placed.strategy)
-                placed.reshard()
+            trial.run(step)
         finally:
             self._trial = None
-        self.is_tried = True
+            placed.reshard()
+        if fault := weights.fault():
+            trial.faults.append(fault)
+        return trial
 
     @contextmanager
     def batch(self, micro_batches: int, strategy: Any) -> Iterator[None]:
@@ -215,20 +229,27 @@ class Pipeline:
         self._seed = zlib.crc32(torch.get_rng_state().numpy().data, strategy.pipelined_batches)
         self._left, self._mirror, self.is_under_way = micro_batches, Mirror(self._outside), True
         self._batches += 1
+        self.ways = set()
+        blocks = Mirror(self._inside_blocks)
+        weights = WeightWatch(self._root) if self._batches <= _WATCHED_BATCHES else None
         try:
-            with (
-                refusing_changes(self._root, strategy.host_group)
-                if self._batches <= _WATCHED_BATCHES
-                else nullcontext()
-            ):
-                yield
-                self._forth.wait()
-                self._back.wait()
+            yield
+            self._forth.wait()
+            self._back.wait()
+            if weights is not None:
+                refuse_together(weights.fault(), strategy.host_group)
+            self._note_changes_in(blocks)
         finally:
             self.is_under_way, self._awaits_backward, self.due = False, False, None
             self._next_input = None
             self._waiting.clear()
             shared.restore(device=self._device)
+
+    def _note_changes_in(self, blocks: Mirror) -> None:
+        self.keeps_results = False
+        for index, keys, _, new in blocks.changed():
+            self.ways.add(("inside", index, _attribute(keys)))
+            self.keeps_results |= any(each.grad_fn is not None for _, each in tensors_by_place(new))
 
     def seed_step(self) -> None:
         """Give all stages the same random numbers for what a step draws before it calls the model."""
@@ -245,10 +266,16 @@ class Pipeline:
             this.inputs = _with_gradients(this.arrived)
         self._reseed(this.seed, 0)
         self._running, self._left, self._awaits_backward = this, self._left - 1, True
+        began = next_node_number()
         try:
             output = step(*args, **kwargs)
         except StageEnd:
             output = None
+        except (TypeError, AttributeError) as error:  # as when the step looks for what another stage's block keeps
+            kept = [block for block in self._own_blocks if keeps_results(block, began)]
+            if kept and this.next_block == self._stop:
+                raise MisconfigurationException(side_loss(self._names[kept[0]])) from error
+            raise
         finally:
             self._running = None
         if this.next_block != self._stop:
@@ -258,6 +285,11 @@ class Pipeline:
             self._refuse_absent(output, "The loss")
             return output
         return _Rest.apply(this, *this.outputs) if this.outputs else None  # type: ignore[no-untyped-call]
+
+    def note_loss(self, loss: Tensor) -> None:
+        """On the last stage: add the way from the last block to a micro-batch's loss to `ways`."""
+        nodes = nodes_behind([loss], lambda node: node_number(node) < self._block_ended)
+        self.ways.add(frozenset(Counter(node.name() for node in nodes).items()))
 
     def keep(self, loss: Tensor | None) -> None:
         """Keep that stand-in, as FSDP has handed it on, for the backward pass."""
@@ -298,7 +330,13 @@ class Pipeline:
         changes, results = self._forth.broadcast((mirror.changes(), results) if self.is_last else None, self._count - 1)
         if not self.is_last:
             mirror.apply(changes)
+        self.ways.update(("outside", index, _attribute(keys)) for index, keys, *_ in changes)
         return results
+
+
+def _attribute(keys: tuple[Any, ...]) -> Any:
+    """The name of the attribute or buffer that the keys lead into. A dict may get a new key in each step."""
+    return keys[1] if keys[0] == "_buffers" else keys[0]
 
 
 def _shape_of(tensor: Tensor) -> _Shape:

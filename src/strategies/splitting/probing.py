@@ -85,7 +85,7 @@ def probing(layer: nn.Module, in_float32: bool = False) -> Iterator[None]:
         # An enclosing `checkpoint` would count what is saved here.
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         stack.enter_context(isolate_rng())
-        stack.enter_context(_NoDropout())
+        stack.enter_context(NoDropout())
         yield
 
 
@@ -126,7 +126,9 @@ def check_split(layer: nn.Module, inputs: list[Any], find_fault: Callable[[Any, 
     raise MisconfigurationException(refusal[0]) from refusal[1]
 
 
-class _NoDropout(torch.overrides.TorchFunctionMode):
+class NoDropout(torch.overrides.TorchFunctionMode):
+    """Turns off the dropout that is called as a function."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.dropout:
             return args[0]
@@ -159,20 +161,3 @@ def refuse_together(fault: str | None, group: Any) -> None:
     """Raise on all ranks of the group if one has found a fault."""
     if first := first_fault(fault, group):
         raise MisconfigurationException(first)
-
-
-def nodes_behind(tensors: list[Tensor], is_end: Callable[[Any], bool] = lambda node: False) -> list[Any]:
-    """The nodes that a backward pass from the tensors would run, up to and including those that are ends."""
-    queue: list[Any] = list({tensor.grad_fn: None for tensor in tensors if tensor.grad_fn is not None})
-    seen = set(queue)
-    for node in queue:
-        for following, _ in () if is_end(node) else node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                queue.append(following)
-    return queue
-
-
-def next_node_number() -> int:
-    """The `_sequence_nr` that the next node of an autograd graph will have."""
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]

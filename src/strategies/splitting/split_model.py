@@ -108,8 +108,6 @@ class SplitModel(PeersModel):
         split.place()
         split.mark_holders()
         self.wrapper = split.root
-        if self.pipeline is not None:
-            self.pipeline.is_tried = False
         self._stage_ranks = strategy.group_along((DATA, CONTEXT, TENSOR), "gloo", "flags")
         self._copies = strategy.weight_mesh.get_group(DATA)
         self._peers = Peers(strategy.group_along((PIPELINE, CONTEXT, TENSOR), "gloo", "peers"), strategy.root_device)
@@ -195,6 +193,19 @@ class SplitModel(PeersModel):
         # The last stage had no loss, but the ranks that this one is sharded with wait for its gradients.
         PlacedModel.join_backward(self, None, sends_flags)
         return self._lockstep.join(due.loss, False, lambda: None, is_muted=True)
+
+    @contextmanager
+    def without_gradient_sync(self) -> Iterator[None]:
+        """The context of a backward pass that gives no parameter a gradient, so that FSDP sends no zeros for them."""
+        units: tuple[Any, ...] = self._units
+        for unit in units:
+            unit.set_requires_gradient_sync(False, recurse=False)
+        try:
+            yield
+        finally:
+            for unit in units:
+                unit.set_requires_gradient_sync(True, recurse=False)
+            self.reshard()
 
     def _shared(self) -> list[tuple[Tensor, tuple[int, ...] | None]]:
         """The parameters that this stage holds with others, and those stages, or `None` for all."""

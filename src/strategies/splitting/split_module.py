@@ -45,7 +45,7 @@ class SplitModule(ShardedModel):
             read_plan(module, strategy.tensor_parallel_plan, size) if (size := topology.size(TENSOR)) > 1 else {}
         )
         if topology.size(CONTEXT) > 1:
-            self.sequence = SequenceSplit(blocks, strategy.group_along((CONTEXT,)))
+            self.sequence = SequenceSplit(blocks, strategy.group_along((CONTEXT,)), topology.size(PIPELINE) > 1)
         self.holders: dict[tuple[nn.Module, str], tuple[int, ...]] = {}
         self._absent: set[nn.Module] = set()
         if (count := topology.size(PIPELINE)) > 1:

@@ -100,6 +100,7 @@ class ResumePoint:
             "trainable": switches.changed(switches.trainable(module), self._first_trainable),
             "random_at_epoch_start": self.at_epoch_start and self.at_epoch_start.state_dict(),
             "window_absent": progress.window.absent,
+            "window_surplus": move_data_to_device(progress.window.surplus, "cpu"),
             "gradients": move_data_to_device(strategy.get_gradients(module), "cpu") if keeps_gradients else {},
             "strategy": move_data_to_device(strategy.state_dict(), "cpu"),
             "buffers": own_buffers(strategy, module),
@@ -108,7 +109,7 @@ class ResumePoint:
         if is_inside_batch(rank):
             counters["is_last_batch"] = False
         if progress.in_backward:  # the gradients hold some of this batch, which must not count twice
-            counters |= {"window_weight": 0.0, "window_divisor": None}
+            counters |= {"window_weight": 0.0, "window_divisor": None, "window_tokens": None}
             rank["window_absent"] = progress.window.batches
         has_finished = not progress.in_epoch and 0 < (run.settings.max_epochs or 0) <= progress.epoch + bool(
             progress.due

@@ -18,7 +18,7 @@ from .metric_states import load_metric_states
 from .point import ResumePoint, is_inside_batch
 from .positions import restore_positions
 from .sharing import load_own_buffers
-from .unfinished_window import back_to_first_batch, has_same_ranks, usable_gradients
+from .unfinished_window import back_to_first_batch, has_same_ranks, usable_gradients, window_of_rank
 
 __all__ = ["ResumePoint", "SavedRun"]
 
@@ -126,7 +126,7 @@ class SavedRun:
             strategy.load_gradients(module, gradients)
             if None not in (own.get("host_state"), strategy.host_state):
                 strategy.host_state = own["host_state"]
-            progress.window = progress.window._replace(absent=own["window_absent"])
+            progress.window = window_of_rank(run, point, own)
         if repeated:
             changes.append(f"its accumulation window starts again, so hooks and metrics see {repeated} batches twice")
         if own is not None and is_inside_batch(own):

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import CheckpointError
+from ...step.window import EMPTY, Window, as_number
 from ...strategies.weights.gradients import carried_over
 from ..run.run import Run
-from ..state.window import EMPTY
 from .point import is_inside_batch
 
 
@@ -28,6 +28,17 @@ def usable_gradients(run: Run, point: dict[str, Any], has_same_scale: bool) -> d
     if len({rank["window_absent"] for rank in ranks}) > 1:
         return None
     return carried_over(strategy.placed, point["strategy"], point["data_ranks"], [rank["gradients"] for rank in ranks])
+
+
+def window_of_rank(run: Run, point: dict[str, Any], own: dict[str, Any]) -> Window:
+    """The window that goes with what `usable_gradients` has given, with its tensors on the device."""
+    surplus = own.get("window_surplus")
+    if not (has_same_ranks(run, point) and point["strategy"] == run.strategy.gradient_layout):
+        surpluses = [rank["window_surplus"] for rank in point["ranks"] if rank.get("window_surplus") is not None]
+        surplus = sum(surpluses) / len(point["ranks"]) if surpluses else None
+    window = run.progress.window._replace(absent=own["window_absent"], surplus=surplus)
+    device = run.strategy.root_device
+    return Window(*(as_number(each.to(device)) if isinstance(each, Tensor) else each for each in window))
 
 
 def back_to_first_batch(run: Run, point: dict[str, Any]) -> dict[str, Any]:

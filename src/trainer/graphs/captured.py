@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...step.window import EMPTY, Window
 from ...strategies import Strategy
 from ...utils.nesting import map_nested
-from ..state.window import EMPTY, Window
 from .cases import Case
 from .host_calls import HeldCall, HostCalls, copied
 from .layout import Layout

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...integrations.fused_optimizers import can_run_fused, running_fused
 from ...utils.replacing import replacing
-
-_FUSABLE = ("torch.optim.adam", "torch.optim.adamw", "torch.optim.sgd")
 
 
 class FusedUpdate:
@@ -27,14 +26,7 @@ class FusedUpdate:
     @property
     def is_possible(self) -> bool:
         """Whether a fused kernel computes what the optimizer does."""
-        groups = self._optimizer.param_groups
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        return (
-            type(self._optimizer).step.__module__ in _FUSABLE
-            and not any(group.get("differentiable") or group.get("dampening") for group in groups)
-            and all(p.is_floating_point() and p.device == self._device for p in parameters)
-            and not any(p.grad is not None and p.grad.is_sparse for p in parameters)
-        )
+        return can_run_fused(self._optimizer, self._device)
 
     @property
     def fed_groups(self) -> list[dict[str, Any]]:
@@ -60,21 +52,6 @@ class FusedUpdate:
         with ExitStack() as stack:
             for index, group in enumerate(self.fed_groups):
                 stack.enter_context(replacing(group, lr=self._rates[index]))
-            for group in () if has_own_kernels else groups:
-                # Fused kernels do not depend on `capturable`, but torch warns if it is set outside a capture.
-                stack.enter_context(replacing(group, fused=True, foreach=None, capturable=is_capturing))
-                self._prepare_state(group)
-            if not has_own_kernels:  # the gradient scaler then leaves skipping a step to the kernel
-                stack.enter_context(replacing(vars(self._optimizer), _step_supports_amp_scaling=True))
+            if not has_own_kernels:
+                stack.enter_context(running_fused(self._optimizer, self._device, is_capturing))
             yield
-
-    def _prepare_state(self, group: dict[str, Any]) -> None:
-        states = self._optimizer.state
-        for parameter in group["params"]:
-            step = states[parameter].get("step") if parameter in states else None
-            if step is not None and (step.device, step.dtype) != (self._device, torch.float32):
-                states[parameter]["step"] = step.to(self._device, torch.float32)  # as a checkpoint left it
-            # Fused SGD leaves new buffers unfilled if the scaler skips their first step.
-            needs_buffer = group.get("momentum") and parameter.grad is not None
-            if needs_buffer and states[parameter].get("momentum_buffer") is None:
-                states[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

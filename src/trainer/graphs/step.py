@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...errors import CudaGraphError
+from ...step.window import Window
 from ...utils.messages import log, rank_zero_info
 from ..loops.step import NO_BATCH, AutomaticStep, Closure
 from ..profilers.profiler import timed
 from ..run.run import Run
-from ..state.window import Window
 from .analysis import Analysis
 from .captured import CapturedStep, CaptureFailed, Compute
 from .cases import Case, explain_kinds
@@ -55,7 +55,7 @@ class GraphedStep(AutomaticStep):
 
     def compute(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> tuple[Any, Window]:
         if not closes:  # such a step depends on no more of its window than this, so one graph serves for all
-            window = Window(batches=min(window.batches, 1), divisor=window.divisor)
+            window = Window(batches=min(window.batches, 1), divisor=window.divisor, tokens=window.tokens)
         case, inputs = self._find_case(batch, window, planned, closes) if self._graphing.is_on else (None, [])
         if self._is_fed:
             self._fused.feed()
@@ -136,7 +136,8 @@ class GraphedStep(AutomaticStep):
 
     def _describe(self, batch: Any, window: Window, planned: int, closes: bool) -> tuple[Hashable, list[Tensor]]:
         """All that tells one kind of step from another, and the tensors that come in."""
-        layout, weights = self._layouts.checked(batch), None if window.divisor is None else Layout(window, self._device)
+        layout = self._layouts.checked(batch)
+        weights = None if window.divisor is None and window.tokens is None else Layout(window, self._device)
         has_gradients = tuple([parameter.grad is not None for parameter in self._incoming])
         key = (layout.key, weights.key if weights else window, planned, closes, has_gradients, self.strategy.host_state)
         return key, layout.tensors + weights.tensors if weights else layout.tensors

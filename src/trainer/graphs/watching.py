@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ...plugins.cuda_graphs import CudaGraphs
+from ...step.window import Window
 from ..run.hooks import is_ours
 from ..run.run import Run
-from ..state.window import Window
 from .analysis import Analysis
 from .captured import Compute
 from .cases import Case

@@ -403,10 +403,12 @@ class FitLoop(LightningNames):
     def _close_batch(self) -> None:
         run, progress, settings = self._run, self.progress, self._run.settings
         self._batch_result, has_updated = (None, None), not progress.window.batches
-        if has_updated and settings.loggers:
+        if has_updated and (settings.loggers or self.step.weights.are_given):
             every = settings.log_every_n_steps
             if (every and progress.windows % every == 0) or run.agreement.should_stop:
-                run.metrics.write(run.metrics.step_row(), progress.windows - 1)
+                self.step.weights.check()
+                if settings.loggers:
+                    run.metrics.write(run.metrics.step_row(), progress.windows - 1)
         if self.validation.is_due():
             progress.due.append(Task.VALIDATE)
         if has_updated and settings.strategy.lr_scheduler_configs:  # after validation, whose metric they may watch
@@ -432,6 +434,7 @@ class FitLoop(LightningNames):
     def _notify_epoch_end(self) -> None:
         run = self._run
         run.train_feed.close()
+        self.step.weights.check()
         run.metrics.reduce_epoch()  # for the hooks to read
         run.hooks.on_train_epoch_end.call_rest(self.progress.notified)
         run.metrics.reduce_epoch()  # for the monitors, with what the hooks have logged

@@ -3,12 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...errors import MisconfigurationException
-from ...strategies import Strategy
-from ..metrics.series import scalar
 
 
 def read_loss(output: Any, takes_any_tensor: bool) -> tuple[Tensor | None, dict[str, Any]]:
@@ -48,46 +45,3 @@ def read_manual_output(output: Any) -> dict[str, Any]:
             f"training_step returned a {type(output).__name__}. Return a tensor, a dict or None."
         )
     return {"loss": output.detach()} if isinstance(output, Tensor) else dict(output or {})
-
-
-class LossWeights:
-    """Checks `loss_weight`, and averages it over the ranks.
-
-    Attributes:
-        are_used: Whether the steps return one. Until a first loss has shown that, each step costs a small collective.
-        reads: The calls of `read` so far, which all ranks have to make equally often.
-    """
-
-    are_used: bool | None = None
-    reads = 0
-
-    def read(self, strategy: Strategy, loss: Tensor | None, given: Any) -> tuple[Any, Any] | None:
-        """This rank's weight and the ranks' mean, or `None` if there are no weights."""
-        has_weight, lacks_weight = given is not None, given is None and loss is not None
-        own = mean = scalar("loss_weight", given) if has_weight else 0.0
-        if isinstance(own, float) and not 0 <= own < float("inf"):
-            raise MisconfigurationException(
-                f"training_step returned loss_weight={own}. It must be finite and at least 0."
-            )
-        if strategy.is_distributed and self.are_used is not False:
-            mean, has_weight, lacks_weight = _over_ranks(strategy, own, has_weight, lacks_weight)
-        self.reads += 1
-        if self.are_used is None and has_weight != lacks_weight:
-            self.are_used = has_weight
-        if (has_weight and not self.are_used) or (lacks_weight and self.are_used):
-            raise MisconfigurationException(
-                "training_step returned a loss_weight for some batches and none for others. Return it for all or for "
-                "none."
-            )
-        return (own, mean) if self.are_used else None
-
-
-def _over_ranks(strategy: Strategy, weight: Any, has_weight: bool, lacks_weight: bool) -> tuple[Any, bool, bool]:
-    """The mean weight of the ranks, whether any has one, and whether any lacks one."""
-    is_on_device = isinstance(weight, Tensor)
-    total: Any
-    total, *counts = strategy.sum_on_host(0.0 if is_on_device else weight, has_weight, lacks_weight, is_on_device)
-    if counts[2]:  # reading those weights would make the host wait
-        own = weight.clone() if is_on_device else torch.zeros((), dtype=torch.float64, device=strategy.root_device)
-        total = total + strategy.reduce(own, reduce_op="sum")
-    return total / strategy.world_size, bool(counts[0]), bool(counts[1])

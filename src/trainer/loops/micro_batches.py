@@ -1,5 +1,6 @@
 """`micro_batch_size`: running a batch in pieces, with the update and the logged values of the whole."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch import OutOfMemoryError, Tensor
 
 from ...errors import MisconfigurationException
+from ...step.window import EMPTY, Window
 from ...strategies.replica_results import merge_training_outputs
 from ...utils import splitting
 from ...utils.metric_objects import is_metric
@@ -14,7 +16,6 @@ from ...utils.nesting import map_nested
 from ...utils.replacing import replacing
 from ..metrics.pieces import PieceLogs
 from ..run.run import Run
-from ..state.window import EMPTY, Window
 from .padding import padding_batch
 from .step import NO_BATCH, AutomaticStep
 from .transfer import data_hook
@@ -30,6 +31,7 @@ class Pieces:
         part: The batch's part of the accumulation window so far.
         absent: The samples whose pieces gave no loss.
         loss: The sum of the pieces' losses, as they count in the window.
+        tokens: For each piece, those of its cross-entropy, if it has one.
     """
 
     batch: Any
@@ -41,6 +43,7 @@ class Pieces:
     absent: int = 0
     loss: Tensor | None = None
     outputs: list[Any] = field(default_factory=list)
+    tokens: list[Any] = field(default_factory=list)
 
 
 class MicroBatchStep(AutomaticStep):
@@ -52,9 +55,10 @@ class MicroBatchStep(AutomaticStep):
         self._count_samples = data_hook(run, "count_samples") or splitting.count_samples
         self._slice_batch = data_hook(run, "slice_batch") or splitting.slice_batch
         self._metric_objects = list(filter(is_metric, self.module.modules()))
+        self._loss: Tensor | None = None  # of the latest piece, as the step has returned it
 
     def _add_gradients(
-        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool, size: float = 1.0
+        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool, *_: Any
     ) -> tuple[Any, Window, Tensor | None]:
         if not window.batches:
             self._zero_grad(batch_idx)
@@ -79,12 +83,12 @@ class MicroBatchStep(AutomaticStep):
         return self.strategy.all_gather_object(number) if self.agreement.is_shared else [number]
 
     def _run_pieces(self, pieces: Pieces, batch_idx: int, window: Window, planned: int, closes: bool) -> None:
-        # The window has begun, and `_join_ranks` rather than the step flags tells what is absent from it.
+        # The window has begun, and `_count_over_ranks` rather than the step flags tells what is absent from it.
         window = window._replace(batches=1, absent=0)
         with pieces.logs.holding(self._metric_objects if len(pieces.spans) > 1 else []):
             for index in range(len(pieces.spans) - pieces.count, len(pieces.spans)):  # padding first
                 syncs = closes and index == len(pieces.spans) - 1
-                position = (batch_idx, window.plus(pieces.part._replace(absent=0)), planned * pieces.count, syncs)
+                position = (batch_idx, window.plus(pieces.part._replace(absent=0)), planned, syncs)
                 with nullcontext() if syncs else self.strategy.block_backward_sync():
                     part = self._run_piece(pieces, index, position) if index >= 0 else self._pad(pieces, position)
                 pieces.part = pieces.part.plus(part)
@@ -92,15 +96,12 @@ class MicroBatchStep(AutomaticStep):
     def _run_piece(self, pieces: Pieces, index: int, position: tuple[int, Window, int, bool]) -> Window:
         start, stop = pieces.spans[index]
         pieces.logs.begin_piece(stop - start)
-        size = pieces.count * (stop - start) / pieces.samples if pieces.samples else pieces.count
-        step = self._training_step
-
-        def noting_loss(*args: Any) -> Any:
-            pieces.logs.end_piece(output := step(*args))
-            return output
-
-        with replacing(vars(self), _training_step=noting_loss):
-            outputs, part, loss = super()._add_gradients(self._piece(pieces, index), *position, size)
+        share = (stop - start) / pieces.samples if pieces.samples else 1.0
+        self._loss = None
+        outputs, part, loss = super()._add_gradients(self._piece(pieces, index), *position, share, pieces.count)
+        tokens = None if loss is None or self.weights.are_given else self.weights.tokens.latest
+        pieces.tokens.append(tokens)
+        pieces.logs.end_piece(self._loss, outputs.get("loss_weight", tokens))
         pieces.outputs.append(map_nested(outputs, Tensor, Tensor.detach) or None)
         if loss is None:
             pieces.absent += stop - start
@@ -108,13 +109,19 @@ class MicroBatchStep(AutomaticStep):
             pieces.loss = loss.detach() if pieces.loss is None else pieces.loss + loss.detach()
         return part
 
+    def _step_in_company(self, *arguments: Any) -> Any:
+        output = super()._step_in_company(*arguments)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._loss = loss.detach() if isinstance(loss, Tensor) else None
+        return output
+
     def _piece(self, pieces: Pieces, index: int) -> Any:
         return pieces.batch if len(pieces.spans) == 1 else self._slice_batch(pieces.batch, *pieces.spans[index])
 
     def _pad(self, pieces: Pieces, position: tuple[int, Window, int, bool]) -> Window:
         """Keep ranks with more pieces company, by running the first one for nothing."""
         if not pieces.spans:
-            return super()._add_gradients(NO_BATCH, *position)[1]
+            return super()._add_gradients(NO_BATCH, *position, 0.0, pieces.count)[1]
         step = self._training_step
 
         def without_loss(*args: Any) -> None:
@@ -122,18 +129,20 @@ class MicroBatchStep(AutomaticStep):
                 step(*args)
 
         with replacing(vars(self), _training_step=without_loss):
-            return super()._add_gradients(self._piece(pieces, 0), *position)[1]
+            return super()._add_gradients(self._piece(pieces, 0), *position, 0.0, pieces.count)[1]
 
-    def _join_ranks(self, window: Window) -> float:
-        super()._join_ranks(window)
-        return self.strategy.sum_on_host(window.absent)[0] / self.strategy.world_size
+    def _count_over_ranks(self, window: Window) -> tuple[float, bool]:
+        self.agreement.read_flags()
+        absent, surpluses = self.strategy.sum_on_host(window.absent, window.surplus is not None)
+        return absent / self.strategy.world_size, bool(surpluses)
 
 
 def _merged_outputs(pieces: Pieces) -> dict[str, Any]:
     if len(pieces.outputs) < 2:
         return next(iter(pieces.outputs), None) or {}
     try:
-        return merge_training_outputs(pieces.outputs, [stop - start for start, stop in pieces.spans]) or {}
+        sizes = [stop - start for start, stop in pieces.spans]
+        return merge_training_outputs(pieces.outputs, sizes, pieces.tokens) or {}
     except (RuntimeError, ValueError) as error:
         if isinstance(error, OutOfMemoryError):
             raise

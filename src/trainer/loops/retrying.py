@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ...errors import MisconfigurationException
+from ...step.gradients import EarlierGradients
+from ...step.window import Window
 from ...utils.helpers import garbage_collection_cuda, is_oom_error
 from ...utils.messages import rank_zero_info
 from ...utils.random_state import RandomState, generators_in
 from ...utils.replacing import replacing
 from ..run.run import Run
-from ..state.window import Window
 from .micro_batches import MicroBatchStep, Pieces
 from .padding import attribute_undo
 
@@ -30,11 +31,8 @@ class RetryingStep(MicroBatchStep):
             )
 
     def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> Pieces:
-        parameters = dict.fromkeys((*self.module.parameters(), *self.precision.main_params(self.optimizer)))
-        earlier = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+        earlier = EarlierGradients([*self.module.parameters(), *self.precision.main_params(self.optimizer)])
         while True:
-            for parameter in parameters:
-                parameter.grad = None
             pieces, undo = self._cut(batch, self.progress.micro_batch_size), self._undo()
             self.progress.in_backward = True  # the window's gradients are not in their place
             failure = self._attempt(pieces, batch_idx, window, planned)
@@ -42,13 +40,11 @@ class RetryingStep(MicroBatchStep):
             if not any(too_long := self._of_all_ranks(0 if failure is None else longest)):
                 break
             self._shrink(min(filter(None, too_long)), failure)
-            for parameter in parameters:
-                parameter.grad = None
+            earlier.drop_new_gradients()
             del pieces
             garbage_collection_cuda()
             undo()
-        for parameter, gradient in earlier.items():
-            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+        earlier.add_back()
         if closes and self.agreement.is_shared:
             self._sync_gradients()
         return pieces
@@ -68,7 +64,7 @@ class RetryingStep(MicroBatchStep):
 
     def _attempt(self, pieces: Pieces, batch_idx: int, window: Window, planned: int) -> str | None:
         """Returns the error's message if memory ran out. The error itself would keep the activations alive."""
-        weights, hook, reads_before = self.weights, self.metrics.hook, self.weights.reads
+        weights, hook, calls_before = self.weights, self.metrics.hook, self.weights.calls
         guards = {"all_gather": _refuse_gather} if self.agreement.is_shared else {}
         try:
             with replacing(vars(self.strategy), **guards):
@@ -79,9 +75,11 @@ class RetryingStep(MicroBatchStep):
                 raise
             failure, self.metrics.hook = str(error), hook
         gc.collect()
-        for _ in range(pieces.count - (weights.reads - reads_before)):  # the other ranks wait for each piece's weight
-            if weights.are_used is not False:
-                weights.read(self.strategy, None, None)
+        for index in range(weights.calls - calls_before, pieces.count):  # the other ranks wait for each piece's weight
+            known = (
+                window._replace(tokens=0.0) if index else window
+            )  # only a window's first loss counts tokens together
+            weights.weigh(None, None, known, planned, 0.0, planned * pieces.count)
         return failure
 
     def _shrink(self, too_long: int, failure: str | None) -> None:

@@ -1,7 +1,9 @@
 """One optimizer step, top to bottom: forward, scale, backward, sync, unscale, clip, update."""
 
 import inspect
+import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,16 +11,21 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from ...errors import MisconfigurationException
+from ...integrations.compiled_losses import CountingTokens
+from ...integrations.fused_optimizers import can_run_fused
 from ...plugins.precision import Precision, ScaledPrecision
 from ...plugins.precision.updating import direct_update
+from ...step.gradients import scale_gradients
+from ...step.loss_group import LossGroup, mean_of_all_ranks
+from ...step.loss_weights import LossWeights, invalid_weight
+from ...step.window import EMPTY, Window
+from ...step.zero_weight import dropping_without_weight, skipping_without_weight
 from ...utils.replacing import replacing
-from ...utils.shards import gradient_entries
 from ..optimizers import JointOptimizer, LightningOptimizer
 from ..profilers.profiler import timed
 from ..run.hooks import positional_range
 from ..run.run import Run
-from ..state.window import EMPTY, Window
-from .losses import LossWeights, read_loss, read_manual_output
+from .losses import read_loss, read_manual_output
 
 NO_BATCH: Any = object()
 """Closes an accumulation window whose last batch never came."""
@@ -36,7 +43,7 @@ class Step:
         self.settings, self.module, self.strategy, self.hooks = run.settings, run.module, run.strategy, run.hooks
         self.precision, self.metrics = run.strategy.precision_plugin, run.metrics
         self.progress, self.agreement, profiler = run.progress, run.agreement, run.settings.profiler
-        self.weights = LossWeights()
+        self.weights = LossWeights(LossGroup(self.strategy, is_pipelined=self.strategy.placed.pipeline is not None))
         self.optimizers = [LightningOptimizer(optimizer, self) for optimizer in run.optimizers]
         self.takes_index = positional_range(self.module.training_step)[1] > 1
         self._training_step = timed(profiler, "forward", self.strategy.step_function("training_step"))
@@ -111,12 +118,19 @@ class AutomaticStep(Step):
         self._needs_closure = bool(self.hooks.optimizer_step) or not can_do_without
         if not self._needs_closure and getattr(self._optimizer_step, "__func__", None) is Precision.optimizer_step:
             self._optimizer_step = direct_update(self.optimizer, self._optimizer_step)
+        # Where only the blocks are compiled, the loss is not.
+        compiles_blocks = self.settings.compile_options is not None and bool(self.strategy.blocks_to_compile())
+        self._may_compile_loss = not compiles_blocks
+        self._has_met_compiler = False
+        self._skipping: ExitStack | None = None
 
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
         progress = self.progress
         outputs, part = self.compute(batch, batch_idx, progress.window, planned, closes)
         progress.window, progress.in_backward = EMPTY if closes else progress.window.plus(part), False
         progress.global_step += closes
+        if self.weights.are_given and isinstance(part.weight, Tensor):
+            self.weights.note(part)
         return outputs
 
     def compute(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> tuple[Any, Window]:
@@ -127,31 +141,46 @@ class AutomaticStep(Step):
         if not closes:
             with self.strategy.block_backward_sync():
                 return self._add_gradients(batch, batch_idx, window, planned, closes)[:2]
-        if self._needs_closure:
-            return self._update_with_closure(batch, batch_idx, window, planned)
-        outputs, part, _ = self._add_gradients(batch, batch_idx, window, planned, closes)
-        self._finish_gradients(window.plus(part) if window.batches else part, planned)
-        self._optimizer_step(self.optimizer, model=self.module, closure=None)
-        return outputs, part
+        try:
+            if self._needs_closure:
+                return self._update_with_closure(batch, batch_idx, window, planned)
+            outputs, part, _ = self._add_gradients(batch, batch_idx, window, planned, closes)
+            self._finish_gradients(window.plus(part) if window.batches else part, planned)
+            self._optimizer_step(self.optimizer, model=self.module, closure=None)
+            return outputs, part
+        finally:
+            if self._skipping is not None:
+                self._skipping.close()
+                self._skipping = None
 
     def _add_gradients(
-        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool, size: float = 1.0
+        self,
+        batch: Any,
+        batch_idx: int,
+        window: Window,
+        planned: int,
+        closes: bool,
+        share: float = 1.0,
+        micro_batches: int = 1,
     ) -> tuple[Any, Window, Tensor | None]:
         """Forward and backward. Returns what `compute` does, and the loss as it counts in the window.
 
-        Without `loss_weight`, the batch counts as `size` of the `planned` ones.
+        `batch` may be one of that many `micro_batches`, which covers that `share` of its batch.
         """
-        strategy, metrics, is_shared = self.strategy, self.metrics, self.agreement.is_shared
+        strategy, metrics, weights, is_shared = self.strategy, self.metrics, self.weights, self.agreement.is_shared
         outputs: dict[str, Any] = {}
         part, counted, is_first = _NO_LOSS, None, not window.batches
 
         def forward(piece: Any, fraction: float = 1.0) -> Tensor | None:
             nonlocal outputs, part, counted, is_first
+            expected = planned * micro_batches / fraction
+            has_company = is_shared or expected != 1 or window.batches  # other losses go into the update too
             if piece is NO_BATCH:
                 output = strategy.skip_training_step()  # type: ignore[func-returns-value]
             else:
                 outer, metrics.hook = metrics.hook, "training_step"
-                output = self._training_step(piece, batch_idx) if self.takes_index else self._training_step(piece)
+                arguments = (piece, batch_idx) if self.takes_index else (piece,)
+                output = self._step_in_company(*arguments) if has_company else self._training_step(*arguments)
                 metrics.hook = outer
             loss, outputs = read_loss(output, bool(self.hooks.backward))
             if loss is not None:
@@ -162,15 +191,14 @@ class AutomaticStep(Step):
                 is_first = False
                 self._zero_grad(batch_idx)
 
-            # A rank without a loss reads weights too, as that can be a collective.
+            # A rank without a loss weighs too, as that can be a collective.
             given = None if loss is None else outputs.get("loss_weight")
-            may_have_weights = given is not None or self.weights.are_used is not False
-            if may_have_weights and (weights := self.weights.read(strategy, loss, given)):
-                known = window if window.divisor is not None else part
-                loss, weighed = known.weigh(loss, *weights, planned / fraction)
-                part = part.plus(weighed)
-            elif loss is not None and planned != fraction * size:
-                loss = loss / (planned / (fraction * size))
+            if has_company or given is not None or weights.are_given is not False:
+                if isinstance(given, Tensor) and strategy.synced_gathers.waiting:
+                    given = given.cpu()  # other ranks' gradients pass through this one, so they cannot all be dropped
+                loss, weighed = weights.weigh(loss, given, window.plus(part), planned, fraction * share, expected)
+                if weighed is not EMPTY:
+                    part = part.plus(weighed)
             if loss is not None:
                 part, counted = _WITH_LOSS if part is _NO_LOSS else part._replace(absent=0), loss
             return loss
@@ -178,8 +206,12 @@ class AutomaticStep(Step):
         def backward(loss: Tensor | None, is_last: bool = True) -> None:
             self.progress.in_backward, sends_flags = True, is_shared and closes and is_last
             if sends_flags:
-                self.agreement.set_flags(int(window.absent + part.absent))
-            if loss is not None:
+                has_surplus = window.surplus is not None or part.surplus is not None
+                self.agreement.set_flags(int(window.absent + part.absent), has_surplus)
+            if loss is not None and weights.weight_on_device is not None:
+                with dropping_without_weight(loss, weights.weight_on_device, self.module.parameters()):
+                    self.backward(loss, sends_flags=sends_flags)
+            elif loss is not None:
                 self.backward(loss, sends_flags=sends_flags)
             elif is_shared and (zero := strategy.join_backward(None, sends_flags)) is not None:
                 # The other ranks wait for this one's gradients, so it sends zeros.
@@ -190,6 +222,17 @@ class AutomaticStep(Step):
         else:
             strategy.forward_backward(batch, forward, backward)
         return outputs, part, counted
+
+    def _step_in_company(self, *arguments: Any) -> Any:
+        """`training_step`, where its loss will be weighed against others."""
+        if not self._may_compile_loss:
+            return self._training_step(*arguments)
+        with CountingTokens() as counting:
+            output = self._training_step(*arguments)
+        self._has_met_compiler |= counting.has_met_compiler
+        if output is not None:  # outside compiled code it would only slow each operation down
+            self._may_compile_loss = self._has_met_compiler
+        return output
 
     def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
         if optimizer is not self.optimizer and isinstance(self.optimizer, JointOptimizer):
@@ -215,12 +258,16 @@ class AutomaticStep(Step):
     def _finish_gradients(self, window: Window, planned: int) -> None:
         """Turn a full window's gradients into their mean over batches and ranks, unscale them, and clip them."""
         hooks, optimizer, settings = self.hooks, self.optimizer, self.settings
-        factor = window.correction(planned, self._join_ranks(window) if self.agreement.is_shared else window.absent)
+        absent, surplus = self._join_ranks(window) if self.agreement.is_shared else (window.absent, window.surplus)
+        if window.divisor is not None and isinstance(window.weight, Tensor) and not self._can_skip_on_device():
+            window = window._replace(weight=float(window.weight))
+            if math.isnan(window.weight):
+                raise invalid_weight("a loss_weight that is negative or not finite")
+        factor = window.correction(planned, absent, surplus)
         if factor is None:
             optimizer.zero_grad()  # with no loss at all, not even momentum or weight decay may act
         elif isinstance(factor, Tensor) or factor != 1:
-            for gradient in gradient_entries(self.precision.main_params(optimizer)):  # an offloaded one is on the host
-                gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+            scale_gradients(self.precision.main_params(optimizer), factor)
 
         # Hooks and clipping need the true gradients, so this comes before both.
         self.precision.unscale_gradients(optimizer)
@@ -235,9 +282,25 @@ class AutomaticStep(Step):
         elif settings.gradient_clip_val:
             self.module.clip_gradients(optimizer)
 
-    def _join_ranks(self, window: Window) -> float:
-        """Wait for the other ranks' gradients and step flags. Returns the ranks' mean of `window.absent`."""
+        if window.divisor is not None and isinstance(window.weight, Tensor):  # the host does not know if it is zero
+            self._skipping = ExitStack()
+            for each in self.optimizers:
+                self._skipping.enter_context(skipping_without_weight(each.optimizer, window.weight))
+
+    def _can_skip_on_device(self) -> bool:
+        return all(can_run_fused(each.optimizer, self.strategy.root_device) for each in self.optimizers)
+
+    def _join_ranks(self, window: Window) -> tuple[float, Any]:
+        """Wait for the other ranks' gradients and step flags. Returns the ranks' means of `absent` and `surplus`."""
         self.strategy.placed.finish_backward()  # first, as the step flags may come in with the gradients
+        self.weights.tokens.finish()
+        absent, has_surplus = self._count_over_ranks(window)
+        if not has_surplus:
+            return absent, None
+        return absent, mean_of_all_ranks(self.strategy, 0.0 if window.surplus is None else window.surplus)
+
+    def _count_over_ranks(self, window: Window) -> tuple[float, bool]:
+        """The ranks' mean of `absent`, and whether any has a `surplus`."""
         return self.agreement.read_flags()
 
     def _update_with_closure(self, batch: Any, batch_idx: int, window: Window, planned: int) -> tuple[Any, Window]:

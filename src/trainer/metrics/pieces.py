@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -55,11 +55,10 @@ class PieceLogs:
     def begin_piece(self, samples: int) -> None:
         self._piece = _Piece(samples)
 
-    def end_piece(self, output: Any) -> None:
-        """Note what `training_step` has returned."""
-        loss, loss_weight = map(output.get, ("loss", "loss_weight")) if isinstance(output, Mapping) else (None, None)
-        if isinstance(loss, Tensor) and loss.numel() == 1 and loss_weight is not None:
-            self._piece.loss, self._piece.loss_weight = scalar("loss", loss), scalar("loss_weight", loss_weight)
+    def end_piece(self, loss: Tensor | None, weight: Any) -> None:
+        """Note the loss that `training_step` has returned, and its `loss_weight` or its tokens."""
+        if loss is not None and loss.numel() == 1 and weight is not None:
+            self._piece.loss, self._piece.loss_weight = scalar("loss", loss), scalar("loss_weight", weight)
 
     def _hold(self, name: str, value: Any, batch_size: Any, arguments: tuple[Any, ...]) -> None:
         metrics, piece = self._metrics, self._piece

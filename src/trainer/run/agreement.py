@@ -17,6 +17,7 @@ class Flag(IntEnum):
     SIGNAL = 2
     CLOCK = 3
     STEP_METRICS = 4
+    SURPLUS = 5
 
 
 class Agreement:
@@ -44,10 +45,11 @@ class Agreement:
         """The stop signal that all ranks know of."""
         return self._signal if self.is_shared else self._signals.received
 
-    def set_flags(self, absent: int = 0) -> None:
-        """Set this rank's step flags, just before they leave. `absent` counts its batches without a loss."""
+    def set_flags(self, absent: int = 0, has_surplus: bool = False) -> None:
+        """Set this rank's step flags, just before they leave. The arguments are about its accumulation `Window`."""
         add = self._strategy.step_flags.add
         add(Flag.ABSENT, absent)
+        add(Flag.SURPLUS, has_surplus)
         add(Flag.STOP, bool(self._settings.should_stop))
         add(Flag.SIGNAL, self._signals.received is not None)
         add(Flag.CLOCK, self._is_clock_due)
@@ -59,15 +61,15 @@ class Agreement:
         self.set_flags()
         self._strategy.step_flags.start_all_reduce()
 
-    def read_flags(self) -> float:
-        """Act on the summed flags. Returns the ranks' mean of `absent`."""
+    def read_flags(self) -> tuple[float, bool]:
+        """Act on the summed flags. Returns the ranks' mean of `absent`, and whether any has a surplus."""
         counts = self._strategy.step_flags.collect()
         self._was_clock_heard = bool(counts[Flag.CLOCK])
         if counts[Flag.STEP_METRICS]:
             self._syncs_metrics.clear()
         if counts[Flag.STOP] or counts[Flag.SIGNAL]:
             self.agree_on_stopping()
-        return counts[Flag.ABSENT] and counts[Flag.ABSENT] / self._strategy.world_size
+        return counts[Flag.ABSENT] / self._strategy.world_size, bool(counts[Flag.SURPLUS])
 
     def agree_on_stopping(self) -> None:
         """Do so now, at the price of a blocking collective."""

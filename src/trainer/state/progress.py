@@ -4,7 +4,7 @@ from copy import copy
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .window import EMPTY, Window
+from ...step.window import EMPTY, Window
 
 
 class Task:
@@ -74,7 +74,12 @@ class Progress:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
-        state = {"micro_batch_size": None, **state}  # older checkpoints lack it
+        state = {
+            "micro_batch_size": None,
+            "window_tokens": None,
+            "window_surplus": None,
+            **state,
+        }  # older ones lack these
         for name in _COUNTERS:
             setattr(self, name, copy(state[name]))
         self.window = Window(*(state[f"window_{name}"] for name in Window._fields))

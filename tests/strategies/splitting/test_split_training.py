@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-import warnings
 
 import pytest
 import torch
@@ -93,22 +92,6 @@ def test_recomputing():
 def test_micro_batches_of_a_given_size():
     for name in NAMES:
         check_equal(Tuned("gpt"), name, micro_batch_size=3, accumulate=2)
-
-
-@in_ranks(2)
-def test_a_pipeline_weighs_micro_batches_by_their_tokens_or_warns():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The loss holds a mean")
-        check_equal(Tuned(weighs=False), "pipeline_parallel")
-
-    class WithPenalty(Tuned):
-        def loss(self, batch):
-            return 2 * super().loss(batch)
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer = fit(WithPenalty(weighs=False), "pipeline_parallel")
-    assert any("loss_weight" in str(each.message) for each in caught) == (trainer.global_rank == 1)
 
 
 class Evaluated(Tuned):

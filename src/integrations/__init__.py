@@ -1,0 +1,1 @@
+"""What Fulmen knows of the inside of other libraries."""

@@ -1,0 +1,200 @@
+"""What the autograd graph of a loss says about it: whether it is a mean, and over what. No tensor's values are read."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..utils.shards import local_part
+
+Edge = tuple[Any, int]
+"""A node of the graph, and which of its outputs is meant."""
+
+_MEAN, _SUM = 1, 2  # torch's numbers for `reduction`
+_SAME_VALUE = ("ToCopy", "Clone", "View", "Alias", "ReshapeAlias", "Squeeze", "Unsqueeze")
+_OF_WRAPPERS = ("_DDPSinkBackward", "RegisterPreBackwardFunctionBackward")  # each output is the input in its place
+
+
+def nodes_behind(tensors: list[Tensor], is_end: Callable[[Any], bool] = lambda node: False) -> list[Any]:
+    """The nodes that a backward pass from the tensors would run, up to and including those that are ends."""
+    queue: list[Any] = list({tensor.grad_fn: None for tensor in tensors if tensor.grad_fn is not None})
+    seen = set(queue)
+    for node in queue:
+        if is_end(node):
+            continue
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                queue.append(following)
+    return queue
+
+
+def leaves_behind(loss: Tensor) -> list[Tensor]:
+    """The tensors that its backward pass gives a gradient, but for those inside a reentrant checkpoint."""
+    return [node.variable for node in nodes_behind([loss]) if hasattr(node, "variable")]
+
+
+def next_node_number() -> int:
+    """The `node_number` that the next node of a graph will have."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def node_number(node: Any) -> int:
+    """Each thread counts its nodes as it makes them. That of a leaf has the highest number there is."""
+    return int(node._sequence_nr())
+
+
+# Cross-entropies
+
+
+def note_tokens(loss: Tensor, tokens: Tensor) -> None:
+    """Say that a loss is a mean over that many tokens, where its graph does not show that."""
+    if loss.grad_fn is not None:
+        loss.grad_fn.metadata["tokens", loss.output_nr] = tokens  # type: ignore[attr-defined]
+
+
+def tokens_of_mean(loss: Tensor) -> Tensor | None:
+    """What the loss's cross-entropy was divided by, if it is one such mean, alone or with other terms added.
+
+    One that was multiplied by something does not count: the step may have weighted it, or turned it into a sum.
+    """
+    counts = []
+    edges: list[Edge] = [(loss.grad_fn, loss.output_nr)]
+    seen = set()
+    while edges:
+        node, output = _origin(edges.pop())
+        if node is None:
+            continue
+        count = _count_of(node, output)
+        if count is not None:
+            counts.append(count)
+        elif node.name() in ("AddBackward0", "SubBackward0") and node not in seen:
+            seen.add(node)
+            is_plain_sum = node.name() == "AddBackward0" and node._saved_alpha == 1
+            edges += node.next_functions if is_plain_sum else node.next_functions[:1]
+    return local_part(counts[0]) if len(counts) == 1 else None
+
+
+def is_mean_over_tokens(loss: Tensor) -> bool:
+    """Whether the loss is one mean cross-entropy and nothing else."""
+    node, output = _origin((loss.grad_fn, loss.output_nr))
+    return node is not None and _count_of(node, output) is not None
+
+
+def _origin(edge: Edge) -> Edge:
+    """Where a scalar was computed, before it was only copied, reshaped or handed on."""
+    node, output = edge
+    while node is not None and ("tokens", output) not in node.metadata:
+        name = node.name()
+        if name in _OF_WRAPPERS:
+            node, output = node.next_functions[output]
+        elif name.partition("Backward")[0] in _SAME_VALUE or _reduced_count(node) == 1:
+            node, output = node.next_functions[0]
+        else:
+            break
+    return node, output
+
+
+def _count_of(node: Any, output: int) -> Tensor | None:
+    noted: Tensor | None = node.metadata.get(("tokens", output))
+    if noted is not None:
+        return noted
+    if node.name() == "AddBackward0":  # label smoothing: torch scales two terms by numbers, as Python code cannot
+        terms = [each for each, _ in node.next_functions]
+        if not all(each is not None and each.name() == "MulBackward1" for each in terms):
+            return None
+        node = terms[0].next_functions[0][0]
+    if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN:
+        count: Tensor = node._saved_total_weight
+        return count
+    return None
+
+
+# Other means
+
+
+class Term(NamedTuple):
+    """A part of a loss: `weight` times the mean of `count` values. A sum has its count in its weight."""
+
+    weight: float
+    count: int
+
+
+def terms_of(loss: Tensor) -> list[Term] | None:
+    """The loss as means and sums, scaled by Python numbers and added up. It is `None` if it is anything else."""
+    terms = []
+    edges: list[tuple[Edge, float]] = [((loss.grad_fn, loss.output_nr), 1.0)]
+    while edges:
+        edge, factor = edges.pop()
+        node, _ = _origin(edge)
+        if node is None:
+            continue
+        term = _term_of(node)
+        if term is not None:
+            terms.append(Term(factor * term.weight, term.count))
+            continue
+        factors = list(_factors_of(node))
+        if not factors:
+            return None
+        for following, inner in zip(node.next_functions, factors, strict=False):
+            edges.append((following, factor * inner))
+    return terms
+
+
+def selects_by_mask(node: Any) -> bool:
+    """Whether how much comes out of the node depends on the values of a mask."""
+    if node.name() == "IndexBackward0":
+        return any(each is not None and each.dtype == torch.bool for each in node._saved_indices)
+    return bool(node.name() == "MaskedSelectBackward0")
+
+
+def _reduced_count(node: Any) -> int | None:
+    """How many values a `mean` or `sum` was given."""
+    if node.name().startswith(("MeanBackward", "SumBackward")):
+        return int(math.prod(node._saved_self_sym_sizes))
+    return None
+
+
+def _term_of(node: Any) -> Term | None:
+    count = _reduced_count(node)
+    if count is not None:
+        return Term(1.0 if node.name().startswith("Mean") else float(count), count)
+    # The losses of `torch.nn.functional`. These kinds divide by something other than their number of values.
+    if node.name().startswith(("NllLoss", "MultiMargin", "MultilabelMargin")):
+        return None
+    reduction = getattr(node, "_saved_reduction", None)
+    if reduction in (_MEAN, _SUM):
+        count = node._saved_self.numel()
+        return Term(1.0 if reduction == _MEAN else float(count), count)
+    return None
+
+
+def _factors_of(node: Any) -> Iterator[float]:
+    """What the node multiplies each of its inputs by, if it is linear in them."""
+    kind = node.name().partition("Backward")[0]
+    if kind == "Add":
+        yield from (1.0, float(getattr(node, "_saved_alpha", 1)))
+    elif kind == "Sub":
+        yield from (1.0, -float(getattr(node, "_saved_alpha", 1)))
+    elif kind == "Rsub":
+        yield from (-float(node._saved_alpha), 1.0)
+    elif kind == "Neg":
+        yield -1.0
+    elif kind in ("Mul", "Div") and _is_python_number(node._saved_other):
+        number = float(node._saved_other)
+        if kind == "Mul":
+            yield number
+        elif number:
+            yield 1 / number
+
+
+def _is_python_number(saved: Any) -> bool:
+    """torch saves one as a tensor, which unlike others leaves the dtype of a result to the other operand."""
+    if not isinstance(saved, Tensor):
+        return saved is not None
+    narrow = torch.float16 if saved.is_floating_point() else torch.int8
+    if saved.dtype not in (torch.float64, torch.int64):
+        return False
+    return torch.result_type(saved, torch.empty((), dtype=narrow, device="cpu")) == narrow

@@ -1,0 +1,151 @@
+"""How a pipeline cuts a batch, and watching each step for what would make that wrong."""
+
+import math
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import MisconfigurationException
+from ..strategies.splitting.probing import refuse_together
+from ..strategies.splitting.trial import isolated
+from ..strategies.topology import PIPELINE
+from ..utils.messages import rank_zero_warn
+from .cut_check import UNKNOWN_WEIGHTS, CutCheck, Finding, LossForm, StepFunction
+
+_MICRO_BATCHES_A_STAGE = 4
+"""With these, a stage is idle for under a fifth of a batch's time."""
+
+
+class PipelineBatches:
+    """All ranks call `micro_batch_size` before each batch, and `check_batch` after it and before the update.
+
+    The first batch is tried out. After that, a step in which the code has taken a way that it has not taken before,
+    as when a side loss is switched on, is tried out again.
+
+    Args:
+        placed: The pipelined model.
+        count_samples: Takes a batch.
+        slice_batch: Takes a batch, a start and a stop.
+        undoing: The context after which what the step has counted, collected or logged is gone.
+        giving_weights: How a user of this front door says what the loss is a mean over.
+    """
+
+    def __init__(
+        self,
+        placed: Any,
+        count_samples: Callable[[Any], int],
+        slice_batch: Callable[[Any, int, int], Any],
+        undoing: Callable[[], AbstractContextManager[Any]],
+        giving_weights: str,
+    ) -> None:
+        self._placed = placed
+        self._pipeline = placed.pipeline
+        self._strategy = placed.strategy
+        self._count_samples = count_samples
+        self._slice_batch = slice_batch
+        self._undoing = undoing
+        self._giving_weights = giving_weights
+        self._is_tried = self._may_cut = self._has_just_tried = self._tries_each_batch = False
+        self._known_ways: set[Hashable] = set()
+        self._forms: list[LossForm] = []
+        self._size: int | None = None
+        self._has_chosen = False
+
+    def micro_batch_size(self, batch: Any, given: int | None, step: StepFunction) -> int | None:
+        """The size to cut this batch to, or `None` to run it whole. `batch` is `None` where this rank has none."""
+        samples = 0 if batch is None else self._count_samples(batch)
+        chooses = given is None and not self._strategy.runs_batches_whole
+        self._has_just_tried = False
+        if chooses and not self._may_cut:
+            self._choose(batch, samples, step)
+        self._has_chosen = chooses and self._may_cut
+        self._size = self._default_size(samples) if self._has_chosen else given
+        if not self._has_just_tried and (not self._is_tried or self._tries_each_batch):
+            self._try_out(batch, samples, step)
+        self._forms = []
+        return self._size
+
+    def note_loss(self, loss: Tensor, weight: Any, samples: int) -> None:
+        """On the last stage, for each micro-batch."""
+        self._pipeline.note_loss(loss)
+        if self._has_chosen:
+            form = LossForm.of(loss, weight, samples)
+            self._forms.append(form)
+            # A term may have been too small to show in the check, so that is repeated as its weight grows.
+            self._pipeline.ways.add(tuple(_order_of_magnitude(term.weight) for term in form.terms or ()))
+
+    def check_batch(self, batch: Any, step: StepFunction) -> None:
+        """Raise on all ranks if the batch's gradients may not be those of one process."""
+        ways, forms = self._pipeline.ways, self._forms
+        is_new = not (self._has_just_tried or ways <= self._known_ways)
+        self._known_ways |= ways
+        is_uneven = len(forms) > 1 and not all(forms[0].goes_with(each) for each in forms[1:])
+        is_new, is_uneven, keeps_results = self._strategy.sum_on_host(is_new, is_uneven, self._pipeline.keeps_results)
+        # Only a trial shows whether the step uses what a block of another stage keeps.
+        self._tries_each_batch = bool(keeps_results)
+        if not (is_new or is_uneven):
+            return
+        samples = 0 if batch is None else self._count_samples(batch)
+        finding = self._compare(batch, samples, step) if self._has_chosen else None
+        if finding is None or finding.has_failed:
+            self._try_out(batch, samples, step)
+        difference = UNKNOWN_WEIGHTS if is_uneven else finding and finding.difference
+        if difference:
+            raise MisconfigurationException(
+                f"The step has changed, and micro-batches no longer give the whole batch's result: {difference}. No "
+                "update was made with them. Set micro_batch_size to the batch size, so that batches run whole."
+            )
+
+    def _default_size(self, samples: int) -> int:
+        return math.ceil(max(samples, 1) / (_MICRO_BATCHES_A_STAGE * self._strategy.topology.size(PIPELINE)))
+
+    def _choose(self, batch: Any, samples: int, step: StepFunction) -> None:
+        finding = self._compare(batch, samples, step)
+        if finding is None:
+            return
+        self._may_cut = finding.difference is None
+        if finding.difference is not None:
+            self._strategy.runs_batches_whole = True
+            advice = self._giving_weights if finding.difference == UNKNOWN_WEIGHTS else "change that"
+            rank_zero_warn(
+                "The pipeline runs each batch whole, so its stages take turns, which is slow. Micro-batches could "
+                f"give another result, as {finding.difference}. To get the speed back, {advice}, or set "
+                "micro_batch_size if the mean of the micro-batches' losses is what you want."
+            )
+
+    def _compare(self, batch: Any, samples: int, step: StepFunction) -> Finding | None:
+        """What all ranks have found together, or `None` if one has too few samples."""
+        fewest = min(self._strategy.all_gather_object(samples))
+        if fewest < 2:
+            return None
+        # Parts of unequal sizes show most. Together they must take little more memory than a micro-batch.
+        size = self._default_size(fewest)
+        first, second = (1, 1) if size == 1 else (2, 2) if size == 2 else (2, 3)
+        spans = [(0, first + second), (0, first), (first, first + second)]
+        whole, *parts = [(self._slice_batch(batch, start, stop), stop - start) for start, stop in spans]
+        own = CutCheck(self._placed, step, self._undoing).compare(whole, parts)
+        findings: list[Finding] = self._strategy.all_gather_object(own)
+        has_failed = any(each.has_failed for each in findings)
+        faults = [fault for each in findings for fault in each.faults]
+        if faults and not has_failed:
+            raise MisconfigurationException(faults[0])
+        self._is_tried |= not has_failed
+        self._has_just_tried = not has_failed
+        difference = next((each.difference for each in findings if each.difference), None)
+        return Finding(difference, [], has_failed)
+
+    def _try_out(self, batch: Any, samples: int, step: StepFunction) -> None:
+        """Run a micro-batch on all stages together, and raise on all ranks if the model cannot be cut."""
+        if not self._strategy.reduce_boolean_decision(batch is not None):
+            return
+        piece = batch if self._size is None or samples <= self._size else self._slice_batch(batch, 0, self._size)
+        with self._undoing(), isolated(self._placed.module):
+            trial = self._pipeline.run_trial(lambda: step(piece)[0], self._placed)
+        refuse_together(next(iter(trial.faults), None), self._strategy.host_group)
+        self._is_tried = self._has_just_tried = True
+
+
+def _order_of_magnitude(number: float) -> int | None:
+    return math.frexp(number)[1] if number else None

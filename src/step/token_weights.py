@@ -1,0 +1,77 @@
+"""A mean cross-entropy counts by its tokens, so that the update does not depend on how the batch was divided.
+
+The first batch of a window sets how many tokens count as one batch. Each loss is multiplied by the ratio of its own
+tokens to that, which is exactly 1 where all have equally many.
+"""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..integrations.loss_graph import tokens_of_mean
+from .loss_group import LossGroup
+from .window import EMPTY, Number, Window, as_number, or_one
+
+
+class TokenWeights:
+    """Weighs losses that have no `loss_weight`. Every rank calls `weigh` for each micro-batch, with or without one.
+
+    Attributes:
+        latest: The tokens of the latest loss, if it was a cross-entropy.
+    """
+
+    def __init__(self, group: LossGroup) -> None:
+        self.group = group
+        self.latest: Number | None = None
+        self._unawaited: dist.Work | None = None
+
+    def weigh(self, loss: Tensor | None, share: float, window: Window, is_alone: bool) -> tuple[Tensor | None, Window]:
+        """The loss as it counts, and its part of the window.
+
+        Args:
+            share: How much of a batch the loss covers.
+            is_alone: Whether no other loss of this rank goes into the update.
+        """
+        count = None if loss is None else tokens_of_mean(loss)
+        tokens = self.latest = None if count is None else as_number(count)
+        per_batch = window.tokens
+        part = EMPTY
+        if per_batch is None:
+            if tokens is None and is_alone:
+                self._send_nothing()
+                return loss, EMPTY
+            per_batch = self._tokens_per_batch(tokens, share, has_loss=loss is not None)
+            part = Window(tokens=per_batch)
+        if loss is None or tokens is None or not share:
+            return loss, part
+        ratio = _ratio(tokens / share, per_batch)
+        if not is_alone:  # else the ranks' surpluses add up to zero
+            part = part._replace(surplus=share * (ratio - 1))
+        if isinstance(ratio, Tensor) or ratio != 1:
+            loss = loss * ratio
+        return loss, part
+
+    def finish(self) -> None:
+        """Before the update."""
+        if self._unawaited is not None:
+            self._unawaited.wait()
+            self._unawaited = None
+
+    def _send_nothing(self) -> None:
+        """Other ranks may have a cross-entropy, and wait for this one's count. It has no need of theirs."""
+        self.finish()
+        if self.group.size > 1:
+            _, self._unawaited = self.group.start_sum(0.0, 0.0, 0.0)
+
+    def _tokens_per_batch(self, tokens: Number | None, share: float, has_loss: bool) -> Number:
+        """The mean over the ranks. It is 0 if they have only other losses, with which no count can be compared."""
+        own = (0.0, 0.0, float(has_loss)) if tokens is None else (tokens, share, 0.0)
+        total, shares, other_losses = self.group.sum(*own)
+        mean = or_one(total / or_one(shares))  # with no tokens yet, any number will do
+        return mean * ((shares > 0) | (other_losses == 0))
+
+
+def _ratio(tokens: Number, per_batch: Number) -> Number:
+    if isinstance(per_batch, Tensor):
+        return torch.where(per_batch > 0, tokens / per_batch, 1.0)
+    return tokens / per_batch if per_batch else 1.0

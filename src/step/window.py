@@ -1,0 +1,80 @@
+"""The arithmetic of an accumulation window.
+
+An update is the weighted mean of the gradients of a window's batches on all ranks. Each loss is divided by the weight
+that the window is expected to have. If it turns out otherwise, the gradients are corrected once, at its end.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Number = Any
+"""A float, or a tensor on the device, which must not be read."""
+
+
+class Window(NamedTuple):
+    """The batches whose gradients wait for the next optimizer step, or one batch's part of that.
+
+    Attributes:
+        batches: How many there are.
+        absent: How many of them gave this rank no loss. A micro-batch counts as its share of a batch.
+        weight: Their summed `loss_weight`, averaged over ranks.
+        divisor: What their weighted losses were divided by, or `None` without weights.
+        tokens: Without weights, how many tokens of a cross-entropy count as one batch. All ranks have the same.
+        surplus: How many batches more than `batches` this rank's cross-entropies have counted for, if it had any.
+    """
+
+    batches: int = 0
+    absent: float = 0
+    weight: Number = 0.0
+    divisor: Number | None = None
+    tokens: Number | None = None
+    surplus: Number | None = None
+
+    def plus(self, part: "Window") -> "Window":
+        """This window after a further batch."""
+        surplus = self.surplus
+        if part.surplus is not None:
+            surplus = part.surplus if surplus is None else surplus + part.surplus
+        return Window(
+            batches=self.batches + part.batches,
+            absent=self.absent + part.absent,
+            weight=self.weight + part.weight,
+            divisor=part.divisor if self.divisor is None else self.divisor,
+            tokens=part.tokens if self.tokens is None else self.tokens,
+            surplus=surplus,
+        )
+
+    def correction(self, planned: int, mean_absent: float, mean_surplus: Number | None) -> Number | None:
+        """The factor that turns the full window's gradients into their mean, or `None` if nothing counts."""
+        if self.divisor is not None:
+            if isinstance(self.weight, Tensor) or self.weight:
+                return self.divisor / or_one(self.weight)
+            return None
+        actual = self.batches - mean_absent
+        if not actual:
+            return None
+        if mean_surplus is not None:  # without any tokens the gradients are zero, as on one device
+            actual = or_one(actual + mean_surplus)
+        return planned / actual
+
+
+EMPTY = Window()
+
+
+def or_one(weight: Number) -> Number:
+    """One in place of zero, without reading a tensor on a device."""
+    return weight + (weight == 0)
+
+
+def as_number(count: Tensor) -> Number:
+    """A float where reading it costs nothing, or else a copy in the widest dtype of its device."""
+    if count.is_cpu:
+        return float(count.detach())
+    return count.detach().reshape(()).to(widest_dtype(count.device), copy=True)
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """Counts are exact in it."""
+    return torch.float32 if device.type == "mps" else torch.float64

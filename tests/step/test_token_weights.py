@@ -1,0 +1,248 @@
+"""A mean cross-entropy counts by its tokens: the update is that of the whole global batch, however it is divided."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from breadth import breadth
+from gpu_kit import noting_waits
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kit import trainer
+from split_kit import NAMES, Tuned, check_equal, in_ranks, on
+from strategy_kit import assert_same_weights, ranks
+from torch import nn
+
+import fulmen as L
+from fulmen.callbacks import LambdaCallback
+from fulmen.integrations.loss_graph import tokens_of_mean
+from fulmen.strategies import DDPStrategy
+
+WORDS, LENGTH = 7, 8
+CLASS_WEIGHTS = torch.arange(1.0, WORDS + 1)
+
+LOSSES = {
+    "plain": F.cross_entropy,
+    "smoothed": lambda logits, labels: F.cross_entropy(logits, labels, label_smoothing=0.2),
+    "class weights": lambda logits, labels: F.cross_entropy(logits, labels, CLASS_WEIGHTS.to(logits.device)),
+    "nll": lambda logits, labels: F.nll_loss(logits.log_softmax(1), labels).float().mean(),
+    "flat": lambda logits, labels: nn.CrossEntropyLoss()(logits.mT.flatten(0, 1), labels.flatten()),
+}
+
+
+class Tagger(L.LightningModule):
+    def __init__(self, kind="plain", penalty=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.kind, self.penalty = kind, penalty
+        self.embedding, self.head = nn.Embedding(WORDS, 4), nn.Linear(4, WORDS)
+
+    def forward(self, batch):
+        loss = LOSSES[self.kind](self.head(self.embedding(batch[0])).mT, batch[1])
+        return loss + self.penalty * self.head.weight.square().sum() if self.penalty else loss
+
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := self(batch))
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.5, momentum=0.9)
+
+
+class Slow(Tagger):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+def rows_with(*counts, seed=0):
+    """A batch whose rows have that many labels."""
+    words = torch.randint(WORDS, (2, len(counts), LENGTH), generator=torch.Generator().manual_seed(seed))
+    return words[0], words[1].masked_fill(torch.arange(LENGTH) >= torch.tensor(counts)[:, None], -100)
+
+
+UPDATES = [rows_with(8, 1, 0, 3, 2, 2, 8, 5), rows_with(0, 0, 0, 0, 1, 8, 0, 4, seed=1), rows_with(*[1, 8] * 4, seed=2)]
+
+
+def plain_loop(model, updates=UPDATES):
+    model = copy.deepcopy(model).cpu()
+    optimizer = model.configure_optimizers()
+    for batch in updates:
+        optimizer.zero_grad()
+        model(batch).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def divided(strategy, accumulate=1, updates=UPDATES):
+    share = strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
+    batches = [part for words, labels in updates for part in zip(words.chunk(accumulate), labels.chunk(accumulate))]  # noqa: B905
+    return [[rows[share["rank"] :: share["num_replicas"]] for rows in batch] for batch in batches]
+
+
+def check(model, updates=UPDATES, **flags):
+    expected, run = plain_loop(model, updates), trainer(**flags)
+    run.fit(model, divided(run.strategy, run.accumulate_grad_batches, updates))
+    assert_same_weights(model, expected, label=f"{model.kind} {flags}")
+    return run
+
+
+@settings(max_examples=breadth(25, 250))
+@given(
+    counts=st.lists(st.integers(0, LENGTH), min_size=16, max_size=16),
+    kind=st.sampled_from(sorted(LOSSES)),
+    penalty=st.sampled_from([0.0, 0.1]),
+    accumulate=st.sampled_from([1, 2, 4]),
+    division=st.sampled_from([{}, {"micro_batch_size": 1}, {"micro_batch_size": 3}, {"strategy": "dp", "devices": 2}]),
+)
+def test_any_division_in_one_process(counts, kind, penalty, accumulate, division):
+    counts[3], counts[12] = counts[3] or 1, counts[12] or 1
+    updates = [rows_with(*counts[:8]), rows_with(*counts[8:], seed=1)]
+    check(Tagger(kind, penalty), updates, accumulate_grad_batches=accumulate, **division)
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
+@ranks(2)
+def test_over_ranks(accelerator):
+    divisions = [{}, {"accumulate_grad_batches": 4}, {"accumulate_grad_batches": 2, "micro_batch_size": 1}]
+    for name in ("ddp", "ddp_find_unused_parameters_true", "ddp_sharded", "fsdp"):
+        for division in divisions:
+            check(Tagger(), strategy=name, devices=2, accelerator=accelerator, **division)
+    check(Tagger("smoothed"), strategy=DDPStrategy(static_graph=True), devices=2, accelerator=accelerator)
+    check(Tagger(), strategy="ddp", devices=2, accelerator=accelerator, micro_batch_size="auto")
+
+
+@on(2, long="cuda")
+@in_ranks(2)
+def test_a_hugging_face_models_own_loss(accelerator):
+    for name in breadth(("ddp", "pipeline_parallel"), ("ddp", "fsdp", *NAMES)):
+        check_equal(Tuned(weighs=False), name, accelerator=accelerator, accumulate=2)
+
+
+@pytest.mark.parametrize("name", ["pd", pytest.param("pr", marks=pytest.mark.long), "td"])
+@in_ranks(4)
+def test_a_split_model_over_data_ranks(name):
+    check_equal(Tuned("gpt", weighs=False), name, devices=4, accumulate=2)
+
+
+@pytest.mark.parametrize("what", ["the step", "a submodule"])
+def test_compiled(what):
+    model = Tagger("class weights", penalty=0.1)
+    expected = plain_loop(model)
+    if what == "a submodule":
+        model.compile(backend="aot_eager", fullgraph=True)
+    options = {"backend": "aot_eager", "fullgraph": True} if what == "the step" else None
+    run = trainer(accumulate_grad_batches=2, compile=options)
+    run.fit(model, divided(run.strategy, 2))
+    assert_same_weights(model, expected)
+
+
+def test_equal_counts_keep_the_bits_of_a_plain_loop():
+    batches = [rows_with(3, 5, 7, seed=seed) for seed in range(6)]
+    expected = Tagger()
+    optimizer = expected.configure_optimizers()
+    for index, batch in enumerate(batches):
+        (expected(batch) / 3).backward()
+        if index % 3 == 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    trainer(accumulate_grad_batches=3).fit(model := Tagger(), batches)
+    assert_same_weights(model, expected.state_dict(), 0)
+
+
+def test_what_the_step_has_scaled_or_summed_is_left_alone():
+    logits, labels = torch.randn(3, 4, requires_grad=True), torch.tensor([0, -100, 2])
+    mean = F.cross_entropy(logits, labels)
+    assert tokens_of_mean(mean) == tokens_of_mean(mean - logits.mean() + 0.1 * mean) == 2
+    for loss in (mean * 2, mean + mean.clone(), mean.exp(), F.cross_entropy(logits, labels, reduction="sum")):
+        assert tokens_of_mean(loss) is None
+
+
+@pytest.mark.parametrize("division", [{"micro_batch_size": 1}, {"strategy": "dp", "devices": 4}])
+def test_the_logged_and_the_returned_loss_are_the_whole_batchs(division):
+    returned = []
+    noting = LambdaCallback(on_train_batch_end=lambda *args: returned.append(args[2]["loss"]))
+    expected = Tagger()(UPDATES[1]).item()
+    run = check(Tagger(), UPDATES[1:2], callbacks=[noting], **division)
+    assert run.callback_metrics["loss"].item() == pytest.approx(expected) == returned[0].item()
+
+
+class Changing(Tagger):
+    """Its first update has another loss, and in its second one rank has none."""
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 0:
+            return self.head(self.embedding(batch[0])).square().mean()
+        return None if batch_idx == 1 and self.global_rank == 1 else self(batch)
+
+
+@ranks(2)
+def test_a_cross_entropy_that_begins_later():
+    expected = Changing()
+    optimizer = expected.configure_optimizers()
+    for loss_of in (
+        lambda: expected.training_step(UPDATES[0], 0),
+        lambda: expected([rows[::2] for rows in UPDATES[1]]),
+        lambda: expected(UPDATES[2]),
+    ):
+        optimizer.zero_grad()
+        loss_of().backward()
+        optimizer.step()
+    run = trainer(strategy="ddp", devices=2)
+    run.fit(model := Changing(), divided(run.strategy))
+    assert_same_weights(model, expected.state_dict())
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
+@ranks(2)
+def test_resuming_inside_a_window(accelerator):
+    def save(run, module, outputs, batch, index):
+        if index == 2:
+            run.save_checkpoint("inside.ckpt")
+
+    flags = {"devices": 2, "accelerator": accelerator, "accumulate_grad_batches": 4}
+    check(unbroken := Tagger(), strategy="ddp", callbacks=[LambdaCallback(on_train_batch_end=save)], **flags)
+    for name, tolerance in (("ddp", 0), ("fsdp", 1e-5)):
+        run = trainer(strategy=name, **flags)
+        run.fit(resumed := Tagger(), divided(run.strategy, 4), ckpt_path="inside.ckpt")
+        assert_same_weights(resumed, unbroken.state_dict(), tolerance, name)
+
+
+@pytest.mark.gpu(count=2)
+@ranks(2)
+def test_the_host_does_not_wait_and_a_graph_replays_it():
+    counts = torch.randint(9, (22, 8), generator=torch.Generator().manual_seed(0))
+    updates = [rows_with(*each) for each in counts.tolist()]
+    for flags in ({}, {"accumulate_grad_batches": 2}, {"accumulate_grad_batches": 2, "cuda_graph": True}):
+        late_waits = []
+        with noting_waits() as waits:
+
+            def note(run, *_, waits=waits, late_waits=late_waits):
+                places = waits()
+                late_waits += places if run.global_step > 20 else []
+
+            flags |= {"strategy": "ddp", "devices": 2, "accelerator": "cuda"}
+            check(Slow(), updates, callbacks=[LambdaCallback(on_train_batch_end=note)], **flags)
+        assert late_waits == [], flags
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
+@ranks(2)
+def test_fabrics_forward_backward(accelerator):
+    def tokens(batch):
+        return (batch[1] != -100).sum()
+
+    for name, size, weigh in [("ddp", None, None), ("ddp", 1, None), ("fsdp", 3, None), ("ddp", 1, tokens)]:
+        fabric = L.Fabric(strategy=name, devices=2, accelerator=accelerator)
+        fabric.launch()
+        expected, module = Slow(), Slow()
+        model = fabric.setup_module(module)
+        optimizer = fabric.setup_optimizers(module.configure_optimizers())
+        for index, batch in enumerate(divided(fabric.strategy)):  # one update of all three
+            with fabric.no_backward_sync(model, enabled=index < 2):
+                loss = fabric.forward_backward(model, model, fabric.to_device(batch), size, weigh)
+            assert loss.item() == pytest.approx(expected(batch).item(), rel=1e-5)
+        optimizer.step()
+        sum(map(expected, UPDATES)).backward()
+        expected.configure_optimizers().step()
+        assert_same_weights(module, expected.state_dict(), label=f"{name} {size} {weigh}")
