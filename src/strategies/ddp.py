@@ -45,7 +45,8 @@ class DDPStrategy(ParallelStrategy):
         ddp_comm_wrapper: Wraps `ddp_comm_hook`, as `fp16_compress_wrapper` does.
         model_averaging_period: With post-local SGD's hook, the steps between two averagings of the weights.
         kwargs: Arguments of `DistributedDataParallel`. Under manual optimization `find_unused_parameters`
-            defaults to true, as each backward pass there reaches a part of the model.
+            defaults to true, as each backward pass there reaches a part of the model, and it stands in for
+            `static_graph`.
     """
 
     placed_class = DDPModel
@@ -131,13 +132,18 @@ class DDPStrategy(ParallelStrategy):
         is_connected = any(each is self.lightning_module for each in module.modules())
         reaches_a_part = runs_own_backward(self.lightning_module if is_connected else module)
         arguments = {"find_unused_parameters": reaches_a_part, **self._ddp_kwargs}
+        is_static = bool(arguments.pop("static_graph", False))  # `DDPModel` turns it on
+        if is_static and reaches_a_part:
+            # DDP learns a static graph from the outputs of `forward`, which returns only after these backward passes.
+            is_static = False
+            arguments["find_unused_parameters"] = True
         is_plain = not self._comm_hook and {name for name, value in arguments.items() if value} <= _PLAIN_ARGUMENTS
         # On a GPU, reading numbers back from the gradients would make the host wait for the device.
-        can_carry_flags = is_plain and self.is_distributed and self.root_device.type == "cpu"
-        entry = DDPEntry(module, can_carry_flags and is_connected and not reaches_a_part)
+        can_carry_flags = is_plain and not is_static and self.is_distributed and self.root_device.type == "cpu"
+        entry = DDPEntry(module, can_carry_flags and is_connected and not reaches_a_part, is_static)
         model = DistributedDataParallel(entry, **arguments)
         model._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # timing a step makes the host wait for the device
-        if self.world_size > 2 and not (model.find_unused_parameters or model.static_graph):
+        if self.world_size > 2 and not (model.find_unused_parameters or is_static):
             _settle_buckets(model, entry)
         if self._comm_hook:
             model.register_comm_hook(self._comm_state, self._comm_hook)

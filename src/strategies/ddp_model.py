@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, cast
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _DDPSink
 
 from ..errors import MisconfigurationException
 from ..utils.replacing import replacing
@@ -103,8 +105,14 @@ class DDPModel(PlacedModel):
         wrapper.require_backward_grad_sync = self._is_armed = self.syncs and not is_armed_later
         wrapper.require_forward_param_sync |= is_armed_later
         self._synced_steps += self.syncs
+        self._start_static_graph()
         self._broadcast_odd_buffers()
         return wrapper(super().run, method, trains, *args, **kwargs)
+
+    def _start_static_graph(self) -> None:
+        """DDP takes every pass up to the first sync for a part of that graph, so it is told only now."""
+        if self.syncs and self._entry is not None and self._entry.is_static and not self._wrapper.static_graph:
+            self._wrapper._set_static_graph()
 
     def enter(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return super().enter(step, *args, **kwargs) if self._entry is None else step(*args, **kwargs)
@@ -112,6 +120,7 @@ class DDPModel(PlacedModel):
     def skip_forward(self) -> None:
         if self._entry is not None:
             self.wrapper.require_backward_grad_sync = self.syncs
+            self._start_static_graph()
             self._broadcast_odd_buffers()
             self.wrapper(lambda: None)
 
@@ -120,7 +129,7 @@ class DDPModel(PlacedModel):
             return super().retry_obstacle()
         if self.strategy.is_distributed and any(isinstance(each, nn.SyncBatchNorm) for each in self.module.modules()):
             return "its ranks wait for each other in every SyncBatchNorm"
-        return "static_graph=True forbids passes that are broken off" if self.wrapper.static_graph else None
+        return "static_graph=True forbids passes that are broken off" if self._entry.is_static else None
 
     def loss_for_sync(self) -> Tensor | None:
         used = [p for p in self.module.parameters() if p.requires_grad and p.grad is not None]
@@ -155,6 +164,8 @@ class DDPModel(PlacedModel):
             known = [p for p in self.module.parameters() if p.requires_grad and not (entry and p in entry.sparse)]
             zero = zero_loss(known[: 1 if wrapper.find_unused_parameters else None], self.module)
             loss = zero if loss is None else loss + zero
+            if wrapper.static_graph:  # its first pass syncs from a node that DDP puts behind the step's outputs
+                (loss,) = _DDPSink.apply(weakref.ref(wrapper), loss)  # type: ignore[no-untyped-call]
         assert loss is not None
         if entry is not None and entry.anchor is not None and (self.is_connected or self._is_reached_by(loss)):
             loss = loss + zero_loss([entry.anchor], self.module)
@@ -162,9 +173,13 @@ class DDPModel(PlacedModel):
         if gathers:
             loss = with_gathers_first(loss, gathers)
         # A user's loop may run several passes after one forward pass, or call submodules past the wrapper.
-        is_free = not (self.is_connected or wrapper.static_graph) and (
-            not self._is_armed or wrapper.find_unused_parameters
-        )
+        is_static = wrapper.static_graph or (entry is not None and entry.is_static)
+        if is_static and entry is not None and not (self.is_connected or self._is_armed) and self._is_reached_by(loss):
+            raise MisconfigurationException(
+                "With static_graph=True, DDP averages only the gradients of one backward pass after a call of the "
+                "whole module, and no sparse ones. Use find_unused_parameters=True in its place."
+            )
+        is_free = not (self.is_connected or is_static) and (not self._is_armed or wrapper.find_unused_parameters)
         if is_free:  # or it would note the order of the gradients twice
             wrapper.reducer._rebuild_buckets()
         if is_free or is_changed or runs_own_backward(self.module):
@@ -268,9 +283,10 @@ class DDPEntry(nn.Module):
 
     stands_for_module = True
 
-    def __init__(self, module: nn.Module, carries_flags: bool) -> None:
+    def __init__(self, module: nn.Module, carries_flags: bool, is_static: bool) -> None:
         super().__init__()
         self.module = module
+        self.is_static = is_static
         self._watched = list(module.parameters())
         self._trainable = [parameter.requires_grad for parameter in self._watched]
         ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +13,7 @@ from ..errors import MisconfigurationException
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
-from ..plugins.precision import Precision, cast_floats
+from ..plugins.precision import Precision
 from ..plugins.precision.fsdp import DTYPES, FSDPPrecision
 from ..plugins.registry import Registry
 from ..utils.keywords import takes_keywords
@@ -38,12 +37,14 @@ class _FSDPModel(MeshModel):
     _is_new = hides_shards = True
 
     def convert(self, training: bool) -> None:
-        self._is_new = ShardedModel.of(self.module) is None
+        earlier, options = ShardedModel.of(self.module), self.strategy.sharding_options()
+        if earlier is not None:
+            fsdp_options.check_same_dtypes(earlier.options.dtypes, options.dtypes)
+            if earlier.options != options:  # the others decide only speed and memory
+                rank_zero_warn("The module is still sharded from an earlier run, whose FSDP options apply.")
+        self._is_new = earlier is None
         super().convert(training and self._is_new)
-        options = self.strategy.sharding_options()
-        self._sharded = ShardedModel.of(self.module) or ShardedModel(self.module, options, self.strategy)
-        if self._sharded.options != options:
-            rank_zero_warn("The module is still sharded from an earlier run, whose FSDP options and precision apply.")
+        self._sharded = earlier or ShardedModel(self.module, options, self.strategy)
 
     def recompute(self, training: bool) -> None:
         if self._is_new:  # it lasts as long as the sharding does
@@ -70,9 +71,6 @@ class _FSDPModel(MeshModel):
         return self.wrapper(lambda: step(*args, **kwargs))
 
     def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
-        dtypes = self._sharded.options.dtypes if "_sharded" in vars(self) else Dtypes()
-        if dtypes.casts_batch and dtypes.parameters:
-            args, kwargs = cast_floats((args, kwargs), dtypes.parameters)
         output = super().run(method, trains, *args, **kwargs)
         if trains and is_sharded(output.get("loss") if isinstance(output, Mapping) else output):
             raise MisconfigurationException(
@@ -158,7 +156,8 @@ class FSDPStrategy(MeshStrategy):
         self.sharding_strategy = fsdp_options.read_sharding_strategy(sharding_strategy)
         self.cpu_offload, self._pins_memory = fsdp_options.read_offload(cpu_offload)
         self.mixed_precision = mixed_precision
-        self._own_dtypes = None if mixed_precision is None else Dtypes.of(mixed_precision)
+        if mixed_precision is not None:
+            Dtypes.of(mixed_precision)  # which raises if it is not valid
         self.saves_shards = state_dict_type == "sharded"
         self.device_mesh: Any = None
         self._given_mesh = self.kwargs.get("process_group", device_mesh)
@@ -213,12 +212,6 @@ class FSDPStrategy(MeshStrategy):
 
     def sharding_options(self) -> ShardingOptions:
         """How a module is sharded under these arguments and this precision."""
-        dtypes = self._own_dtypes or Dtypes()
-        precision = self.precision_plugin
-        if not self._own_dtypes and isinstance(precision, FSDPPrecision) and precision.precision.endswith("-mixed"):
-            dtypes = replace(Dtypes.of(precision.mixed_precision_config), buffers=None)
-        if precision.precision.endswith("-mixed"):  # under autocast, targets need not be rounded
-            dtypes = replace(dtypes, casts_batch=False)
         return ShardingOptions(
             mesh=self.device_mesh,
             device=self.root_device,
@@ -227,7 +220,7 @@ class FSDPStrategy(MeshStrategy):
             reshards_after_forward=self.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD"),
             offloads=self.cpu_offload,
             pins_memory=self._pins_memory,
-            dtypes=dtypes,
+            dtypes=Dtypes.under(self.precision_plugin, self.mixed_precision),
             ignored=(*self.kwargs.get("ignored_modules", ()), *self.kwargs.get("ignored_states", ())),
             prefetches=bool(self.kwargs.get("forward_prefetch")),
             synchronises=bool(self.kwargs.get("sync_module_states", True)),

@@ -18,11 +18,13 @@ from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from ..utils.messages import unknown_choice
 from ..utils.shards import broadcast_part, is_sharded
+from .coupling import check_uncoupled
 from .groups import new_group, new_mesh
 from .parallel import DEFAULT_TIMEOUT
 from .placed import PlacedModel
 from .sharded.fsdp_model import ShardedModel
 from .sharded.fsdp_optimizer import follow_sharding
+from .sharded.fsdp_options import Dtypes
 from .sharded.lockstep import is_spread_over
 from .sharded.mesh import MeshStrategy
 from .sharded.meta_init import Materialiser, children_first
@@ -101,9 +103,11 @@ class ModelParallelStrategy(MeshStrategy):
         pipeline_cuts: The name of the first block of each stage after the first. By default stages are equally large.
         parallelize_fn: Takes a module and the mesh, and returns the module split, in place of `configure_model`. It
             may also come as the first argument.
+        mixed_precision: Where the weights are sharded, as for `FSDPStrategy`.
     """
 
     placed_class = _SplitByUser
+    mixed_precision: Any = None
     pipelined_batches = 0
     """Counts them, so that each draws other random numbers."""
     runs_batches_whole = False
@@ -126,6 +130,7 @@ class ModelParallelStrategy(MeshStrategy):
         blocks: str | None = None,
         pipeline_cuts: Sequence[str] | None = None,
         parallelize_fn: Callable[[nn.Module, Any], nn.Module] | None = None,
+        mixed_precision: Any = None,
         precision: Precision | None = None,
     ) -> None:
         super().__init__(
@@ -148,6 +153,9 @@ class ModelParallelStrategy(MeshStrategy):
                 "parallelize_fn splits and shards the model by hand, so it cannot go with tensor_parallel_plan, "
                 "sharding_strategy, or a pipeline or context size. Remove either it or those."
             )
+        if mixed_precision is not None:
+            Dtypes.of(mixed_precision)  # which raises if it is not valid
+        self.mixed_precision = mixed_precision
         self.parallelize_fn, self.sharding_strategy = parallelize_fn, sharding_strategy
         self.tensor_parallel_plan, self.blocks = tensor_parallel_plan, blocks
         self.pipeline_cuts = [pipeline_cuts] if isinstance(pipeline_cuts, str) else pipeline_cuts
@@ -209,6 +217,12 @@ class ModelParallelStrategy(MeshStrategy):
         return self.sharding_strategy != "NO_SHARD" and self.topology.size(DATA) * self.topology.size(CONTEXT) > 1
 
     @property
+    def dtypes(self) -> Dtypes:
+        """Those of a module that the strategy splits. Weights that are not gathered stay as they are stored."""
+        dtypes = Dtypes.under(self.precision_plugin, self.mixed_precision)
+        return dtypes if self.is_fully_sharded else Dtypes(shards=dtypes.shards)
+
+    @property
     def layout(self) -> str:
         """Names how a module is split."""
         return f"{self.topology.sizes} {'sharded' if self.is_fully_sharded else 'copied'}"
@@ -241,6 +255,13 @@ class ModelParallelStrategy(MeshStrategy):
         ):
             if getattr(self, option) is not None and all(self._sizes[name] == 1 for name in needs):
                 raise MisconfigurationException(f"{option} has no effect with the sizes {sizes}. Set {needs[0]}_size.")
+        if self.mixed_precision is not None and (
+            self.sharding_strategy == "NO_SHARD" or sizes[DATA] * sizes.get(CONTEXT, 1) == 1
+        ):
+            raise MisconfigurationException(
+                f"mixed_precision has no effect with the sizes {sizes} and {self.sharding_strategy!r}, as no weights "
+                "are gathered. Remove it."
+            )
         if self.sync_batchnorm:
             raise MisconfigurationException(
                 "ModelParallelStrategy takes no sync_batchnorm. Remove it, and convert the layers in configure_model."
@@ -264,9 +285,16 @@ class ModelParallelStrategy(MeshStrategy):
                 "tensor_parallel_plan and sharding_strategy apply only where the strategy splits the model, but here "
                 "that is left to configure_model. Remove them; to shard over the data alone, use strategy='fsdp'."
             )
+        if self.mixed_precision is not None:
+            raise MisconfigurationException(
+                "mixed_precision applies only where the strategy splits the model, but here that is left to "
+                "configure_model. Give it to fully_shard there, as mp_policy."
+            )
         return super().new_placed(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
+        if self.topology.size(PIPELINE) > 1:
+            check_uncoupled(optimizer, self, "strategy='fsdp' or 'ddp'")
         super().setup_optimizer(optimizer)
         follow_sharding(optimizer, self)
 

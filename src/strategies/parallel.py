@@ -270,19 +270,20 @@ class ParallelStrategy(Strategy):
         dist.all_reduce(message, group=self.host_group)
         return message.tolist()
 
-    def all_arrive(self, place: str, seconds: float) -> bool:
+    def all_arrive(self, place: str, seconds: float, count: int | None = None) -> bool:
         if not self.is_distributed:
             return True
         store, key = self.host_group.get_group_store(), f"fulmen/{self._run_number}/{place}"
+        expected = count or self.world_size
         start = time.monotonic()
         arrived = store.add(key, 1)
-        while arrived < self.world_size and (waited := time.monotonic() - start) < seconds:
+        while arrived < expected and (waited := time.monotonic() - start) < seconds:
             if store.check([f"{key}/verdict"]):
                 break
             time.sleep(min(0.002 + waited / 20, 1.0))
             arrived = store.add(key, 0)
         # The first verdict stands, so a rank that comes late cannot disagree with one that gave up.
-        return bool(store.compare_set(f"{key}/verdict", "", str(arrived == self.world_size)) == b"True")
+        return bool(store.compare_set(f"{key}/verdict", "", str(arrived == expected)) == b"True")
 
     def stay_away(self, place: str) -> None:
         if self.is_distributed:

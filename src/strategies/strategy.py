@@ -430,8 +430,8 @@ class Strategy(LightningMethods):
         (ayes,) = self.sum_on_host(bool(decision))
         return ayes == self.world_size if all else ayes > 0
 
-    def all_arrive(self, place: str, seconds: float) -> bool:
-        """Whether all processes call this for `place` in time. Unlike a collective, it is safe if only some do."""
+    def all_arrive(self, place: str, seconds: float, count: int | None = None) -> bool:
+        """Whether all processes, or `count`, call this for `place` in time. Unlike a collective, it is safe if not."""
         return True
 
     def stay_away(self, place: str) -> None:

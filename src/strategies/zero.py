@@ -16,6 +16,7 @@ from ..plugins.precision import MixedPrecision, Precision
 from ..plugins.precision.fsdp import ShardedScaler
 from ..plugins.registry import Registry
 from ..utils.shards import broadcast_part
+from .coupling import check_uncoupled
 from .ddp import DDPStrategy
 from .optimizer_rules import GroupAgreement, check_takes_hooks, own_methods
 from .roll_call import do_all_call
@@ -65,6 +66,7 @@ class DDPShardedStrategy(DDPStrategy):
             raise _needs_all_parameters(optimizer)
         if self.is_distributed and optimizer not in self._shares:
             check_takes_hooks(optimizer, self)
+            check_uncoupled(optimizer, self, "strategy='ddp'")
             self._shares[optimizer] = _Share(optimizer, self)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

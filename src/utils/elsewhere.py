@@ -1,10 +1,12 @@
 """A tensor whose values are on another stage of a pipeline."""
 
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import MisconfigurationException
@@ -34,16 +36,23 @@ class Elsewhere(Tensor):
         return torch.empty(0, dtype=self.dtype, device=self.device)
 
     @property
-    def grad(self) -> None:
-        if sys._getframe(1).f_globals.get("__name__") == "torch.nn.utils.clip_grad":  # it would pass over a `None`
+    def grad(self) -> Tensor | None:
+        """`None` to optimizers, which then leave the weight to its stage. A hook's sum must not pass over it."""
+        reader = sys._getframe(1)
+        if reader.f_globals.get("__name__") == "torch.nn.utils.clip_grad":
             raise MisconfigurationException(
                 "torch's clipping functions see only the gradients of this stage of the pipeline. Use the Trainer's "
                 "gradient_clip_val, self.clip_gradients or fabric.clip_gradients."
             )
+        if not (self.requires_grad and self.is_leaf and _is_users_hook(reader)):
+            return None
+        gradient = Elsewhere(self.shape, self.dtype, self.device, f"the gradient of {self.origin}")
+        vars(gradient)["source_rank"] = vars(self).get("source_rank")
+        return gradient
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if value is not None:
+        if value is not None and not isinstance(value, Elsewhere):
             raise self.refusal()
 
     @classmethod
@@ -51,6 +60,8 @@ class Elsewhere(Tensor):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
         device, source = kwargs.get("device") or first.device, vars(first).get("source_rank")
+        if func._schema.is_mutable and name.startswith("_foreach_") and not all(map(_is_elsewhere, args[0])):
+            return _on_own_tensors(func, args, kwargs, first)
         if func._schema.is_mutable:
             target = kwargs.get("out", args[0])
             if not all(isinstance(each, cls) for each in tree_leaves(target)):
@@ -75,8 +86,9 @@ class Elsewhere(Tensor):
         """The error for reading it."""
         return MisconfigurationException(
             f"The values of {self.origin} are needed here, but are on another stage of the pipeline. Only a block's "
-            "output crosses a cut, and weights are used by calling their layer. In a hook, use the parameters whose "
-            "grad is not None, or those for which fulmen.strategies.is_on_this_rank is true."
+            "output crosses a cut, and weights are used by calling their layer. In a hook, gradient_clip_val, "
+            "self.clip_gradients and fulmen.utilities.grad_norm cover all stages; to work on this one's parameters "
+            "alone, take those for which fulmen.strategies.is_on_this_rank is true."
         )
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,6 +103,35 @@ class Elsewhere(Tensor):
 def is_on_this_rank(tensor: object) -> bool:
     """Whether this rank holds a weight, or a shard of it. Under pipeline parallelism, other stages hold some."""
     return not isinstance(tensor, Elsewhere)
+
+
+def _is_elsewhere(value: object) -> bool:
+    return isinstance(value, Elsewhere)
+
+
+def _is_users_hook(reader: FrameType) -> bool:
+    """Whether the code is neither torch's nor Fulmen's, and is not run by an optimizer."""
+    if _package(reader) in ("torch", "fulmen"):
+        return False
+    frame: FrameType | None = reader
+    while frame is not None and _package(frame) != "fulmen":  # which a hook inside a closure is called by
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Optimizer):
+            return False
+        frame = frame.f_back
+    return True
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _on_own_tensors(func: Any, args: Any, kwargs: dict[str, Any], first: Elsewhere) -> None:
+    """Run an operation that changes a list of tensors in place, on those that are here."""
+    own = [index for index, target in enumerate(args[0]) if not _is_elsewhere(target)]
+    args = [[value[index] for index in own] if isinstance(value, list | tuple) else value for value in args]
+    if any(map(_is_elsewhere, tree_leaves((args, kwargs)))):
+        raise first.refusal()
+    func(*args, **kwargs)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -44,6 +44,8 @@ class Draw:
     clip: str | None = None
     accumulate: int = 1
     hidden: int = 7
+    hook: str | None = None
+    norms: str | None = None
 
     @classmethod
     def of(cls, seed):
@@ -72,6 +74,8 @@ class Draw:
             manual=manual,
             clip=maybe("norm", "value"),
             accumulate=1 if manual else chance.choice((1, 1, 2)),
+            hook=maybe("total norm", "each norm", "each element"),
+            norms=None if sparse else maybe("each", "total", often=0.25),
         )
 
 
@@ -91,10 +95,10 @@ class Counting(torch.optim.Optimizer):
             for parameter in moved:
                 if "start" not in self.state[parameter]:
                     self.state[parameter]["start"] = parameter.clone()
-                parameter.add_(parameter.grad, alpha=-self.rate(group, moved))
+                parameter.add_(parameter.grad, alpha=-self.rate(group, moved, parameter))
         return loss
 
-    def rate(self, group, moved):
+    def rate(self, group, moved, parameter):
         return 0.05 / group["steps"]
 
     @torch.no_grad()
@@ -105,9 +109,22 @@ class Counting(torch.optim.Optimizer):
 
 
 class WithGlobalStatistic(Counting):
-    def rate(self, group, moved):
+    def rate(self, group, moved, parameter):
         group["total"] = sum(float(parameter.grad.abs().sum()) for parameter in moved)
         return 0.5 / (1 + group["total"])
+
+
+class WithNorms(Counting):
+    """It scales by each weight's own norm, or by that of all gradients, and keeps neither."""
+
+    def __init__(self, parameters, norms):
+        super().__init__(parameters)
+        self.norms = norms
+
+    def rate(self, group, moved, parameter):
+        if self.norms == "each":
+            return 0.1 / (1 + parameter.norm().item())
+        return 0.1 / (1 + sum(float(each.grad.norm()) ** 2 for each in moved) ** 0.5)
 
 
 class Buffers(nn.Module):
@@ -274,8 +291,23 @@ class Awkward(L.LightningModule):
             self.clip_gradients(optimizer, 0.2, self.draw.clip)
         return optimizer.step()
 
+    def on_before_optimizer_step(self, optimizer):
+        if not self.draw.hook:
+            return
+        gradients = [each.grad for each in self.parameters() if each.grad is not None]
+        if self.draw.hook == "each element":
+            factors = [0.5] * len(gradients)
+        else:
+            norms = [each.to_dense().norm().item() for each in gradients]
+            total = sum(norm**2 for norm in norms) ** 0.5
+            factors = [1 / (1 + (norm if self.draw.hook == "each norm" else total)) for norm in norms]
+        for gradient, factor in zip(gradients, factors, strict=True):
+            gradient.mul_(factor)
+
     def configure_optimizers(self):
         kind, parameters = self.draw.optimizer, [p for p in self.parameters() if p.requires_grad]
+        if self.draw.norms:
+            return WithNorms(parameters, self.draw.norms)
         if kind == "schedule-free":
             from schedulefree import AdamWScheduleFree
 
@@ -315,8 +347,12 @@ def by_torch_alone(module):
         with_gradients = [parameter for parameter in module.parameters() if parameter.grad is not None]
         for parameter in with_gradients if draw.clip else ():
             parameter.grad = parameter.grad.to_dense()
+        if not draw.manual:
+            module.on_before_optimizer_step(optimizer)
         if draw.clip:
             (nn.utils.clip_grad_norm_ if draw.clip == "norm" else nn.utils.clip_grad_value_)(with_gradients, 0.2)
+        if draw.manual:
+            module.on_before_optimizer_step(optimizer)
         optimizer.step()
         optimizer.zero_grad()
     last_word(optimizer)

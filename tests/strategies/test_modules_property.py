@@ -56,6 +56,7 @@ def grounds_for_refusal(name, draw):
     """For each thing in the draw that the strategy may refuse, a pattern of the cause and the way out."""
     is_ddp = name.startswith("ddp")
     needs_gradient_on_one_rank = (draw.frozen, draw.sparse) == ("first", "one arm")  # the first unit's input
+    couples = draw.norms == "total" or (draw.optimizer == "global statistic" and not draw.norms)
     grounds = {
         "meta device.*strategy='fsdp'": draw.meta and name not in ("fsdp", *SPLITTING),
         "manual optimization.*'ddp'": draw.manual and name == "dp",
@@ -63,8 +64,7 @@ def grounds_for_refusal(name, draw):
         and name != "ddp_find_unused"
         and (draw.unused or draw.side_loss == "only"),
         "two backward passes.*use_reentrant=False": is_ddp and draw.recompute == "reentrant",
-        "statistics over all parameters.*'ddp'": draw.optimizer == "global statistic"
-        and name in ("ddp_sharded", "fsdp", *SPLITTING),
+        "statistics over all parameters.*'ddp'": couples and name in ("ddp_sharded", "pipeline_parallel"),
         "different sharded units.*auto_wrap_policy": name == "fsdp"
         and (draw.branch == "experts" or needs_gradient_on_one_rank),
         r"data was assigned to.*copy_": name == "fsdp" and (draw.teacher, draw.update) == ("blocks", "data ="),
@@ -76,6 +76,7 @@ def grounds_for_refusal(name, draw):
         r"(Splitting blocks.0|up.weight.data was assigned).*(tensor_parallel_plan|copy_)": is_tensor
         and draw.constraint in ("data =", "data *="),
         r"teacher.*data was assigned to.*copy_": is_context and assigns_teacher,
+        "gradient of .* another stage.*grad_norm": is_pipeline and draw.hook in ("total norm", "each norm"),
         "needs automatic optimization": is_pipeline and draw.manual,
         "blocks.. runs inside a reentrant.*use_reentrant=False": is_pipeline and draw.recompute == "reentrant",
         "changes .* in place.*on_train_batch_start": is_pipeline and (draw.teacher or draw.constraint),

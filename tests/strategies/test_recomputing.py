@@ -1,7 +1,11 @@
 """`activation_checkpointing` changes memory, and nothing else."""
 
 import copy
+import random
+from contextlib import contextmanager
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from strategy_kit import ROWS, Block, Net, ParallelNet, assert_same_weights, fit, make_trainer, plain_loop, ranks
@@ -9,6 +13,7 @@ from torch import nn
 
 from fulmen.errors import MisconfigurationException
 from fulmen.strategies import FSDPStrategy, ModelParallelStrategy, build_strategy
+from fulmen.utils.replacing import replacing
 
 ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))]
 CALLS = []
@@ -105,3 +110,112 @@ def test_bad_policies():
         fit(Net(), "auto", 1, activation_checkpointing={nn.LSTM})
     with pytest.raises(MisconfigurationException, match="repeated blocks"):
         build_strategy("cpu", activation_checkpointing=True).place(Block())
+
+
+class Tunable(Block):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.gains, self.config, self.calls = 1.0, {"up": 1.0}, SimpleNamespace(gain=1.0), 0
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x, extra):
+        self.calls += 1
+        noise = random.random() + np.random.rand() + torch.rand((), generator=self.generator).item()
+        gain = self.gain * self.gains["up"] * self.config.gain * extra["gain"] * (1 + self.training) * self.calls
+        return super().forward(x * gain * noise)
+
+
+class TwoPasses(Net):
+    """`change` is a context that holds for the first of them."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.blocks = change, nn.ModuleList([Tunable(), Tunable()])
+        self.extra = {"gain": 0.1}
+        random.seed(0)
+        np.random.seed(0)
+
+    def hidden(self, rows):
+        x = self.first(rows[:, :5])
+        with self.change(self):
+            changed = self.blocks[0](x, self.extra)
+        return self.blocks[1](changed + self.blocks[0](x, extra=self.extra), self.extra)
+
+
+@contextmanager
+def hooked(model):
+    with model.blocks[0].up.register_forward_hook(lambda *call: call[-1] * 2):
+        yield
+
+
+@contextmanager
+def frozen(model):
+    model.blocks[0].up.weight.requires_grad_(False)
+    yield
+    model.blocks[0].up.weight.requires_grad_(True)
+
+
+CHANGES = {
+    "attribute": lambda model: replacing(vars(model.blocks[0]), gain=2.0),
+    "dict": lambda model: replacing(model.blocks[0].gains, up=2.0),
+    "config": lambda model: replacing(vars(model.blocks[0].config), gain=2.0),
+    "argument": lambda model: replacing(model.extra, gain=0.2),
+    "mode": lambda model: replacing(vars(model.blocks[0]), training=False),
+    "layer": lambda model: replacing(model.blocks[0]._modules, norm=nn.Identity()),
+    "weight": lambda model: replacing(model.blocks[0].up._parameters, bias=torch.ones(12, device=model.device)),
+    "hook": hooked,
+    "frozen": frozen,
+}
+
+
+def check_two_passes(change, strategy, devices, accelerator):
+    expected = plain_loop(TwoPasses(CHANGES[change]), rows=ROWS[:24])
+    model = TwoPasses(CHANGES[change])
+    fit(model, strategy, devices, ROWS[:24], activation_checkpointing=True, accelerator=accelerator)
+    assert_same_weights(model, expected, label=f"{strategy} {change}")
+    assert (model.blocks[0].calls, model.blocks[0].gain, model.blocks[0].training) == (4, 1, True)
+
+
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_a_block_runs_again_as_it_was_in_its_first_pass(accelerator):
+    for change in CHANGES:
+        check_two_passes(change, "auto", 1, accelerator)
+
+
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@ranks(2)
+def test_also_on_ranks(accelerator):
+    for change in ("attribute", "hook"):
+        for strategy in ("ddp", "fsdp"):
+            check_two_passes(change, strategy, 2, accelerator)
+
+
+def test_adapters_that_are_switched_between_passes():
+    peft = pytest.importorskip("peft")
+
+    def gradients(policy):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules=["up"], init_lora_weights=False)
+        model = peft.get_peft_model(nn.Sequential(Block(), Block()), config)
+        model.add_adapter("other", config)
+        build_strategy("cpu", activation_checkpointing=policy).place(model)
+        x = torch.randn(4, 7)
+        first = model(x)
+        model.set_adapter("other")
+        second = model(x)
+        with model.disable_adapter():
+            loss = (first * second * model(first)).sum()
+        model.base_model.set_adapter(["default", "other"])
+        loss.backward()
+        return {name: weight.grad for name, weight in model.named_parameters() if "lora" in name}
+
+    torch.testing.assert_close(gradients(True), gradients(None), rtol=0, atol=0)
+
+
+def test_a_weight_that_is_changed_before_backward_is_refused():
+    model = build_strategy("cpu", activation_checkpointing=True).place(Net()).module
+    loss = model.loss(ROWS)
+    with torch.no_grad():
+        model.blocks[1].up.weight.mul_(2)
+    with pytest.raises(MisconfigurationException, match=r"weight of Block was changed in place.*after backward"):
+        loss.backward()

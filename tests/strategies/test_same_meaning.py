@@ -1,7 +1,6 @@
 """What a strategy may not assume of a module or an optimizer. `test_modules_property.py` combines such things."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -73,19 +72,6 @@ def test_changes_in_place_that_cannot_be_kept_are_told():
     model.assigns = True
     with pytest.raises(MisconfigurationException, match=r"head.bias.data was assigned to.*copy_"):
         fit(model, "fsdp", 2)
-
-    class Clamping(Net):
-        def hidden(self, rows):
-            self.first.weight.data.clamp_(max=0.25)
-            return super().hidden(rows)
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.0)
-
-    model, before = Clamping(), Net().first.weight
-    with pytest.warns(UserWarning, match="rounded") if dist.get_rank() == 0 else nullcontext():
-        fit(model, "fsdp", 2, ROWS[:12], precision="bf16-mixed")
-    assert torch.equal(model.first.weight, before.clamp(max=0.25))
 
 
 @ranks(2)

@@ -47,8 +47,8 @@ class ShardedScaler(GradScaler):
 class FSDPPrecision(ScaledPrecision):
     """The precision of `FSDPStrategy`, which chooses it by itself.
 
-    Under a `"-mixed"` precision the shards and the optimizer stay in float32, while parameters are gathered and
-    gradients are reduced in the half type. Buffers and batches keep their dtypes, as under any other strategy.
+    Under a `"-mixed"` precision parameters are gathered in the half type, while the shards, the optimizer and the
+    reduction of gradients stay in float32. Buffers and batches keep their dtypes, as under any other strategy.
 
     Args:
         precision: `"32-true"`, `"16-true"`, `"bf16-true"`, `"16-mixed"` or `"bf16-mixed"`.
@@ -70,7 +70,8 @@ class FSDPPrecision(ScaledPrecision):
         """The dtypes of gathered parameters, of gradient reduction and of buffers, as FSDP1's `MixedPrecision`."""
         from torch.distributed.fsdp import MixedPrecision
 
-        return MixedPrecision(param_dtype=self.dtype, reduce_dtype=self.dtype, buffer_dtype=self.dtype)
+        reduce_dtype = torch.float32 if self._is_mixed else self.dtype
+        return MixedPrecision(param_dtype=self.dtype, reduce_dtype=reduce_dtype, buffer_dtype=self.dtype)
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         if self._is_mixed or not self._is_half:

@@ -1,7 +1,7 @@
 """The options of `FSDPStrategy`, with FSDP1's objects translated for `fully_shard`."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ...errors import MisconfigurationException
+from ...plugins.precision import MixedPrecision, Precision
 from ...utils.messages import nearest, unknown_choice
 from ..groups import new_mesh
 
@@ -30,7 +31,7 @@ KEYWORD_TYPES = {
 
 @dataclass(frozen=True)
 class Dtypes:
-    """The dtypes of gathered parameters, reduced gradients, buffers and outputs. `None` leaves one as it is."""
+    """The dtypes of gathered parameters, reduced gradients, buffers, outputs and shards. `None` leaves one as it is."""
 
     parameters: torch.dtype | None = None
     reduction: torch.dtype | None = None
@@ -39,6 +40,26 @@ class Dtypes:
     casts_unit_inputs: bool = False
     casts_batch: bool = False
     exempt_classes: tuple[type, ...] = (nn.modules.batchnorm._BatchNorm,)
+    shards: torch.dtype | None = None
+
+    @classmethod
+    def under(cls, precision: Precision, config: Any) -> "Dtypes":
+        """Those for a precision and for a strategy's `mixed_precision`, which may be `None`."""
+        dtype = getattr(precision, "dtype", None)
+        is_mixed = precision.precision.endswith("-mixed")
+        if config is not None:
+            dtypes = cls.of(config)
+        elif is_mixed and hasattr(precision, "mixed_precision_config"):
+            dtypes = replace(cls.of(precision.mixed_precision_config), buffers=None)
+        elif isinstance(precision, MixedPrecision):
+            dtypes = cls(parameters=dtype, reduction=torch.float32)
+        else:
+            dtypes = cls()
+        if is_mixed:  # under autocast, targets need not be rounded
+            return replace(dtypes, casts_batch=False)
+        if dtype == torch.float32:
+            return dtypes
+        return replace(dtypes, shards=dtype)
 
     @classmethod
     def of(cls, config: Any) -> "Dtypes":
@@ -80,6 +101,16 @@ class ShardingOptions:
     prefetches: bool
     synchronises: bool
     initialise: Callable[[nn.Module], Any] | None
+
+
+def check_same_dtypes(earlier: Dtypes, wanted: Dtypes) -> None:
+    """Raise unless a module that an earlier run has left sharded computes as this run would have it."""
+    if earlier != wanted:
+        raise MisconfigurationException(
+            "The module is still sharded from an earlier run, which computed in "
+            f"{earlier.parameters or earlier.shards or torch.float32}, and this run's precision or mixed_precision is "
+            "another. Use those of that run, or build the module anew and load a checkpoint."
+        )
 
 
 def read_keywords(given: dict[str, Any], named: Iterable[str]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
-from ...utils.messages import rank_zero_warn
 from ...utils.replacing import replacing
 from ...utils.shards import is_sharded, local_part
 from .lockstep import parameter_groups
@@ -40,6 +39,12 @@ class InPlaceEdits:
         self._shards: list[list[Any]] = [
             [name, p, *_memory(p)] for name, p in module.named_parameters() if is_sharded(p)
         ]
+        # These are cut to their norm anew at each look-up, so rounding does not add up.
+        self._renormed = {
+            layer.weight
+            for layer in module.modules()
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+        }
         for group in dict.fromkeys(group for unit in units for group in parameter_groups(unit)):
             self._follow(group, stack)
 
@@ -55,14 +60,28 @@ class InPlaceEdits:
             show()
 
         def before_freeing() -> None:
+            rounded = []
             for parameter in group.fsdp_params if group.is_unsharded and group.fsdp_params[0] in self._writes else ():
-                if _count_writes(parameter.unsharded_param) != self._writes[parameter]:
+                gathered = parameter.unsharded_param
+                if _count_writes(gathered) == self._writes[parameter]:
+                    continue
+                if self._is_rounded(parameter):
+                    rounded.append(parameter)
+                else:
                     _write_back(parameter)
-                    self._writes[parameter] = _count_writes(parameter.unsharded_param)
+                if isinstance(gathered, Gathered) and gathered.is_replaced:
+                    gathered.data = gathered.own_data  # which the next gather fills
+                self._writes[parameter] = _count_writes(gathered)
             free()
+            if rounded:
+                raise _rounded_change(rounded[0])
 
         if group.fsdp_params:
             stack.enter_context(replacing(vars(group), _to_unsharded=after_gathering, _to_sharded=before_freeing))
+
+    def _is_rounded(self, parameter: Any) -> bool:
+        is_narrower = parameter.unsharded_param.itemsize < parameter.sharded_param.itemsize
+        return is_narrower and parameter.sharded_param not in self._renormed
 
     def check_shards(self) -> None:
         """Raise if `.data` of a shard was assigned to. torch then swaps an empty shell, and drops the values."""
@@ -98,11 +117,11 @@ def _write_back(parameter: Any) -> None:
         part = local_part(gathered).narrow(dimension, start, shard.size(dimension)).to(shard.device)
         # What was not changed keeps the digits that its gathered copy lacks.
         shard.copy_(part if part.dtype == shard.dtype else torch.where(part == shard.to(part.dtype), shard, part))
-    if gathered.dtype != shard.dtype:
-        rank_zero_warn(
-            f"{parameter._param_fqn.removeprefix('module.')} was changed in place while it was gathered in "
-            f"{gathered.dtype}, so the change is rounded, and a small one is lost. Make it in a hook between steps, "
-            "such as on_train_batch_end, or pass FSDPStrategy(mixed_precision=MixedPrecisionPolicy())."
-        )
-    if isinstance(gathered, Gathered) and gathered.is_replaced:
-        gathered.data = gathered.own_data  # which the next gather fills
+
+
+def _rounded_change(parameter: Any) -> MisconfigurationException:
+    return MisconfigurationException(
+        f"{parameter._param_fqn.removeprefix('module.')} was changed in place while it was gathered in "
+        f"{parameter.unsharded_param.dtype}, which would round a small change away. Make it in a hook between steps, "
+        "such as on_train_batch_end, or give the strategy mixed_precision=MixedPrecisionPolicy() to gather in float32."
+    )

@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, cast
 
 import torch
@@ -24,11 +24,14 @@ from ...utils.shards import (
 )
 from ...utils.storage import Path
 from ...utils.torch_internals import require
+from ..coupling import couples_parameters
 from ..optimizer_rules import GroupAgreement, check_takes_hooks
 from ..parallel import ParallelStrategy
 from ..weights.built_buffers import on_meta_device
 from .explanations import EXPLANATIONS
+from .inference import inference_mode_as_no_grad
 from .mesh_model import MeshModel, laid_out_like
+from .numbers import ReducedNumbers
 
 
 class MeshStrategy(ParallelStrategy):
@@ -42,6 +45,7 @@ class MeshStrategy(ParallelStrategy):
     """Whether a checkpoint is a folder with a shard from each rank."""
 
     _step_hooks: tuple[Any, ...] = ()
+    _changes_to_torch: ExitStack | None = None
     _wants_whole_state = False
     _outer_error: BaseException | None = None
 
@@ -77,9 +81,13 @@ class MeshStrategy(ParallelStrategy):
             require("A sharded checkpoint")
         self._outer_error = sys.exc_info()[1]  # a run inside an `except` block has not failed for that
         super().setup_environment()
+        if self._changes_to_torch is None:  # hooks and a user's own loop need them as much as steps do
+            self._changes_to_torch = stack = ExitStack()
+            stack.enter_context(inference_mode_as_no_grad())
+            ReducedNumbers(self, stack)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "device_mesh": None}
+        return {**super().__getstate__(), "device_mesh": None, "_changes_to_torch": None}
 
     def model_sharded_context(self) -> AbstractContextManager[Any]:
         return self.precision_plugin.module_init_context()  # on the host, as the whole may not fit the device
@@ -105,6 +113,7 @@ class MeshStrategy(ParallelStrategy):
             )
         check_takes_hooks(optimizer, self)
         own_groups, agreement, is_sgd = [], GroupAgreement(optimizer, self), isinstance(optimizer, SGD)
+        is_coupled = couples_parameters(optimizer, self)  # it has to see each group in one piece
         if is_sgd:  # torch has no fused SGD for shards, and only that takes the scaler's numbers
             vars(optimizer).pop("_step_supports_amp_scaling", None)
 
@@ -113,7 +122,7 @@ class MeshStrategy(ParallelStrategy):
             fused = [group for group in optimizer.param_groups if is_sgd and group.get("fused")]
             for group in fused:
                 group["fused"] = None  # torch then chooses between its other two kinds
-            parts = [_by_mesh(group) for group in optimizer.param_groups]
+            parts = [[group] if is_coupled else _by_mesh(group) for group in optimizer.param_groups]
             own_groups.append((optimizer.param_groups, parts, fused))
             optimizer.param_groups = [part for of_group in parts for part in of_group]
 
@@ -149,6 +158,9 @@ class MeshStrategy(ParallelStrategy):
         hooks, self._step_hooks, self._outer_error = self._step_hooks, (), None
         for hook in hooks:
             hook.remove()
+        if self._changes_to_torch is not None:
+            self._changes_to_torch.close()
+            self._changes_to_torch = None
         if not has_failed:
             self.after_good_run()
         if self.saves_shards and not self.is_global_zero:

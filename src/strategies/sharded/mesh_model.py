@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...plugins.io.sharded_checkpoint import StoredTensor
+from ...plugins.precision import cast_floats
 from ...utils.nesting import tensors_by_place
 from ...utils.shards import (
     as_part_of,
@@ -28,6 +29,7 @@ from ...utils.shards import (
 from ..placed import PlacedModel, runs_own_backward
 from ..state_dicts import clean_name, clean_state_dict, load_clean_state_dict
 from .exports import gather_for_exports
+from .fsdp_model import ShardedModel
 from .gather_streams import GatherStreams
 from .in_place import InPlaceEdits
 from .lockstep import Lockstep, is_unit, reshard_unit
@@ -104,6 +106,9 @@ class MeshModel(PlacedModel):
     # Forward
 
     def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
+        sharded = ShardedModel.of(self.module)
+        if sharded is not None and sharded.options.dtypes.casts_batch and sharded.options.dtypes.parameters:
+            args, kwargs = cast_floats((args, kwargs), sharded.options.dtypes.parameters)
         lockstep = self._lockstep if trains else None
         if lockstep is not None:
             lockstep.begin_training_step()

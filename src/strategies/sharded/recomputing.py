@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...errors import MisconfigurationException
 from ...utils.nesting import tensors_by_place
-from ...utils.replacing import replacing
+from .first_pass import FirstPass, copied
 from .fsdp_units import repeated_blocks, select
 
 
@@ -60,20 +60,23 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
         return checkpoint(call, *args, use_reentrant=False)
     if not torch.is_grad_enabled():
         return call(*args)
-    # All are copied, as batch norm and `.data` change them without a trace.
-    buffers = {owner: _copied(owner._buffers) for owner in module.modules()}
+    first = FirstPass(module)
+    # Lists and dicts among the arguments may change too. The first pass gets the caller's own, to add to.
+    containers = {index: copied(value) for index, value in enumerate(args) if not isinstance(value, Tensor)}
+    keywords = {name: copied(value) for name, value in kwargs.items()}
     has_run = False
 
     def run(_: list[Tensor], *inputs: Any) -> Any:
         nonlocal has_run
-        if has_run:
-            _refuse_cache(module, (*args, *kwargs.values()))
-        with ExitStack() as stack:
-            for owner, before in buffers.items() if has_run else ():
-                stack.enter_context(replacing(owner._buffers, **_copied(before)))
-                stack.enter_context(keeping_results(vars(owner)))
+        if not has_run:
             has_run = True
-            return call(*inputs)
+            output = call(*inputs)
+            first.end()
+            return output
+        _refuse_cache(module, (*containers.values(), *keywords.values()))
+        as_before = [copied(containers.get(index, value)) for index, value in enumerate(inputs)]
+        with first.again():
+            return forward(*as_before, **{name: copied(value) for name, value in keywords.items()})
 
     return checkpoint(run, _device_markers(module, (args, kwargs)), *args, use_reentrant=False)
 
@@ -92,10 +95,6 @@ def _refuse_cache(module: nn.Module, arguments: tuple[Any, ...]) -> None:
             f"{type(module).__name__} cannot run again in the backward pass, as it would add to its cache of keys and "
             "values a second time. Call the model with use_cache=False, or set that in its config."
         )
-
-
-def _copied(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
-    return {name: None if buffer is None else buffer.detach().clone() for name, buffer in buffers.items()}
 
 
 @contextmanager

@@ -7,7 +7,6 @@ process, for every parameter.
 import bisect
 import itertools
 import re
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -36,6 +35,7 @@ from .probing import (
     widened,
     without_cache,
 )
+from .random_streams import own_random_stream
 from .samples import at_positions, evenly_spaced, may_hold_indices, sequence_dimension
 
 _SIZES = "sequence_parts"  # an argument, so that a block that runs again finds those of its own pass
@@ -354,25 +354,4 @@ def _at(arguments: tuple[Any, Any], place: tuple[Any, ...]) -> Any:
 
 
 def _own_random_stream(rank: int) -> Any:
-    return nullcontext() if torch.compiler.is_compiling() else _forked(rank)
-
-
-@contextmanager
-def _forked(rank: int) -> Iterator[None]:
-    """Parts need masks of their own, and use up different amounts. The shared stream moves on alike on all ranks."""
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-    shared = [each.get_state() for each in generators]
-    seeds = [zlib.crc32(state.numpy().data) for state in shared]
-    forked = [
-        each.manual_seed((seed + rank + 1) % 2**32).get_state() for each, seed in zip(generators, seeds, strict=True)
-    ]
-    try:
-        yield
-    finally:
-        for generator, before, start in zip(generators, shared, forked, strict=True):
-            was_used = not torch.equal(generator.get_state(), start)
-            generator.set_state(before)
-            if was_used:
-                torch.rand(1, generator=generator, device=generator.device)
+    return nullcontext() if torch.compiler.is_compiling() else own_random_stream(rank)

@@ -14,6 +14,7 @@ from ...utils.random_state import RandomState, mix
 from ...utils.shards import broadcast_part, count_parts, local_part
 from ..placed import PlacedModel, runs_own_backward
 from ..sharded.fsdp_model import ShardedModel
+from ..sharded.fsdp_options import check_same_dtypes
 from ..sharded.mesh_model import MeshModel
 from ..sharded.recomputing import start_recomputing
 from ..sparse import sparse_parameters
@@ -80,7 +81,6 @@ class SplitModel(PeersModel):
 
     def convert(self, training: bool) -> None:
         strategy, earlier = self.strategy, ShardedModel.of(self.module)
-        super().convert(training)
         if training and runs_own_backward(self.module) and self.is_connected and strategy.topology.size(PIPELINE) > 1:
             raise MisconfigurationException(
                 "A pipeline schedules the backward passes itself, so it needs automatic optimization. Return the loss "
@@ -91,6 +91,9 @@ class SplitModel(PeersModel):
                 "The module is still sharded from an earlier run, in another way. Use that run's strategy, or build "
                 "the module anew and load a checkpoint."
             )
+        if earlier is not None:
+            check_same_dtypes(earlier.options.dtypes, strategy.dtypes)
+        super().convert(training)
         self._is_new, self._split = earlier is None, earlier or SplitModule(self.module, strategy)
 
     def split(self, training: bool) -> None:

@@ -10,7 +10,7 @@ from ...utils.elsewhere import Elsewhere
 from ...utils.libraries import require_libraries
 from ...utils.shards import broadcast_part, gather_whole, held_by, is_sharded
 from ..sharded.fsdp_model import ShardedModel
-from ..sharded.fsdp_options import Dtypes, ShardingOptions
+from ..sharded.fsdp_options import ShardingOptions
 from ..sharded.fsdp_units import repeated_blocks
 from ..sharded.lockstep import is_unit, own_modules
 from ..sharded.meta_init import direct_tensors
@@ -65,7 +65,7 @@ class SplitModule(ShardedModel):
             reshards_after_forward=strategy.sharding_strategy == "FULL_SHARD",
             offloads=False,
             pins_memory=False,
-            dtypes=Dtypes(),
+            dtypes=strategy.dtypes,
             ignored=(),
             prefetches=False,
             synchronises=True,

@@ -24,6 +24,7 @@ from .probing import (
     without_cache,
 )
 from .samples import sample_of
+from .split_dropout import SplitDropout, dropout_rates
 from .tensor_plan import COLUMNS, COLUMNS_GATHERED, ON_PARTS, ROWS, ROWS_SCATTERED, VOCABULARY, Plan
 
 
@@ -65,6 +66,9 @@ class _Region:
         self._owner, self._plan, self._names, self._group = owner, plan, names, group
         self._is_running = self._is_checked = self._gathers_outputs = False
         self._entered: tuple[Tensor, int, Tensor] | None = None
+        self._rates = dropout_rates(owner)
+        self._has_dropout: bool | None = None  # unknown before the first call in training mode
+        self.dropout: SplitDropout | None = None
 
     @property
     def is_running(self) -> bool:
@@ -73,7 +77,26 @@ class _Region:
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_checked and not is_probing.get():
             torch.compiler.disable(self._check)(forward, *without_cache(args, kwargs))
+        if self._may_have_dropout() and not is_probing.get():
+            return torch.compiler.disable(self._run_with_dropout)(forward, args, kwargs)
         return self._run(forward, args, kwargs)
+
+    def _may_have_dropout(self) -> bool:
+        """Following the features takes time, which a module without dropout is spared."""
+        if self._owner.training and self._has_dropout is not False:
+            return True
+        return any(layer.training and getattr(layer, name) for layer, name in self._rates)
+
+    def _run_with_dropout(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.dropout = dropout = SplitDropout(self._names[self._owner], self._group.rank())
+        try:
+            with dropout:
+                output = self._run(forward, args, kwargs)
+        finally:
+            self.dropout = None
+        if self._owner.training:
+            self._has_dropout = self._has_dropout or dropout.has_drawn
+        return output
 
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._is_running = True
@@ -181,10 +204,14 @@ def _multiply(layer: Any, forward: Any, style: str, region: _Region | None, grou
     if style in (COLUMNS, COLUMNS_GATHERED):
         entered = sum_gradient(input, group) if region is None else region.enter(input)
         part = F.linear(entered, weight.to_local(), None if bias is None else bias.to_local())
-        return part if stays_split else gather(part, -1, shard_sizes(weight.size(0), group.size()), group)
-    part = input if stays_split else scatter(input, -1, shard_sizes(weight.size(1), group.size()), group)
-    total = sum_parts(F.linear(part, weight.to_local()), group)
-    return total if bias is None else total + bias.to(total.dtype)
+        output = part if stays_split else gather(part, -1, shard_sizes(weight.size(0), group.size()), group)
+    else:
+        part = input if stays_split else scatter(input, -1, shard_sizes(weight.size(1), group.size()), group)
+        total = sum_parts(F.linear(part, weight.to_local()), group)
+        output = total if bias is None else total + bias.to(total.dtype)
+    if region is not None and region.dropout is not None:
+        region.dropout.note(output, is_split=stays_split and style == COLUMNS)
+    return output
 
 
 def _look_up(layer: Any, forward: Any, style: str, region: Any, group: Any, /, input: Tensor) -> Any:

@@ -506,7 +506,8 @@ def test_names():
 def test_precision_plugin(name, computed, stored):
     precision = FSDPPrecision(name, device="cpu")
     config = precision.mixed_precision_config
-    assert config.param_dtype == config.reduce_dtype == config.buffer_dtype == computed
+    assert config.param_dtype == config.buffer_dtype == computed
+    assert config.reduce_dtype == (torch.float32 if "mixed" in precision.precision else computed)
     with precision.module_init_context():
         layer = nn.Linear(2, 2)
     assert layer.weight.dtype == precision.convert_module(nn.Linear(2, 2)).weight.dtype == stored

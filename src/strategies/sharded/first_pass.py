@@ -1,0 +1,110 @@
+"""What a block saw in its first pass. The step may have changed it by the time that the block runs again."""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...errors import MisconfigurationException
+from ...utils.random_state import RandomState, is_generator
+from ...utils.replacing import replacing
+from ...utils.shards import is_sharded
+
+_CONTAINERS = {list, dict, set, OrderedDict, defaultdict, deque}
+_PLAIN = {bool, int, float, str, tuple, type(None)}
+_OF_ANY_MODULE = set(vars(nn.Module())) - {"training", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+
+
+class FirstPass:
+    """Make one just before that pass, and call `end` after it."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+        self._layers = [_Layer(layer) for layer in block.modules()]
+        values = [value for layer in self._layers for value in layer.attributes.values()]
+        objects = {id(value): value for value in values if type(value) not in _PLAIN and type(value) not in _CONTAINERS}
+        self._generators = [each for each in objects.values() if is_generator(each)]
+        self._random_state = RandomState(self._generators)
+        self._settings = [(each, _plain_fields(each)) for each in objects.values() if _may_hold_settings(each)]
+        self._versions = {weight: weight._version for layer in self._layers for weight in layer.trainable}
+
+    def end(self) -> None:
+        """A weight that the block itself changes, as by clamping it, is no longer watched."""
+        self._versions = {weight: version for weight, version in self._versions.items() if weight._version == version}
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """The context in which all is as it was then. What the block does to itself in there is dropped."""
+        self._check_weights()
+        with ExitStack() as stack:
+            for layer in self._layers:
+                layer.restore(stack)
+            for holder, fields in self._settings:
+                changed = {name: value for name, value in fields.items() if vars(holder).get(name) is not value}
+                stack.enter_context(replacing(vars(holder), **changed))
+            stack.callback(RandomState(self._generators).restore, self._generators)
+            self._random_state.restore(self._generators)
+            yield
+
+    def _check_weights(self) -> None:
+        if any(weight._version != version for weight, version in self._versions.items()):
+            raise MisconfigurationException(
+                f"A weight of {type(self._block).__name__} was changed in place after its forward pass, so it would "
+                "compute something else when it runs again in the backward pass. Make the change after backward, or "
+                "leave that module out of activation_checkpointing."
+            )
+
+
+class _Layer:
+    """One module's own attributes, buffers and parameters."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self.attributes = {name: copied(value) for name, value in vars(module).items() if name not in _OF_ANY_MODULE}
+        # All are copied, as batch norm and `.data` change them without a trace.
+        self._buffers = _cloned(module._buffers)
+        self._parameters = {name: weight for name, weight in module._parameters.items() if weight is not None}
+        self.trainable = {weight: weight.requires_grad for weight in self._parameters.values()}
+
+    def restore(self, stack: ExitStack) -> None:
+        module, attributes = self._module, vars(self._module)
+        stack.callback(_set_attributes, module, dict(attributes))
+        of_any_module = {name: value for name, value in attributes.items() if name in _OF_ANY_MODULE}
+        _set_attributes(module, of_any_module | {name: copied(value) for name, value in self.attributes.items()})
+        if self._buffers:
+            stack.enter_context(replacing(module._buffers, **_cloned(self._buffers)))
+        for name, weight in self._parameters.items():
+            present = module._parameters.get(name)
+            if present is not weight and not is_sharded(present) and not is_sharded(weight):  # FSDP's to swap
+                stack.enter_context(replacing(module._parameters, **{name: weight}))
+        for weight, is_trainable in self.trainable.items():
+            if weight.requires_grad != is_trainable:
+                stack.callback(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_(is_trainable)
+
+
+def copied(value: Any) -> Any:
+    """A container with the same items, or any other value itself."""
+    return value.copy() if type(value) in _CONTAINERS else value
+
+
+def _set_attributes(module: nn.Module, values: dict[str, Any]) -> None:
+    attributes = vars(module)
+    for name in attributes.keys() - values.keys():
+        del attributes[name]
+    attributes.update(values)
+
+
+def _cloned(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
+    return {name: None if buffer is None else buffer.detach().clone() for name, buffer in buffers.items()}
+
+
+def _may_hold_settings(value: Any) -> bool:
+    """As a config does."""
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor)
+
+
+def _plain_fields(holder: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(holder).items() if type(value) in _PLAIN}
