@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ..errors import MisconfigurationException
 from ..plugins.precision import MixedPrecision, Precision
@@ -111,13 +112,23 @@ class _Share:
         self._depth, self._name = 0, f"optimizer/{next(_names)}"
         self._deal(optimizer)
         self._hooks = [optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)]
+        # The user's hooks come before the gradients are hidden, and after the weights have been sent round.
+        self._optimizer = optimizer
+        optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[1].id, last=False)
+        vars(optimizer)["register_step_pre_hook"] = self._register_pre_hook
         for name in own_methods(optimizer):  # these stay after the run, as the state stays divided
             vars(optimizer)[name] = functools.partial(self._call, optimizer, name)
 
     def release(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        vars(self._optimizer).pop("register_step_pre_hook", None)
         self._senders = []
+
+    def _register_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        handle = type(self._optimizer).register_step_pre_hook(self._optimizer, hook)
+        self._optimizer._optimizer_step_pre_hooks.move_to_end(self._hooks[0].id)
+        return handle
 
     def _deal(self, optimizer: Optimizer) -> None:
         """Give the parameters that are new to the optimizer an owner."""

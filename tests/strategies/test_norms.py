@@ -116,6 +116,25 @@ class Reading(Net):
         return self.kind(self.parameters())
 
 
+class HookingIn(Reading):
+    """It reads all weights after each step, and all gradients before it."""
+
+    def configure_optimizers(self):
+        self.optimizer = torch.optim.SGD(self.parameters(), 0.05)
+        self.optimizer.register_step_post_hook(self.shrink)
+        return self.optimizer
+
+    def on_before_optimizer_step(self, optimizer):
+        if not self.hook:
+            self.hook = self.optimizer.register_step_pre_hook(lambda *_: clip_by_items(self))
+
+    @torch.no_grad()
+    def shrink(self, *_):
+        total = sum(each.norm().item() for each in self.parameters())
+        for each in self.parameters():
+            each.mul_(20 / total)
+
+
 def by_torch_alone(model):
     model = copy.deepcopy(model)
     optimizer = model.configure_optimizers()
@@ -142,6 +161,10 @@ def test_numbers_from_shards_are_those_of_the_full_tensors(accelerator):
         for kind in (Layerwise, Global):
             check_equal(Reading(kind=kind), name, accelerator)
     check_equal(Reading(clip_by_items), "fsdp_cpu_offload", accelerator)
+    logging = Reading(lambda module: module.log("norm", module.first.weight.grad.norm()))
+    logged = fit(logging, "fsdp", 2, ROWS[:12], accelerator=accelerator).callback_metrics["norm"]
+    (plain := Net()).loss(ROWS[:12]).backward()
+    assert logged.item() == pytest.approx(plain.first.weight.grad.norm().item())
     with pytest.raises(MisconfigurationException, match=r"item\(\), or call full_tensor"):
         fit(Reading(lambda module: module.head.weight.grad.tolist()), "fsdp", 2, accelerator=accelerator)
 
@@ -155,6 +178,7 @@ def test_where_a_rank_has_only_some_gradients(accelerator):
         with pytest.raises(MisconfigurationException, match=r"gradient of blocks.*another stage.*grad_norm"):
             fit(Reading(hook), named("p"), 2, accelerator=accelerator)
     check_equal(Reading(clip_by_items), "ddp_sharded", accelerator)
+    check_equal(HookingIn(), "ddp_sharded", accelerator)
     check_equal(Reading(kind=GlobalOverRanks), "ddp_sharded", accelerator, Reading(kind=Global))
     for name in ("ddp_sharded", "p"):
         check_equal(Reading(kind=Layerwise), name, accelerator)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...errors import MisconfigurationException
-from ...utils.shards import gather_whole, local_part
+from ...utils.shards import as_part_of, gather_whole, local_part
 from ..roll_call import do_all_call
 from ..strategy import Strategy
 
@@ -40,7 +40,8 @@ class ReducedNumbers:
         if all(placement.is_replicate() for placement in tensor.placements):
             return local_part(tensor).item()
         self._check_all_read(tensor.device_mesh, _callers(sys._getframe(1)))
-        return gather_whole(tensor).item()
+        part = local_part(tensor).to(tensor.device_mesh.device_type)  # an offloaded one is on the host
+        return gather_whole(as_part_of(tensor, part)).item()
 
     def _check_all_read(self, mesh: Any, callers: tuple[tuple[str, int], ...]) -> None:
         """A rank that reduced alone would hang. Each way to get here is checked the first time it is taken."""

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from ...errors import MisconfigurationException
 from ...plugins.io.sharded_checkpoint import StoredTensor
 from ...plugins.io.weight_folder import WeightFolder, into_files
-from ...utils.messages import rank_zero_warn
 from ...utils.shards import Region, gather_whole, is_partial, is_sharded, source_rank
 from ...utils.sizes import byte_count
 from ...utils.storage import Path
@@ -51,9 +50,9 @@ def save_weights(
     if layout.stem == "adapter_model":
         kept = {id(tensors[key]) for key in layout.names.values()}
         if lost := [name for name, each in module.named_parameters() if each.requires_grad and id(each) not in kept]:
-            rank_zero_warn(
-                f"{lost[:8]} are trained, but are no part of the adapter, so {path} lacks them. Name their layers in "
-                "the adapter's modules_to_save, or pass merge=True."
+            raise MisconfigurationException(
+                f"{lost[:8]} are trained, but are no part of the adapter, so {path} would lack them. Pass "
+                "merge=True, name their layers in the adapter's modules_to_save, or freeze them to leave them out."
             )
     write_weights(layout, tensors, path, dtype, max_file_size, Writers.of_this_run(path))
 

@@ -131,8 +131,10 @@ def test_what_cannot_be_exported_is_said():
     with pytest.raises(MisconfigurationException, match="could not tell a model from an adapter"):
         L.save_weights(with_lora(read(source)), source)
     (model := with_lora(read(source))).model.model.norm.requires_grad_()
-    with pytest.warns(UserWarning, match=r"norm.weight'\] are trained, but are no part of the adapter"):
+    with pytest.raises(MisconfigurationException, match=r"norm.weight'\] are trained, but are no part of the adapter"):
         L.save_weights(model, "out")
+    L.save_weights(model, "out", merge=True)
+    assert_same(read("out"), model.merge_and_unload())
 
 
 def test_a_merged_embedding_is_as_pefts():
