@@ -158,7 +158,7 @@ def test_a_large_model_on_many_ranks_takes_no_memory():
     inside, between = hybrid.traffic[:2]
     assert inside.ranks == tuple(range(8)) and between.ranks == tuple(range(0, 64, 8))
     assert between.crosses_nodes and not inside.crosses_nodes
-    assert between.sent == pytest.approx(2 * (size / 2 / 8) * 7 / 8, rel=0.001)
+    assert between.sent == pytest.approx(2 * (size / 8) * 7 / 8, rel=0.001)  # gradients go in float32
     assert "5.9 GB" in str(found).splitlines()[1] and dp.refusal in str(found)
 
 
