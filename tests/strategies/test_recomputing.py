@@ -212,6 +212,41 @@ def test_adapters_that_are_switched_between_passes():
     torch.testing.assert_close(gradients(True), gradients(None), rtol=0, atol=0)
 
 
+class Starting(nn.Module):
+    """It finishes its layers in its first call."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.start, self.has_started = start, False
+        self.layers = nn.Sequential(
+            nn.LazyLinear(7), nn.LazyBatchNorm1d(), nn.utils.parametrizations.weight_norm(nn.Linear(7, 7))
+        )
+        self.gain, self.recurrent = nn.Parameter(torch.ones(7)), nn.GRU(7, 7)
+
+    def forward(self, x):
+        if not self.has_started:
+            self.gain.data.copy_(self.start(self.gain.data, x.detach()))
+            self.has_started = True
+        return self.recurrent(self.layers(x * self.gain))[0]
+
+
+def test_what_a_block_does_in_its_first_call_is_done_once():
+    def gradients(start, policy):
+        torch.manual_seed(0)
+        model = nn.Sequential(Starting(start))
+        build_strategy("cpu", activation_checkpointing=policy).place(model)
+        for _ in range(2):
+            model(torch.randn(5, 7)).square().sum().backward()
+        return model.state_dict(), [weight.grad for weight in model.parameters()]
+
+    def from_data(gain, x):
+        return 1 / x.std(0)
+
+    torch.testing.assert_close(gradients(from_data, {Starting}), gradients(from_data, None), rtol=0, atol=0)
+    with pytest.raises(MisconfigurationException, match=r"Starting changes its weights in its first call.*no_grad"):
+        gradients(lambda gain, x: gain / 2, {Starting})
+
+
 def test_a_weight_that_is_changed_before_backward_is_refused():
     model = build_strategy("cpu", activation_checkpointing=True).place(Net()).module
     loss = model.loss(ROWS)

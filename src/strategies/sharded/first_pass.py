@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ...errors import MisconfigurationException
 from ...utils.random_state import RandomState, is_generator
 from ...utils.replacing import replacing
-from ...utils.shards import is_sharded
+from ...utils.shards import is_sharded, local_part
 
 _CONTAINERS = {list, dict, set, OrderedDict, defaultdict, deque}
 _PLAIN = {bool, int, float, str, tuple, type(None)}
@@ -22,6 +24,7 @@ class FirstPass:
 
     def __init__(self, block: nn.Module) -> None:
         self._block = block
+        self._has_set_a_flag = False
         self._layers = [_Layer(layer) for layer in block.modules()]
         values = [value for layer in self._layers for value in layer.attributes.values()]
         objects = {id(value): value for value in values if type(value) not in _PLAIN and type(value) not in _CONTAINERS}
@@ -31,7 +34,11 @@ class FirstPass:
         self._versions = {weight: weight._version for layer in self._layers for weight in layer.trainable}
 
     def end(self) -> None:
-        """A weight that the block itself changes, as by clamping it, is no longer watched."""
+        """Note what the block has done to itself."""
+        self._has_set_a_flag = any(layer.has_other_flags() for layer in self._layers)
+        # A lazy layer has become another class, and cannot be built a second time.
+        self._layers = [layer.as_built() for layer in self._layers]
+        # A weight that the block itself changes, as by clamping it, is no longer watched.
         self._versions = {weight: version for weight, version in self._versions.items() if weight._version == version}
 
     @contextmanager
@@ -46,7 +53,26 @@ class FirstPass:
                 stack.enter_context(replacing(vars(holder), **changed))
             stack.callback(RandomState(self._generators).restore, self._generators)
             self._random_state.restore(self._generators)
+            if self._has_set_a_flag:
+                stack.enter_context(self._keeping_weights())
             yield
+
+    @contextmanager
+    def _keeping_weights(self) -> Iterator[None]:
+        """The flag may guard an initialisation, which now runs a second time. That has to change nothing."""
+        weights = [local_part(weight).data for weight in self._block.parameters()]
+        copies = [weight.clone() for weight in weights]
+        try:
+            yield
+        finally:  # torch leaves with an exception as soon as it has what it needs
+            is_same = all(torch.allclose(*pair, rtol=1e-3, atol=1e-5) for pair in zip(weights, copies, strict=True))
+            for weight, before in zip(weights, copies, strict=True):
+                weight.copy_(before)
+            if not is_same:
+                raise MisconfigurationException(
+                    f"{type(self._block).__name__} changes its weights in its first call, and would do so again in "
+                    "the backward pass. Call it once under torch.no_grad() before training."
+                )
 
     def _check_weights(self) -> None:
         if any(weight._version != version for weight, version in self._versions.items()):
@@ -61,12 +87,19 @@ class _Layer:
     """One module's own attributes, buffers and parameters."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        self._module, self._class = module, type(module)
         self.attributes = {name: copied(value) for name, value in vars(module).items() if name not in _OF_ANY_MODULE}
         # All are copied, as batch norm and `.data` change them without a trace.
         self._buffers = _cloned(module._buffers)
         self._parameters = {name: weight for name, weight in module._parameters.items() if weight is not None}
         self.trainable = {weight: weight.requires_grad for weight in self._parameters.values()}
+
+    def has_other_flags(self) -> bool:
+        present = vars(self._module)
+        return any(type(value) is bool and present.get(name) is not value for name, value in self.attributes.items())
+
+    def as_built(self) -> "_Layer":
+        return self if type(self._module) is self._class else _Layer(self._module)
 
     def restore(self, stack: ExitStack) -> None:
         module, attributes = self._module, vars(self._module)
@@ -97,8 +130,10 @@ def _set_attributes(module: nn.Module, values: dict[str, Any]) -> None:
     attributes.update(values)
 
 
-def _cloned(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
-    return {name: None if buffer is None else buffer.detach().clone() for name, buffer in buffers.items()}
+def _cloned(buffers: dict[str, Any]) -> dict[str, Tensor | None]:
+    return {
+        name: None if each is None else each.detach().clone() for name, each in buffers.items() if not is_lazy(each)
+    }
 
 
 def _may_hold_settings(value: Any) -> bool:

@@ -72,6 +72,20 @@ def test_masks(accelerator):
         train(Dropped("checkpoint"))
 
 
+@pytest.mark.long
+@ranks(2)
+def test_compiled_blocks_draw_the_same_masks():
+    def train(compiles):
+        model = Dropped()
+        if compiles:
+            for block in model.blocks:
+                block.compile(backend="eager")
+        fit(model, strategy_for("t", tensor_parallel_plan=PLAN), 2, ROWS[:24])
+        return model
+
+    assert_same_weights(train(True), train(False).state_dict())
+
+
 @on(2, long="cuda")
 @in_ranks(2)
 def test_a_language_model_resumes_exactly_and_its_copies_stay_alike(accelerator):
