@@ -1,7 +1,7 @@
 """What has weight zero must not count, also where the weight is on a GPU and the host does not know it."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ def _zeros_if(gradient: Any, is_dropped: Tensor) -> Tensor:
 
 
 @contextmanager
-def skipping_without_weight(optimizer: Optimizer, weight: Tensor) -> Iterator[None]:
+def skipping_without_weight(optimizer: Optimizer, weight: Tensor, has_scaler: bool) -> Iterator[None]:
     """The context of an update that leaves weights and state as they are unless the weight is positive.
 
     It needs `can_run_fused`. Those kernels can do so for the gradient scaler, which tells them through `found_inf`.
@@ -57,9 +57,6 @@ def skipping_without_weight(optimizer: Optimizer, weight: Tensor) -> Iterator[No
         attributes["found_inf"] = torch.maximum(attributes.get("found_inf", is_skipped), is_skipped)
 
     attributes = vars(optimizer)
-    with (
-        running_fused(optimizer, weight.device),
-        replacing(attributes, found_inf=is_skipped),
-        optimizer.register_step_pre_hook(join_scalers),
-    ):
-        yield
+    with running_fused(optimizer, weight.device), replacing(attributes, found_inf=is_skipped):
+        with optimizer.register_step_pre_hook(join_scalers) if has_scaler else nullcontext():
+            yield

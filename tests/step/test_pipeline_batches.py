@@ -88,7 +88,7 @@ WHOLE = {
     "pairs, with a weight": lambda *args: {"loss": pairs(*args), "loss_weight": len(args[0])},
     "scaled tokens": lambda *args: 2 * CUT["tokens"](*args),
     "normalised": normalised,
-    "fixed size": lambda hidden, inputs, mask: hidden.view(16, 4, WIDTH).square().mean(),
+    "fixed size": lambda hidden, inputs, mask: hidden.view(-1, 16, 4, WIDTH).square().mean(),
 }
 
 
@@ -154,8 +154,8 @@ def test_each_kind_of_loss_gives_one_processs_update(accelerator):
     for kind, rows in itertools.product(CUT, breadth([24], [8, 16, 24])):
         assert check(Stack(kind), accelerator=accelerator, rows=rows) is None, kind
     for kind in WHOLE:
-        assert "micro_batch_size" in check(Stack(kind), accelerator=accelerator), kind
-    assert "depends on the other samples" in check(Stack(has_batch_norm=True), accelerator=accelerator)
+        assert "micro_batch_size" in str(check(Stack(kind), accelerator=accelerator)), kind
+    assert "self.blocks.0.norm.running_mean" in check(Stack(has_batch_norm=True), accelerator=accelerator)
 
 
 @in_ranks(4)

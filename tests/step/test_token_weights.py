@@ -245,4 +245,4 @@ def test_fabrics_forward_backward(accelerator):
         optimizer.step()
         sum(map(expected, UPDATES)).backward()
         expected.configure_optimizers().step()
-        assert_same_weights(module, expected.state_dict(), label=f"{name} {size} {weigh}")
+        assert_same_weights(module, fabric.to_device(expected.state_dict()), label=f"{name} {size} {weigh}")

@@ -80,6 +80,8 @@ def test_on_ranks():
     for name in ("ddp", "ddp_sharded", "fsdp", "fsdp_cpu_offload"):
         for accumulate in (1, 2):
             check(Masked(), accelerator="cuda", strategy=name, devices=2, accumulate_grad_batches=accumulate)
+        check(Masked("sgd"), accelerator="cuda", strategy=name, devices=2)
+        check(WithOwnUpdate(), accelerator="cuda", strategy=name, devices=2)
 
 
 @pytest.mark.gpu(count=2)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, SGD, Optimizer
 
 from ...errors import MisconfigurationException
 from ...integrations.compiled_losses import CountingTokens
@@ -284,11 +284,18 @@ class AutomaticStep(Step):
 
         if window.divisor is not None and isinstance(window.weight, Tensor):  # the host does not know if it is zero
             self._skipping = ExitStack()
+            has_scaler = getattr(self.precision, "scaler", None) is not None
             for each in self.optimizers:
-                self._skipping.enter_context(skipping_without_weight(each.optimizer, window.weight))
+                self._skipping.enter_context(skipping_without_weight(each.optimizer, window.weight, has_scaler))
 
     def _can_skip_on_device(self) -> bool:
-        return all(can_run_fused(each.optimizer, self.strategy.root_device) for each in self.optimizers)
+        optimizers = [each.optimizer for each in self.optimizers]
+        # torch has no fused SGD for shards, and a closure runs while their groups are divided by mesh.
+        if self.strategy.placed.is_sharded and (
+            self._needs_closure or any(isinstance(each, SGD) for each in optimizers)
+        ):
+            return False
+        return all(can_run_fused(each, self.strategy.root_device) for each in optimizers)
 
     def _join_ranks(self, window: Window) -> tuple[float, Any]:
         """Wait for the other ranks' gradients and step flags. Returns the ranks' means of `absent` and `surplus`."""
