@@ -38,7 +38,7 @@ def couples_parameters(optimizer: Optimizer, strategy: Strategy) -> bool:
     """Whether it is seen to. It leaves no trace in the optimizer, the module or the random state."""
     if type(optimizer).step.__module__.startswith("torch.optim."):
         return False
-    with isolate_rng(), torch.compiler.set_stance("force_eager"), _WithoutCollectives():
+    with isolate_rng(), torch.compiler.set_stance("force_eager"), _WithoutCollectives():  # type: ignore[no-untyped-call]
         try:
             usual = _trial(optimizer, strategy, scaled=None)
             if _differ(usual, _trial(optimizer, strategy, scaled=None)):
@@ -64,7 +64,7 @@ def _trial(optimizer: Optimizer, strategy: Strategy, scaled: int | None) -> list
     if hasattr(type(clone), "train"):  # a schedule-free one steps only in that mode
         type(clone).train(clone)  # type: ignore[attr-defined]
     step = type(clone).step
-    arguments = {}
+    arguments: dict[str, Any] = {}
     if "closure" in inspect.signature(step).parameters:
         arguments["closure"] = lambda: torch.ones((), device=device)
     for number in range(_STEPS):

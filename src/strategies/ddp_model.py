@@ -165,7 +165,7 @@ class DDPModel(PlacedModel):
             zero = zero_loss(known[: 1 if wrapper.find_unused_parameters else None], self.module)
             loss = zero if loss is None else loss + zero
             if wrapper.static_graph:  # its first pass syncs from a node that DDP puts behind the step's outputs
-                (loss,) = _DDPSink.apply(weakref.ref(wrapper), loss)  # type: ignore[no-untyped-call]
+                (loss,) = _DDPSink.apply(weakref.ref(wrapper), loss)
         assert loss is not None
         if entry is not None and entry.anchor is not None and (self.is_connected or self._is_reached_by(loss)):
             loss = loss + zero_loss([entry.anchor], self.module)

@@ -113,8 +113,9 @@ class _Share:
         self._deal(optimizer)
         self._hooks = [optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)]
         # The user's hooks come before the gradients are hidden, and after the weights have been sent round.
-        self._optimizer = optimizer
-        optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[1].id, last=False)
+        self._optimizer: Any = optimizer
+        post_hooks: Any = optimizer._optimizer_step_post_hooks
+        post_hooks.move_to_end(self._hooks[1].id, last=False)
         vars(optimizer)["register_step_pre_hook"] = self._register_pre_hook
         for name in own_methods(optimizer):  # these stay after the run, as the state stays divided
             vars(optimizer)[name] = functools.partial(self._call, optimizer, name)
@@ -126,7 +127,7 @@ class _Share:
         self._senders = []
 
     def _register_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        handle = type(self._optimizer).register_step_pre_hook(self._optimizer, hook)
+        handle: RemovableHandle = type(self._optimizer).register_step_pre_hook(self._optimizer, hook)
         self._optimizer._optimizer_step_pre_hooks.move_to_end(self._hooks[0].id)
         return handle
 

@@ -61,6 +61,10 @@ def halve_all(module):
     torch._foreach_mul_(gradients_of(module), 0.5)
 
 
+def log_each(module):
+    module.log_dict({str(index): gradient.norm() for index, gradient in enumerate(gradients_of(module))})
+
+
 def read_own(module):
     for parameter in filter(is_on_this_rank, module.parameters()):
         parameter.grad.div_(parameter.grad.norm().item() + 1)
@@ -174,7 +178,7 @@ def test_numbers_from_shards_are_those_of_the_full_tensors(accelerator):
 def test_where_a_rank_has_only_some_gradients(accelerator):
     for hook in (normalise_each, halve_all, read_own):
         check_equal(Reading(hook), "p", accelerator)
-    for hook in (clip_by_items, damp_if_any_is_large, clip_on_the_device):
+    for hook in (clip_by_items, damp_if_any_is_large, clip_on_the_device, log_each):
         with pytest.raises(MisconfigurationException, match=r"gradient of blocks.*another stage.*grad_norm"):
             fit(Reading(hook), named("p"), 2, accelerator=accelerator)
     check_equal(Reading(clip_by_items), "ddp_sharded", accelerator)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...errors import MisconfigurationException
+from ...utils.elsewhere import Elsewhere
 from ...utils.messages import unknown_choice
 
 LOADER_SUFFIX = "/dataloader_idx_{}"
@@ -164,6 +165,8 @@ def new_series(name: str, value: Any, hook: str, dataloader_idx: int | None, arg
 def scalar(name: str, value: Any, keeps_graph: bool = False) -> Any:
     """A logged value as a float or, on a device, as a 0-dim tensor of its own."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        if isinstance(value, Elsewhere):  # or the rank that writes the logs would find out alone, and later
+            raise value.refusal()
         if hasattr(value, "full_tensor"):  # a sharded tensor knows only its part
             value = value.full_tensor()
         if value.is_cpu and not keeps_graph:
