@@ -20,6 +20,8 @@ if "PRETEND_GPUS" in os.environ:
 
 import torch  # noqa: E402  (the pretend GPUs have to come first)
 
+from fulmen.utils.messages import set_process_rank  # noqa: E402
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -37,6 +39,7 @@ def _own_folder_and_environment(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+    set_process_rank(0)  # a test may have played another rank
     if torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(False)
 

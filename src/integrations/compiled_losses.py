@@ -1,53 +1,56 @@
-"""Counting the tokens of a cross-entropy in compiled code, whose autograd graph is a single node."""
+"""Counting the tokens of a cross-entropy in compiled code, whose autograd graph is a single node.
 
+The compiler traces these stand-ins with the user's code, so the count becomes an output of the compiled function. A
+`TorchFunctionMode` would also see terms that are added, but the compiler mixes up its calls after a graph break.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..utils.replacing import replacing
 from .loss_graph import note_tokens
 
-_ADDITIONS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
-_CONVERSIONS = (Tensor.to, Tensor.float, Tensor.double, Tensor.clone, Tensor.mean)
+_torchs_cross_entropy = F.cross_entropy
+_torchs_nll_loss = F.nll_loss
+_means: list[tuple[Tensor, Tensor]] = []
 
 
-class CountingTokens(torch.overrides.TorchFunctionMode):
-    """The compiler traces this with the user's code, so the counts become outputs of the compiled function.
-
-    Attributes:
-        has_met_compiler: Whether any compiled code has run in it. If not, there is no need for it.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.has_met_compiler = False
-        self._means: list[tuple[Tensor, Tensor]] = []
-
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
-        for loss, tokens in self._means:
+@contextmanager
+def counting_compiled_tokens() -> Iterator[None]:
+    """The context of a training step. Afterwards, `tokens_of_mean` knows the losses that compiled code has returned."""
+    if F.cross_entropy is not _torchs_cross_entropy or F.nll_loss is not _torchs_nll_loss:  # another library's
+        yield
+        return
+    try:
+        with replacing(vars(F), cross_entropy=_cross_entropy, nll_loss=_nll_loss):
+            yield
+        for loss, tokens in _means:
             note_tokens(loss, tokens)
+    finally:
+        _means.clear()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            return result
-        self.has_met_compiler = True
-        if func is F.cross_entropy or func is F.nll_loss:
-            tokens = _count_tokens(*args, **kwargs)
-            if tokens is not None and result.requires_grad:
-                self._means.append((result, tokens))
-        elif self._means and (func in _ADDITIONS or func in _CONVERSIONS):
-            counts = [tokens for loss, tokens in self._means for operand in args if operand is loss]
-            self._means = [each for each in self._means if each[0] is not result]
-            if len(counts) == 1:
-                self._means.append((result, counts[0]))
-        return result
+
+def _cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
+    loss = _torchs_cross_entropy(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        _count_tokens(loss, *args, **kwargs)
+    return loss
+
+
+def _nll_loss(*args: Any, **kwargs: Any) -> Tensor:
+    loss = _torchs_nll_loss(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        _count_tokens(loss, *args, **kwargs)
+    return loss
 
 
 def _count_tokens(
+    loss: Tensor,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -56,11 +59,13 @@ def _count_tokens(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Tensor | None:
-    """What `cross_entropy` divides by, given the same arguments."""
-    if reduction != "mean" or size_average is False or reduce is False or target.is_floating_point():
-        return None
+) -> None:
+    """Note what `cross_entropy` has divided by, given its result and its arguments."""
+    is_mean = reduction == "mean" and size_average is not False and reduce is not False
+    if not is_mean or not loss.requires_grad or target.is_floating_point():
+        return
     counts = target != ignore_index
     if weight is None:
-        return counts.sum()
-    return (weight[torch.where(counts, target, 0)] * counts).sum()
+        _means.append((loss, counts.sum()))
+    else:
+        _means.append((loss, (weight[torch.where(counts, target, 0)] * counts).sum()))

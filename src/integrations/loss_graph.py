@@ -51,8 +51,9 @@ def node_number(node: Any) -> int:
 
 def note_tokens(loss: Tensor, tokens: Tensor) -> None:
     """Say that a loss is a mean over that many tokens, where its graph does not show that."""
-    if loss.grad_fn is not None:
-        loss.grad_fn.metadata["tokens", loss.output_nr] = tokens  # type: ignore[attr-defined]
+    node: Any = loss.grad_fn
+    if node is not None:
+        node.metadata["tokens", loss.output_nr] = tokens
 
 
 def tokens_of_mean(loss: Tensor) -> Tensor | None:
@@ -116,10 +117,10 @@ def _count_of(node: Any, output: int) -> Tensor | None:
 
 
 class Term(NamedTuple):
-    """A part of a loss: `weight` times the mean of `count` values. A sum has its count in its weight."""
+    """A part of a loss: `weight` times the mean of `size` values. A sum has its size in its weight."""
 
     weight: float
-    count: int
+    size: int
 
 
 def terms_of(loss: Tensor) -> list[Term] | None:
@@ -133,7 +134,7 @@ def terms_of(loss: Tensor) -> list[Term] | None:
             continue
         term = _term_of(node)
         if term is not None:
-            terms.append(Term(factor * term.weight, term.count))
+            terms.append(Term(factor * term.weight, term.size))
             continue
         factors = list(_factors_of(node))
         if not factors:

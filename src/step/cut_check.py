@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..integrations.loss_graph import Term, is_mean_over_tokens, nodes_behind, selects_by_mask, terms_of, tokens_of_mean
 from ..strategies.splitting.mirror import Mirror
 from ..strategies.splitting.probing import NoDropout, compares_values
-from ..strategies.splitting.trial import Trial, isolated
+from ..strategies.splitting.trial import TrialResult, isolated
 from ..utils.metric_objects import is_metric
 from ..utils.replacing import replacing
 
@@ -49,8 +49,8 @@ class LossForm:
         if self.terms is None or other.terms is None or len(self.terms) != len(other.terms):
             return False
         for own, others in zip(self.terms, other.terms, strict=True):
-            grows_with_samples = own.count * other.samples == others.count * self.samples
-            is_of_weights = own.count == others.count  # such as a penalty on them
+            grows_with_samples = own.size * other.samples == others.size * self.samples
+            is_of_weights = own.size == others.size  # such as a penalty on them
             if not (math.isclose(own.weight, others.weight) and (grows_with_samples or is_of_weights)):
                 return False
         return True
@@ -146,7 +146,7 @@ class CutCheck:
             self._finding.difference = f"its loss cannot be compared ({error})"
             return None
 
-    def _read(self, trial: Trial, weight: Any, samples: int) -> _Pass:
+    def _read(self, trial: TrialResult, weight: Any, samples: int) -> _Pass:
         loss, output = trial.loss, trial.last_output
         assert loss is not None
         form = LossForm.of(loss, weight, samples)

@@ -99,7 +99,8 @@ class PipelineBatches:
             )
 
     def _default_size(self, samples: int) -> int:
-        return math.ceil(max(samples, 1) / (_MICRO_BATCHES_A_STAGE * self._strategy.topology.size(PIPELINE)))
+        stages: int = self._strategy.topology.size(PIPELINE)
+        return math.ceil(max(samples, 1) / (_MICRO_BATCHES_A_STAGE * stages))
 
     def _choose(self, batch: Any, samples: int, step: StepFunction) -> None:
         finding = self._compare(batch, samples, step)

@@ -28,7 +28,7 @@ def dropping_without_weight(loss: Tensor, weight: Tensor, parameters: Iterable[T
     leaves = dict.fromkeys([*leaves_behind(loss), *(each for each in parameters if each.requires_grad)])
     with ExitStack() as stack:
         for leaf in leaves:
-            stack.enter_context(leaf.register_hook(drop))  # type: ignore[no-untyped-call]
+            stack.enter_context(leaf.register_hook(drop))
         yield
 
 
@@ -57,6 +57,9 @@ def skipping_without_weight(optimizer: Optimizer, weight: Tensor, has_scaler: bo
         attributes["found_inf"] = torch.maximum(attributes.get("found_inf", is_skipped), is_skipped)
 
     attributes = vars(optimizer)
-    with running_fused(optimizer, weight.device), replacing(attributes, found_inf=is_skipped):
-        with optimizer.register_step_pre_hook(join_scalers) if has_scaler else nullcontext():
-            yield
+    with (
+        running_fused(optimizer, weight.device),
+        replacing(attributes, found_inf=is_skipped),
+        optimizer.register_step_pre_hook(join_scalers) if has_scaler else nullcontext(),
+    ):
+        yield

@@ -76,7 +76,7 @@ class _Holding(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *_: Tensor) -> tuple[None, ...]:
-        return (None,) * (context.count + 1)
+        return (None,) * int(context.count + 1)
 
 
 def reached_nodes(loss: Tensor | None, nodes: set[Any]) -> set[Any]:

@@ -37,8 +37,8 @@ def test_micro_batches_in_one_process():
         assert train(fabric, model, optimizer, make_batches(), size) == pytest.approx(losses, abs=1e-5)
         assert_close(model, expected.lm)
     batch = make_batches()[0]
-    with pytest.warns(UserWarning, match="weigh function"):
-        fabric.forward_backward(model, lambda piece: model(**piece).loss, batch, 2)
+    loss = fabric.forward_backward(model, lambda piece: model(**piece).loss, batch, 2)  # by its tokens, without `weigh`
+    assert loss.item() == pytest.approx(model(**batch).loss.item())
     with pytest.raises(MisconfigurationException, match=r"loss_fn returned a tensor of the shape \(8, 11, 37\)"):
         fabric.forward_backward(model, lambda piece: model(**piece).logits, batch)
     with pytest.raises(MisconfigurationException, match="micro_batch_size=0"):

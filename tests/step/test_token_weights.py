@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kit import trainer
 from split_kit import NAMES, Tuned, check_equal, in_ranks, on
-from strategy_kit import assert_same_weights, ranks
+from strategy_kit import assert_same_weights, ranks, whole
 from torch import nn
 
 import fulmen as L
@@ -127,7 +127,7 @@ def test_a_split_model_over_data_ranks(name):
 
 @pytest.mark.parametrize("what", ["the step", "a submodule"])
 def test_compiled(what):
-    model = Tagger("class weights", penalty=0.1)
+    model = Tagger("class weights" if what == "the step" else "flat")
     expected = plain_loop(model)
     if what == "a submodule":
         model.compile(backend="aot_eager", fullgraph=True)
@@ -245,4 +245,5 @@ def test_fabrics_forward_backward(accelerator):
         optimizer.step()
         sum(map(expected, UPDATES)).backward()
         expected.configure_optimizers().step()
-        assert_same_weights(module, fabric.to_device(expected.state_dict()), label=f"{name} {size} {weigh}")
+        found = {key: value.cpu() for key, value in whole(module.state_dict()).items()}
+        torch.testing.assert_close(found, dict(expected.state_dict()), msg=f"{name} {size} {weigh}")

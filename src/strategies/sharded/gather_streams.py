@@ -39,7 +39,7 @@ class GatherStreams:
     def _follow(self, group: Any, stack: ExitStack) -> None:
         gather = group.unshard
 
-        @torch.compiler.disable
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
         def unshard(*args: Any, **kwargs: Any) -> Any:
             streams = group.comm_ctx
             is_idle = group._all_gather_result is not None or group.is_unsharded

@@ -257,7 +257,8 @@ class SequenceSplit:
         kept = evenly_spaced(min(this.sizes), count, part.device)
         starts = itertools.accumulate(this.sizes[:-1], initial=0)
         positions = torch.cat([kept + start for start in starts])
-        whole = at_positions(*self._joined(given, part, this, kept), rows, sum(this.sizes), positions)
+        args, kwargs = self._joined(given, part, this, kept)
+        whole = at_positions(args, kwargs, rows, sum(this.sizes), positions)
         lengths = [count] * len(this.sizes)
 
         def own(at: Any, value: Any) -> Any:

@@ -24,7 +24,7 @@ from ..topology import PIPELINE
 from .blocks import Stages
 from .mirror import Mirror
 from .probing import in_backward, is_cache, refuse_together
-from .trial import Trial, keeps_results, out_of_order, side_loss
+from .trial import Trial, TrialResult, keeps_results, out_of_order, side_loss
 from .weight_watch import WeightWatch
 from .wire import Wire
 
@@ -208,12 +208,12 @@ class Pipeline:
 
     # A batch
 
-    def run_trial(self, step: Callable[[], Tensor | None], placed: Any) -> Trial:
+    def run_trial(self, step: Callable[[], Tensor | None], placed: Any) -> TrialResult:
         """Run the step once on all stages together. It returns the loss."""
-        trial = self._trial = Trial(self._stages, self._names, self._stage, self._host_group)
+        self._trial = Trial(self._stages, self._names, self._stage, self._host_group)
         weights = WeightWatch(placed.module)
         try:
-            trial.run(step)
+            trial = self._trial.run(step)
         finally:
             self._trial = None
             placed.reshard()

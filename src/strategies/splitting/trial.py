@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -58,14 +58,22 @@ def isolated(root: nn.Module) -> Iterator[None]:
         yield
 
 
-class Trial:
-    """Each layer's output starts a new autograd graph here, so that the graph tells who uses it.
+class TrialResult(NamedTuple):
+    """What this rank has seen.
 
     Attributes:
         loss: What the step has returned.
         last_output: The first floating-point tensor from the last block, or from the output layer after it.
-        faults: Why the model cannot be cut, as far as this rank has seen.
+        faults: Why the model cannot be cut.
     """
+
+    loss: Tensor | None
+    last_output: Tensor | None
+    faults: list[str]
+
+
+class Trial:
+    """Each layer's output starts a new autograd graph here, so that the graph tells who uses it."""
 
     def __init__(self, stages: Stages, names: dict[nn.Module, str], stage: int, group: Any) -> None:
         self._stages = stages
@@ -77,9 +85,8 @@ class Trial:
         self._ran = self._start = 0
         self._made_by: dict[Tensor, nn.Module] = {}
         self._inside: list[tuple[int, int, nn.Module]] = []  # the numbers of the nodes that each layer has made
-        self.loss: Tensor | None = None
-        self.last_output: Tensor | None = None
-        self.faults: list[str] = []
+        self._last_output: Tensor | None = None
+        self._faults: list[str] = []
 
     def enter(self, layer: nn.Module, arguments: Any) -> None:
         """Before a block or an embedding, or its stand-in."""
@@ -107,7 +114,7 @@ class Trial:
             return tensor.detach() + leaf
 
         output = map_nested(output, Tensor, anew)
-        self.last_output = next((each for _, each in tensors_by_place(output) if each.is_floating_point()), None)
+        self._last_output = next((each for _, each in tensors_by_place(output) if each.is_floating_point()), None)
         return output
 
     def _check_uses(self, values: Any, user: str, stage: int) -> None:
@@ -115,7 +122,7 @@ class Trial:
         for node in nodes_behind([each for _, each in tensors_by_place(values)]):
             maker = self._made_by.get(node.variable) if hasattr(node, "variable") else None
             if maker is not None and layers[maker] != stage and not (start and maker is self._blocks[start - 1]):
-                self.faults.append(
+                self._faults.append(
                     f"The output of {self._names[maker]} skips over a cut of the pipeline: {user} uses it, on stage "
                     f"{stage}. Only the output of a stage's last block crosses the cut after it. Have the blocks pass "
                     "the tensor on, or move the cut with pipeline_cuts."
@@ -123,17 +130,22 @@ class Trial:
             number = node_number(node)
             index = bisect.bisect_right(self._inside, number, key=lambda span: span[0]) - 1
             if index >= 0 and number < self._inside[index][1]:
-                self.faults.append(side_loss(self._names[self._inside[index][2]]))
+                self._faults.append(side_loss(self._names[self._inside[index][2]]))
 
     def agree(self, error: Exception | None = None) -> None:
         """Where the stages meet, raise on all if the step has failed on one."""
         refusal = str(error) if isinstance(error, MisconfigurationException) else None
-        failures, refusals = zip(*self._of_all_stages((error and repr(error), refusal)), strict=True)
+        missing = error.name if isinstance(error, AttributeError) else None
+        failures, refusals, missed = zip(*self._of_all_stages((error and repr(error), refusal, missing)), strict=True)
         self._has_failed = any(failures)
         if not self._has_failed:
             return
         # The step may have looked for what a block of another stage keeps.
-        kept = [side_loss(self._names[block]) for start, _, block in self._inside if keeps_results(block, start)]
+        kept = [
+            side_loss(self._names[block])
+            for start, _, block in self._inside
+            if keeps_results(block, start) or any(name in vars(layer) for layer in block.modules() for name in missed)
+        ]
         kept = list(chain(*self._of_all_stages(kept[:1])))
         is_anywhere = len(set(failures)) == 1 and not isinstance(error, AttributeError)  # not due to the cuts
         causes = [*filter(None, refusals), *(() if is_anywhere else kept)]
@@ -146,21 +158,23 @@ class Trial:
         dist.all_gather_object(reports, report, self._group)
         return reports
 
-    def run(self, step: Callable[[], Tensor | None]) -> None:
+    def run(self, step: Callable[[], Tensor | None]) -> TrialResult:
         """An error of the step is raised on all stages."""
         try:
-            self.loss = step()
+            loss = step()
         except Exception as error:
             if not self._has_failed:
                 self.agree(error)
             raise
         self.agree()
         last_stage = len(self._stages.starts) - 1
-        self._check_uses(self.loss, "the loss", last_stage)
+        self._check_uses(loss, "the loss", last_stage)
         if self._ran < len(self._blocks):
-            self.faults.append(
+            self._faults.append(
                 f"The step does not run {self._names[self._blocks[self._ran]]}, but a pipeline needs each block to run "
                 "once. Run the model on every batch, or name the list of its blocks with blocks=."
             )
-        if isinstance(self.loss, Elsewhere) and self._stage == last_stage:
-            self.faults.append(str(self.loss.refusal()))
+        if isinstance(loss, Elsewhere) and self._stage == last_stage:
+            self._faults.append(str(loss.refusal()))
+        last_output, self._last_output = self._last_output, None  # this object may wait for the garbage collector
+        return TrialResult(loss, last_output, self._faults)

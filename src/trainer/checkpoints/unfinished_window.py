@@ -38,7 +38,7 @@ def window_of_rank(run: Run, point: dict[str, Any], own: dict[str, Any]) -> Wind
         surplus = sum(surpluses) / len(point["ranks"]) if surpluses else None
     window = run.progress.window._replace(absent=own["window_absent"], surplus=surplus)
     device = run.strategy.root_device
-    return Window(*(as_number(each.to(device)) if isinstance(each, Tensor) else each for each in window))
+    return Window._make(as_number(each.to(device)) if isinstance(each, Tensor) else each for each in window)
 
 
 def back_to_first_batch(run: Run, point: dict[str, Any]) -> dict[str, Any]:

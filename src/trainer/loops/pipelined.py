@@ -71,9 +71,8 @@ class PipelinedStep(MicroBatchStep):
 
     def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> Pieces:
         step = partial(self._trial_step, batch_idx)
-        size = self._batches.micro_batch_size(
-            None if batch is NO_BATCH else batch, self.settings.micro_batch_size, step
-        )
+        given: Any = self.settings.micro_batch_size  # "auto" is refused
+        size = self._batches.micro_batch_size(None if batch is NO_BATCH else batch, given, step)
         pieces = self._cut(batch, size)
         with self.strategy.placed.in_pieces(batch, pieces.count if pieces.spans else 0):
             self._run_pieces(pieces, batch_idx, window, planned, closes)

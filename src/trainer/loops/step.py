@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import LBFGS, SGD, Optimizer
 
 from ...errors import MisconfigurationException
-from ...integrations.compiled_losses import CountingTokens
+from ...integrations.compiled_losses import counting_compiled_tokens
 from ...integrations.fused_optimizers import can_run_fused
 from ...plugins.precision import Precision, ScaledPrecision
 from ...plugins.precision.updating import direct_update
@@ -118,10 +118,6 @@ class AutomaticStep(Step):
         self._needs_closure = bool(self.hooks.optimizer_step) or not can_do_without
         if not self._needs_closure and getattr(self._optimizer_step, "__func__", None) is Precision.optimizer_step:
             self._optimizer_step = direct_update(self.optimizer, self._optimizer_step)
-        # Where only the blocks are compiled, the loss is not.
-        compiles_blocks = self.settings.compile_options is not None and bool(self.strategy.blocks_to_compile())
-        self._may_compile_loss = not compiles_blocks
-        self._has_met_compiler = False
         self._skipping: ExitStack | None = None
 
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
@@ -225,14 +221,8 @@ class AutomaticStep(Step):
 
     def _step_in_company(self, *arguments: Any) -> Any:
         """`training_step`, where its loss will be weighed against others."""
-        if not self._may_compile_loss:
+        with counting_compiled_tokens():
             return self._training_step(*arguments)
-        with CountingTokens() as counting:
-            output = self._training_step(*arguments)
-        self._has_met_compiler |= counting.has_met_compiler
-        if output is not None:  # outside compiled code it would only slow each operation down
-            self._may_compile_loss = self._has_met_compiler
-        return output
 
     def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
         if optimizer is not self.optimizer and isinstance(self.optimizer, JointOptimizer):

@@ -285,6 +285,8 @@ class FillsTheDisk(OneWeight):
         if self.current_epoch == 1:
             import resource
 
+            if isinstance(self.trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+                self.trainer.strategy.checkpoint_io.wait()  # for the first
             resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
 
     def on_save_checkpoint(self, checkpoint):

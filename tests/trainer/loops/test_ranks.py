@@ -153,7 +153,7 @@ def test_there_is_no_gradient_sync_inside_an_accumulation_window():
 def test_a_step_adds_no_blocking_collective():
     class Counting(Regression):
         def on_train_start(self):
-            self.counts, self.calls = [], 0
+            self.counts, self.calls, self.token_counts = [], 0, 0
             for name in ("all_reduce", "all_gather", "broadcast", "barrier", "gather"):
                 setattr(
                     torch.distributed.ProcessGroup,
@@ -165,7 +165,9 @@ def test_a_step_adds_no_blocking_collective():
             original = getattr(torch.distributed.ProcessGroup, name)
 
             def collective(*args, **kwargs):
-                self.calls += 1
+                is_asynchronous = name == "allreduce" and getattr(kwargs.get("opts", args[-1]), "asyncOp", False)
+                self.token_counts += is_asynchronous
+                self.calls += not is_asynchronous
                 return original(*args, **kwargs)
 
             return collective
@@ -176,6 +178,7 @@ def test_a_step_adds_no_blocking_collective():
     on_ranks(callbacks=[ModelCheckpoint()]).fit(model := Counting(), DataLoader(rows(40), 2))
 
     assert 0 < model.counts[1] == model.counts[-1]
+    assert model.token_counts == 10  # one a step, which a rank without a cross-entropy sends without waiting
 
 
 def test_unused_parameters_are_named_with_the_remedy():
