@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ..errors import MisconfigurationException
+from ..integrations.gradient_masks import dropping_without_weight
 from ..integrations.loss_graph import leaves_behind
 from ..step.gradients import EarlierGradients
 from ..step.loss_group import LossGroup, mean_of_all_ranks
 from ..step.loss_weights import checked_weight
 from ..step.pipeline_batches import PipelineBatches
-from ..step.token_weights import TokenWeights
+from ..step.token_weights import TokenWeights, tokens_of
 from ..step.window import EMPTY, Number, Window, or_one
-from ..step.zero_weight import dropping_without_weight
 from ..strategies import PlacedModel
 from ..strategies.replica_results import merge_values
 from ..strategies.splitting.pipeline import StageEnd
@@ -150,10 +150,9 @@ class PiecewiseStep:
         if weight is None and (self._tokens.group.size > 1 or not this.is_alone):
             counted, part = self._tokens.weigh(loss, share, this.window, this.is_alone)
             this.window = this.window.plus(part)
-            if self._tokens.latest is not None and share:
-                weight = self._tokens.latest
-                if this.earlier is not None and self._placed.pipeline is None:
-                    this.earlier.add(leaves_behind(loss))  # the loss may use tensors that were not set up
+            weight = tokens_of(loss) if share else None
+            if weight is not None and this.earlier is not None and self._placed.pipeline is None:
+                this.earlier.add(leaves_behind(loss))  # the loss may use tensors that were not set up
         this.losses.append((loss.detach(), share if weight is None else weight))
         may_be_zero = isinstance(share, Tensor) or not share
         self._doubtful_share = torch.as_tensor(share) if may_be_zero else None
@@ -167,6 +166,7 @@ class PiecewiseStep:
                 stack.enter_context(self._placed.no_sync())
             if self._doubtful_share is not None:
                 stack.enter_context(dropping_without_weight(loss, self._doubtful_share, self._parameters()))
+                self._doubtful_share = None
             self._strategy.run_backward(loss, self._placed.module)
 
     def _whole_loss(self, this: _Batch) -> Tensor:

@@ -37,14 +37,14 @@ def counting_compiled_tokens() -> Iterator[None]:
 
 def _cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
     loss = _torchs_cross_entropy(*args, **kwargs)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         _count_tokens(loss, *args, **kwargs)
     return loss
 
 
 def _nll_loss(*args: Any, **kwargs: Any) -> Tensor:
     loss = _torchs_nll_loss(*args, **kwargs)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         _count_tokens(loss, *args, **kwargs)
     return loss
 

@@ -106,6 +106,9 @@ class PipelineBatches:
         finding = self._compare(batch, samples, step)
         if finding is None:
             return
+        if finding.has_failed:  # perhaps the model cannot be cut into stages at all
+            self._size = None
+            self._try_out(batch, samples, step)
         self._may_cut = finding.difference is None
         if finding.difference is not None:
             self._strategy.runs_batches_whole = True

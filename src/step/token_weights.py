@@ -13,16 +13,17 @@ from .loss_group import LossGroup
 from .window import EMPTY, Number, Window, as_number, or_one
 
 
-class TokenWeights:
-    """Weighs losses that have no `loss_weight`. Every rank calls `weigh` for each micro-batch, with or without one.
+def tokens_of(loss: Tensor | None) -> Number | None:
+    """Those of a loss that counts by its tokens."""
+    count = None if loss is None else tokens_of_mean(loss)
+    return None if count is None else as_number(count)
 
-    Attributes:
-        latest: The tokens of the latest loss, if it was a cross-entropy.
-    """
+
+class TokenWeights:
+    """Weighs losses that have no `loss_weight`. Every rank calls `weigh` for each micro-batch, with or without one."""
 
     def __init__(self, group: LossGroup) -> None:
         self.group = group
-        self.latest: Number | None = None
         self._unawaited: dist.Work | None = None
 
     def weigh(self, loss: Tensor | None, share: float, window: Window, is_alone: bool) -> tuple[Tensor | None, Window]:
@@ -32,8 +33,7 @@ class TokenWeights:
             share: How much of a batch the loss covers.
             is_alone: Whether no other loss of this rank goes into the update.
         """
-        count = None if loss is None else tokens_of_mean(loss)
-        tokens = self.latest = None if count is None else as_number(count)
+        tokens = tokens_of(loss)
         per_batch = window.tokens
         part = EMPTY
         if per_batch is None:

@@ -1,65 +1,74 @@
-"""What has weight zero must not count, also where the weight is on a GPU and the host does not know it."""
+"""An update without weight must not happen, also where the weight is on a GPU and the host does not know it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
-from ..integrations.fused_optimizers import running_fused
-from ..integrations.loss_graph import leaves_behind
+from ..integrations.fused_optimizers import can_run_fused, running_fused
 from ..utils.replacing import replacing
-from ..utils.shards import is_sharded
+from ..utils.shards import local_part
 
 
-@contextmanager
-def dropping_without_weight(loss: Tensor, weight: Tensor, parameters: Iterable[Tensor]) -> Iterator[None]:
-    """The context of a backward pass that adds zeros unless the weight is positive.
+class UpdateSkipper:
+    """Makes one optimizer leave its weights and its state as they are, unless a weight on the device is positive.
 
-    Multiplying the loss is not enough: a mean over nothing is NaN, and so are its gradients, even times zero.
+    Args:
+        is_sharded: Whether the parameters are shards. torch has no fused SGD for those.
+        has_closure: Whether the weight is known only once `step` has begun.
+        has_scaler: Whether a gradient scaler may skip the update too.
     """
-    is_dropped = ~(weight > 0)
 
-    def drop(gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else _zeros_if(gradient, is_dropped)
+    def __init__(self, optimizer: Optimizer, is_sharded: bool, has_closure: bool, has_scaler: bool) -> None:
+        self._optimizer = optimizer
+        self._restores = is_sharded and type(optimizer) is SGD
+        # By then, groups of shards have been divided by mesh, and would keep the settings for a fused kernel.
+        self._may_fuse = not is_sharded or not (has_closure or isinstance(optimizer, SGD))
+        self._has_scaler = has_scaler
 
-    leaves = dict.fromkeys([*leaves_behind(loss), *(each for each in parameters if each.requires_grad)])
-    with ExitStack() as stack:
-        for leaf in leaves:
-            stack.enter_context(leaf.register_hook(drop))
+    def is_possible(self, device: torch.device) -> bool:
+        """If not, the host has to read the weight."""
+        return (self._restores or self._may_fuse) and can_run_fused(self._optimizer, device)
+
+    def unless_positive(self, weight: Tensor) -> AbstractContextManager[None]:
+        """The context of the update."""
+        is_skipped = ~(weight > 0)
+        return self._restoring(is_skipped) if self._restores else self._fused(is_skipped.float())
+
+    @contextmanager
+    def _fused(self, is_skipped: Tensor) -> Iterator[None]:
+        """Fused kernels can skip an update for the gradient scaler, which tells them through `found_inf`."""
+        optimizer, attributes = self._optimizer, vars(self._optimizer)
+
+        def join_scalers(*_: Any) -> None:
+            attributes["found_inf"] = torch.maximum(attributes.get("found_inf", is_skipped), is_skipped)
+
+        with (
+            running_fused(optimizer, is_skipped.device),
+            replacing(attributes, found_inf=is_skipped),
+            optimizer.register_step_pre_hook(join_scalers) if self._has_scaler else nullcontext(),
+        ):
+            yield
+
+    @contextmanager
+    def _restoring(self, is_skipped: Tensor) -> Iterator[None]:
+        """The copies take as much memory as the state that Adam has and SGD has not."""
+        changed = []
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                changed.append(parameter)
+                if group["momentum"]:
+                    state = self._optimizer.state[parameter]
+                    if state.get("momentum_buffer") is None:
+                        state["momentum_buffer"] = torch.zeros_like(parameter)
+                    changed.append(state["momentum_buffer"])
+        shards = [local_part(each).detach() for each in changed]
+        before = [each.clone() for each in shards]
         yield
-
-
-def _zeros_if(gradient: Any, is_dropped: Tensor) -> Tensor:
-    if is_sharded(gradient):
-        local = _zeros_if(gradient.to_local(), is_dropped)
-        layout = {"shape": gradient.shape, "stride": gradient.stride(), "run_check": False}
-        masked: Tensor = type(gradient).from_local(local, gradient.device_mesh, gradient.placements, **layout)
-    elif gradient.is_sparse:
-        masked = gradient.clone()
-        masked._values().masked_fill_(is_dropped, 0)
-    else:
-        masked = torch.where(is_dropped.to(gradient.device), 0, gradient)
-    return masked
-
-
-@contextmanager
-def skipping_without_weight(optimizer: Optimizer, weight: Tensor, has_scaler: bool) -> Iterator[None]:
-    """The context of an update that leaves weights and state as they are unless the weight is positive.
-
-    It needs `can_run_fused`. Those kernels can do so for the gradient scaler, which tells them through `found_inf`.
-    """
-    is_skipped = (~(weight > 0)).float()
-
-    def join_scalers(*_: Any) -> None:
-        attributes["found_inf"] = torch.maximum(attributes.get("found_inf", is_skipped), is_skipped)
-
-    attributes = vars(optimizer)
-    with (
-        running_fused(optimizer, weight.device),
-        replacing(attributes, found_inf=is_skipped),
-        optimizer.register_step_pre_hook(join_scalers) if has_scaler else nullcontext(),
-    ):
-        yield
+        for shard, old in zip(shards, before, strict=True):
+            torch.where(is_skipped, old, shard, out=shard)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import MisconfigurationException
+from ..integrations.gradient_masks import drop_part_without_weight
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
@@ -65,7 +66,9 @@ class _Replicas(PlacedModel):
         replay_logs(self.module, recorders, sizes, self.strategy.root_device)
         if method == "training_step":
             tokens = [tokens_of(loss_in(output), self.strategy.root_device) for output in outputs]
-            merged = merge_training_outputs(list(map(_with_weight_on_host, outputs)), sizes, tokens)
+            for output in outputs:
+                _drop_without_weight(output)
+            merged = merge_training_outputs(outputs, sizes, tokens)
         else:
             merged = merge_outputs(outputs, sizes)
         return self.strategy.precision_plugin.convert_output(merged)
@@ -104,11 +107,12 @@ class _Replicas(PlacedModel):
         return [move_data_to_device(output, self.strategy.root_device) for output in outputs]
 
 
-def _with_weight_on_host(output: Any) -> Any:
+def _drop_without_weight(output: Any) -> None:
     """A part whose weight is zero must stay out of the backward pass, as its gradients may be NaN."""
-    if isinstance(output, Mapping) and isinstance(output.get("loss_weight"), Tensor):
-        return {**output, "loss_weight": output["loss_weight"].cpu()}
-    return output
+    loss = loss_in(output)
+    weight = output.get("loss_weight") if isinstance(output, Mapping) else None
+    if loss is not None and isinstance(weight, Tensor) and not weight.is_cpu:
+        drop_part_without_weight(loss, weight, is_shared=lambda node: node.name() == "BroadcastBackward")
 
 
 def _refuse_lost_numbers(before: dict[str, Any], after: dict[str, Any]) -> None:

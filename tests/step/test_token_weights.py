@@ -20,6 +20,7 @@ from fulmen.integrations.loss_graph import tokens_of_mean
 from fulmen.strategies import DDPStrategy
 
 WORDS, LENGTH = 7, 8
+CRITERION = nn.CrossEntropyLoss()
 CLASS_WEIGHTS = torch.arange(1.0, WORDS + 1)
 
 LOSSES = {
@@ -27,7 +28,7 @@ LOSSES = {
     "smoothed": lambda logits, labels: F.cross_entropy(logits, labels, label_smoothing=0.2),
     "class weights": lambda logits, labels: F.cross_entropy(logits, labels, CLASS_WEIGHTS.to(logits.device)),
     "nll": lambda logits, labels: F.nll_loss(logits.log_softmax(1), labels).float().mean(),
-    "flat": lambda logits, labels: nn.CrossEntropyLoss()(logits.mT.flatten(0, 1), labels.flatten()),
+    "flat": lambda logits, labels: CRITERION(logits.mT.flatten(0, 1), labels.flatten()),
 }
 
 

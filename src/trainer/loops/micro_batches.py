@@ -1,6 +1,5 @@
 """`micro_batch_size`: running a batch in pieces, with the update and the logged values of the whole."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 from torch import OutOfMemoryError, Tensor
 
 from ...errors import MisconfigurationException
+from ...step.token_weights import tokens_of
 from ...step.window import EMPTY, Window
-from ...strategies.replica_results import merge_training_outputs
+from ...strategies.replica_results import loss_in, merge_training_outputs
 from ...utils import splitting
 from ...utils.metric_objects import is_metric
 from ...utils.nesting import map_nested
@@ -55,7 +55,7 @@ class MicroBatchStep(AutomaticStep):
         self._count_samples = data_hook(run, "count_samples") or splitting.count_samples
         self._slice_batch = data_hook(run, "slice_batch") or splitting.slice_batch
         self._metric_objects = list(filter(is_metric, self.module.modules()))
-        self._loss: Tensor | None = None  # of the latest piece, as the step has returned it
+        self._latest: tuple[Tensor | None, Any] = None, None  # a piece's loss as it was returned, and its tokens
 
     def _add_gradients(
         self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool, *_: Any
@@ -97,11 +97,10 @@ class MicroBatchStep(AutomaticStep):
         start, stop = pieces.spans[index]
         pieces.logs.begin_piece(stop - start)
         share = (stop - start) / pieces.samples if pieces.samples else 1.0
-        self._loss = None
         outputs, part, loss = super()._add_gradients(self._piece(pieces, index), *position, share, pieces.count)
-        tokens = None if loss is None or self.weights.are_given else self.weights.tokens.latest
+        (own_loss, tokens), self._latest = self._latest, (None, None)
         pieces.tokens.append(tokens)
-        pieces.logs.end_piece(self._loss, outputs.get("loss_weight", tokens))
+        pieces.logs.end_piece(own_loss, outputs.get("loss_weight", tokens))
         pieces.outputs.append(map_nested(outputs, Tensor, Tensor.detach) or None)
         if loss is None:
             pieces.absent += stop - start
@@ -111,8 +110,8 @@ class MicroBatchStep(AutomaticStep):
 
     def _step_in_company(self, *arguments: Any) -> Any:
         output = super()._step_in_company(*arguments)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        self._loss = loss.detach() if isinstance(loss, Tensor) else None
+        loss = loss_in(output)
+        self._latest = None if loss is None else loss.detach(), tokens_of(loss)
         return output
 
     def _piece(self, pieces: Pieces, index: int) -> Any:

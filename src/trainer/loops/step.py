@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, SGD, Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from ...errors import MisconfigurationException
 from ...integrations.compiled_losses import counting_compiled_tokens
-from ...integrations.fused_optimizers import can_run_fused
+from ...integrations.gradient_masks import dropping_without_weight
 from ...plugins.precision import Precision, ScaledPrecision
 from ...plugins.precision.updating import direct_update
 from ...step.gradients import scale_gradients
 from ...step.loss_group import LossGroup, mean_of_all_ranks
 from ...step.loss_weights import LossWeights, invalid_weight
 from ...step.window import EMPTY, Window
-from ...step.zero_weight import dropping_without_weight, skipping_without_weight
+from ...step.zero_weight import UpdateSkipper
 from ...utils.replacing import replacing
 from ..optimizers import JointOptimizer, LightningOptimizer
 from ..profilers.profiler import timed
@@ -118,6 +118,8 @@ class AutomaticStep(Step):
         self._needs_closure = bool(self.hooks.optimizer_step) or not can_do_without
         if not self._needs_closure and getattr(self._optimizer_step, "__func__", None) is Precision.optimizer_step:
             self._optimizer_step = direct_update(self.optimizer, self._optimizer_step)
+        is_sharded, has_scaler = self.strategy.placed.is_sharded, getattr(self.precision, "scaler", None) is not None
+        self._skippers = [UpdateSkipper(each, is_sharded, self._needs_closure, has_scaler) for each in run.optimizers]
         self._skipping: ExitStack | None = None
 
     def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
@@ -205,7 +207,8 @@ class AutomaticStep(Step):
                 has_surplus = window.surplus is not None or part.surplus is not None
                 self.agreement.set_flags(int(window.absent + part.absent), has_surplus)
             if loss is not None and weights.weight_on_device is not None:
-                with dropping_without_weight(loss, weights.weight_on_device, self.module.parameters()):
+                weight, weights.weight_on_device = weights.weight_on_device, None
+                with dropping_without_weight(loss, weight, self.module.parameters()):
                     self.backward(loss, sends_flags=sends_flags)
             elif loss is not None:
                 self.backward(loss, sends_flags=sends_flags)
@@ -274,18 +277,11 @@ class AutomaticStep(Step):
 
         if window.divisor is not None and isinstance(window.weight, Tensor):  # the host does not know if it is zero
             self._skipping = ExitStack()
-            has_scaler = getattr(self.precision, "scaler", None) is not None
-            for each in self.optimizers:
-                self._skipping.enter_context(skipping_without_weight(each.optimizer, window.weight, has_scaler))
+            for skipper in self._skippers:
+                self._skipping.enter_context(skipper.unless_positive(window.weight))
 
     def _can_skip_on_device(self) -> bool:
-        optimizers = [each.optimizer for each in self.optimizers]
-        # torch has no fused SGD for shards, and a closure runs while their groups are divided by mesh.
-        if self.strategy.placed.is_sharded and (
-            self._needs_closure or any(isinstance(each, SGD) for each in optimizers)
-        ):
-            return False
-        return all(can_run_fused(each, self.strategy.root_device) for each in optimizers)
+        return all(each.is_possible(self.strategy.root_device) for each in self._skippers)
 
     def _join_ranks(self, window: Window) -> tuple[float, Any]:
         """Wait for the other ranks' gradients and step flags. Returns the ranks' means of `absent` and `surplus`."""

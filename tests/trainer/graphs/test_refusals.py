@@ -159,7 +159,7 @@ class Seeding(Scaled):
 @refused("in torch.distributions.*validate_args=False")
 class Validating(Scaled):
     def factor(self, loss, index):
-        return torch.distributions.Normal(loss, loss).mean  # here
+        return torch.distributions.Normal(loss, loss, validate_args=True).mean  # here
 
 
 @refused("random numbers in the backward pass")

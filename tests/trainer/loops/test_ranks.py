@@ -173,12 +173,12 @@ def test_a_step_adds_no_blocking_collective():
             return collective
 
         def on_train_batch_start(self, batch, batch_idx):
-            self.counts.append(self.calls)
+            self.counts.append((self.calls, self.token_counts - batch_idx))
 
     on_ranks(callbacks=[ModelCheckpoint()]).fit(model := Counting(), DataLoader(rows(40), 2))
 
-    assert 0 < model.counts[1] == model.counts[-1]
-    assert model.token_counts == 10  # one a step, which a rank without a cross-entropy sends without waiting
+    # Each step has one count of tokens, which a rank without a cross-entropy sends without waiting.
+    assert model.counts[1][0] > 0 and model.counts[1] == model.counts[-1]
 
 
 def test_unused_parameters_are_named_with_the_remedy():
