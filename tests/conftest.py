@@ -29,6 +29,8 @@ settings.load_profile("seeded")
 multiprocessing.set_forkserver_preload(["preloaded"])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
 os.environ["OMP_NUM_THREADS"] = "1"
+if hasattr(os, "SCHED_BATCH"):  # ranks inherit it. With more threads than cores, gloo's collectives are then 5x faster.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 torch.set_num_threads(1)
 
 
