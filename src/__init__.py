@@ -11,13 +11,13 @@ from .version import __version__
 if TYPE_CHECKING:
     from .estimator.estimate import estimate
     from .fabric import Fabric
-    from .strategies.weights.loading import load_weights
-    from .strategies.weights.saving import save_weights
     from .trainer.callbacks.callback import Callback
     from .trainer.datamodule import LightningDataModule
     from .trainer.module import LightningModule
     from .trainer.trainer import Trainer
     from .utils.random_state import seed_everything
+    from .weights.loading import load_weights
+    from .weights.saving import save_weights
 
 __all__ = [
     "Callback",

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..distributed.topology import DATA
 from ..errors import MisconfigurationException
 from ..strategies import Strategy
-from ..strategies.topology import DATA
 from ..utils.nesting import bytes_of, items_of, tensors_by_place
 
 _ENOUGH_BATCHES = 8

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler
 
+from ..distributed.topology import DATA
 from ..strategies import Strategy
-from ..strategies.topology import DATA
 from ..utils.nesting import tensors_by_place
 from ..utils.random_state import RandomState, generators_in, mix
 from .counting import StreamCount

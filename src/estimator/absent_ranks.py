@@ -17,8 +17,8 @@ from torch._C._distributed_c10d import FakeWork, HashStore, _create_work_from_fu
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from ..distributed.topology import CONTEXT, DATA, TENSOR, Topology
 from ..plugins.environments import ClusterEnvironment
-from ..strategies.topology import CONTEXT, DATA, TENSOR, Topology
 from .hollow import SMALL, is_hollow, leave_unknown
 from .traffic import group_of, named_arguments
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..strategies.topology import Topology
+from ..distributed.topology import Topology
 from .results import Traffic
 
 NAMESPACES = ("c10d", "_c10d_functional")

@@ -21,14 +21,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..data.combined import CombinedLoader
 from ..errors import MisconfigurationException
 from ..loggers.logger import DummyLogger
-from ..strategies.splitting.probing import compares_values
-from ..strategies.weights.loading import reads_weights
+from ..parallel.checks.probing import compares_values
 from ..trainer.callbacks.callback import Callback, Checkpoint
 from ..trainer.callbacks.model_summary import ModelSummary
 from ..trainer.callbacks.progress_bar import ProgressBar
 from ..trainer.datamodule import LightningDataModule
 from ..trainer.module import LightningModule
 from ..trainer.trainer import Trainer
+from ..weights.loading import reads_weights
 from .absent_ranks import AbsentRanks, ImaginedCluster
 from .as_on_cuda import behave_as_on_cuda
 from .communicators import COMMUNICATOR_BYTES, Communicators

@@ -14,9 +14,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..errors import MisconfigurationException
 from ..loggers.values import number
+from ..parallel.model import unwrapped
 from ..plugins.precision import Precision
 from ..strategies import build_strategy
-from ..strategies.placed import unwrapped
 from ..utils.messages import rank_zero_warn
 from ..utils.nesting import map_nested
 from ..utils.random_state import seed_everything

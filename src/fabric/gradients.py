@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..errors import CheckpointError
+from ..parallel.saved_gradients import carried_over
 from ..strategies import Strategy
-from ..strategies.transfer import move_data_to_device
-from ..strategies.weights.gradients import carried_over
+from ..utils.transfer import move_data_to_device
 from .optimizer import FabricOptimizer
 
 

@@ -9,9 +9,9 @@ from torch.utils.data import DistributedSampler, RandomSampler
 from ..data.same_samples import check_same_samples
 from ..data.sampling import RankShare, is_map_style, order_seed, sampler_in_use, samplers_of, split_over_ranks
 from ..data.source import END, Source
+from ..distributed.topology import DATA
 from ..errors import MisconfigurationException
 from ..strategies import Strategy
-from ..strategies.topology import DATA
 from ..utils.random_state import RandomState, generators_in, isolate_rng
 
 _OURS = "fulmen"

@@ -12,6 +12,8 @@ from torch import Tensor
 from ..errors import MisconfigurationException
 from ..integrations.gradient_masks import dropping_without_weight
 from ..integrations.loss_graph import leaves_behind
+from ..parallel.pipeline.stage import StageEnd
+from ..parallel.replica_results import merge_values
 from ..step.gradients import EarlierGradients
 from ..step.loss_group import LossGroup, mean_of_all_ranks
 from ..step.loss_weights import checked_weight
@@ -19,8 +21,6 @@ from ..step.pipeline_batches import PipelineBatches
 from ..step.token_weights import TokenWeights, tokens_of
 from ..step.window import EMPTY, Number, Window, or_one
 from ..strategies import PlacedModel
-from ..strategies.replica_results import merge_values
-from ..strategies.splitting.pipeline import StageEnd
 from ..utils.splitting import count_samples, slice_batch, spans
 from ..utils.undo import undoing_attributes
 

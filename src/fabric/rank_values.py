@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..strategies import Strategy
-from ..strategies.transfer import move_data_to_device
 from ..utils.nesting import bytes_of
+from ..utils.transfer import move_data_to_device
 
 Place = tuple[Any, ...]
 """The keys that lead to a value."""

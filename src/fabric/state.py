@@ -9,14 +9,14 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..errors import CheckpointError
+from ..parallel.sharded_sync import laid_out_like
 from ..plugins.io.sharded_checkpoint import StoredTensor
 from ..strategies import Strategy
-from ..strategies.sharded.mesh_model import laid_out_like
-from ..strategies.state_dicts import clean_name
 from ..utils.messages import nearest
 from ..utils.nesting import map_nested
 from ..utils.random_state import RandomState
 from ..utils.shards import is_partial
+from ..weights.state_dicts import clean_name
 from .gradients import load_gradients, saved_gradients
 from .loader import FabricDataLoader
 from .module import found_in

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..integrations.loss_graph import Term, is_mean_over_tokens, nodes_behind, selects_by_mask, terms_of, tokens_of_mean
-from ..strategies.splitting.mirror import Mirror
-from ..strategies.splitting.probing import NoDropout, compares_values
-from ..strategies.splitting.trial import TrialResult, isolated
+from ..parallel.checks.probing import NoDropout, compares_values
+from ..parallel.pipeline.mirror import Mirror
+from ..parallel.pipeline.trial import TrialResult, isolated
 from ..utils.metric_objects import is_metric
 from ..utils.replacing import replacing
 

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..distributed.topology import DATA, PIPELINE
 from ..strategies import Strategy
-from ..strategies.topology import DATA, PIPELINE
 from .window import Number, widest_dtype
 
 

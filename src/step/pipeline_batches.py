@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..distributed.topology import PIPELINE
 from ..errors import MisconfigurationException
-from ..strategies.splitting.probing import refuse_together
-from ..strategies.splitting.trial import isolated
-from ..strategies.topology import PIPELINE
+from ..parallel.checks.probing import refuse_together
+from ..parallel.pipeline.trial import isolated
 from ..utils.messages import rank_zero_warn
 from .cut_check import UNKNOWN_WEIGHTS, CutCheck, Finding, LossForm, StepFunction
 

@@ -1,5 +1,7 @@
 """Strategies: where a module runs, and how processes work together."""
 
+from ..distributed.topology import Topology
+from ..parallel.model import PlacedModel
 from ..utils.elsewhere import is_on_this_rank
 from .ddp import DDPStrategy
 from .dp import DataParallelStrategy
@@ -7,11 +9,9 @@ from .from_flags import build_strategy
 from .fsdp import FSDPStrategy
 from .model_parallel import ModelParallelStrategy
 from .parallel import ParallelStrategy
-from .placed import PlacedModel
 from .registry import StrategyRegistry
 from .single_device import SingleDeviceStrategy
 from .strategy import Strategy
-from .topology import Topology
 from .zero import DDPShardedStrategy
 
 __all__ = [

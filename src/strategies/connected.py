@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .placed import PlacedModel
-from .step_flags import StepFlags
+from ..distributed.step_flags import StepFlags
+from ..parallel.model import PlacedModel
 
 
 def _of_placed(name: str, doc: str) -> Any:

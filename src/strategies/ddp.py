@@ -13,6 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
+from ..parallel.ddp import DDPEntry, DDPModel, zero_loss
+from ..parallel.model import runs_own_backward
+from ..parallel.sparse import UNANNOUNCED
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
@@ -21,10 +24,7 @@ from ..plugins.registry import Registry
 from ..utils.keywords import keywords_of, takes_keywords
 from ..utils.messages import nearest
 from ..utils.torch_internals import require
-from .ddp_model import DDPEntry, DDPModel, zero_loss
 from .parallel import DEFAULT_TIMEOUT, ParallelStrategy
-from .placed import runs_own_backward
-from .sparse import UNANNOUNCED
 
 # With only these of DDP's arguments, gradients are plainly averaged, so other numbers can travel with them.
 _PLAIN_ARGUMENTS = {"broadcast_buffers", "forward_sync_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}

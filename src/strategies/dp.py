@@ -12,16 +12,9 @@ from torch.nn.parameter import is_lazy
 
 from ..errors import MisconfigurationException
 from ..integrations.gradient_masks import drop_part_without_weight
-from ..plugins.accelerators import Accelerator
-from ..plugins.environments import ClusterEnvironment
-from ..plugins.io.checkpoint_io import CheckpointIO
-from ..plugins.precision import Precision
-from ..plugins.registry import Registry
-from ..utils.metric_objects import is_metric
-from ..utils.replacing import replacing
-from ..utils.torch_internals import require
-from .placed import PlacedModel, runs_own_backward
-from .replica_results import (
+from ..parallel.model import PlacedModel, runs_own_backward
+from ..parallel.recompute.recomputing import bind_to_replica
+from ..parallel.replica_results import (
     LogRecorder,
     loss_in,
     merge_outputs,
@@ -30,10 +23,17 @@ from .replica_results import (
     split_batch,
     tokens_of,
 )
-from .sharded.recomputing import bind_to_replica
-from .sparse import sparse_parameters
+from ..parallel.sparse import sparse_parameters
+from ..plugins.accelerators import Accelerator
+from ..plugins.environments import ClusterEnvironment
+from ..plugins.io.checkpoint_io import CheckpointIO
+from ..plugins.precision import Precision
+from ..plugins.registry import Registry
+from ..utils.metric_objects import is_metric
+from ..utils.replacing import replacing
+from ..utils.torch_internals import require
+from ..utils.transfer import move_data_to_device
 from .strategy import Strategy
-from .transfer import move_data_to_device
 
 
 class _Replicas(PlacedModel):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import MisconfigurationException
+from ..parallel.fsdp.units import check_policy
 from ..plugins.accelerators import Accelerator, AcceleratorRegistry, CUDAAccelerator
 from ..plugins.environments import ClusterEnvironment, detect_environment
 from ..plugins.io.checkpoint_io import CheckpointIO
@@ -13,7 +14,6 @@ from ..plugins.precision import Precision, full_precision_name
 from ..utils.messages import is_interactive, unknown_choice
 from ..utils.torch_internals import require
 from .registry import StrategyRegistry
-from .sharded.fsdp_units import check_policy
 from .single_device import SingleDeviceStrategy
 from .strategy import Strategy
 

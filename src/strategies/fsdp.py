@@ -10,6 +10,13 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
+from ..parallel.fsdp import options as fsdp_options
+from ..parallel.fsdp.options import Dtypes, ShardingOptions
+from ..parallel.fsdp.sharded_weights import ShardedModel
+from ..parallel.fsdp.units import check_policy
+from ..parallel.recompute.recomputing import start_recomputing
+from ..parallel.sharded_optimizer import follow_sharding
+from ..parallel.sharded_sync import MeshModel
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
@@ -19,15 +26,8 @@ from ..plugins.registry import Registry
 from ..utils.keywords import takes_keywords
 from ..utils.messages import rank_zero_warn, unknown_choice
 from ..utils.shards import is_sharded
+from .mesh import MeshStrategy
 from .parallel import DEFAULT_TIMEOUT
-from .sharded import fsdp_options
-from .sharded.fsdp_model import ShardedModel
-from .sharded.fsdp_optimizer import follow_sharding
-from .sharded.fsdp_options import Dtypes, ShardingOptions
-from .sharded.fsdp_units import check_policy
-from .sharded.mesh import MeshStrategy
-from .sharded.mesh_model import MeshModel
-from .sharded.recomputing import start_recomputing
 
 
 class _FSDPModel(MeshModel):

@@ -12,27 +12,27 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..distributed.groups import new_group, new_mesh
+from ..distributed.topology import CONTEXT, DATA, PIPELINE, TENSOR, Topology
 from ..errors import MisconfigurationException
+from ..parallel.coupling import check_uncoupled
+from ..parallel.fsdp.lockstep import is_spread_over
+from ..parallel.fsdp.options import Dtypes
+from ..parallel.fsdp.sharded_weights import ShardedModel
+from ..parallel.model import PlacedModel
+from ..parallel.model_split import SplitModule
+from ..parallel.pipeline.optimizer_states import own_states, states_of_all_stages
+from ..parallel.sharded_optimizer import follow_sharding
+from ..parallel.sharding import PeersModel, SplitModel
+from ..parallel.tensor.styles import check_plan
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from ..utils.messages import unknown_choice
 from ..utils.shards import broadcast_part, is_sharded
-from .coupling import check_uncoupled
-from .groups import new_group, new_mesh
+from ..weights.meta_init import Materialiser, children_first
+from .mesh import MeshStrategy
 from .parallel import DEFAULT_TIMEOUT
-from .placed import PlacedModel
-from .sharded.fsdp_model import ShardedModel
-from .sharded.fsdp_optimizer import follow_sharding
-from .sharded.fsdp_options import Dtypes
-from .sharded.lockstep import is_spread_over
-from .sharded.mesh import MeshStrategy
-from .sharded.meta_init import Materialiser, children_first
-from .splitting.optimizer_states import own_states, states_of_all_stages
-from .splitting.split_model import PeersModel, SplitModel
-from .splitting.split_module import SplitModule
-from .splitting.tensor_plan import check_plan
-from .topology import CONTEXT, DATA, PIPELINE, TENSOR, Topology
 
 F = TypeVar("F", bound=Callable[..., None])
 

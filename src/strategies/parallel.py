@@ -16,6 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..distributed import groups
+from ..distributed.gathering import all_gather_nested
+from ..distributed.shipping import ForOwnGPU
+from ..distributed.step_flags import StepFlags
+from ..distributed.topology import DATA
 from ..errors import MisconfigurationException, Preempted, RankError
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment, LightningEnvironment
@@ -23,16 +28,11 @@ from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
 from ..utils.messages import is_interactive, set_process_rank, unknown_choice
 from ..utils.torch_internals import require
-from . import groups
-from .gathering import all_gather_nested
 from .launchers.launcher import Launcher
 from .launchers.meeting import meet
 from .launchers.script import ScriptLauncher
-from .launchers.shipping import ForOwnGPU
 from .launchers.spawn import SpawnLauncher
-from .step_flags import StepFlags
 from .strategy import Strategy
-from .topology import DATA
 
 T = TypeVar("T")
 

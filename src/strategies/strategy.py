@@ -11,7 +11,11 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..distributed.gathering import SyncedGathers
+from ..distributed.step_flags import StepFlags
+from ..distributed.topology import DATA, Topology
 from ..errors import MisconfigurationException
+from ..parallel.model import Front, PlacedModel, unwrapped
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO, TorchCheckpointIO, load_with
@@ -19,14 +23,10 @@ from ..plugins.precision import PRECISIONS, Precision
 from ..plugins.registry import Registry
 from ..utils.shards import gradient_entries, scale_to_norm
 from ..utils.storage import Path
-from .gathering import SyncedGathers
+from ..utils.transfer import move_batch, move_data_to_device
+from ..weights.unfilled import SkipInitialisers
 from .launchers.launcher import Launcher
 from .lightning_methods import LightningMethods
-from .placed import Front, PlacedModel, unwrapped
-from .step_flags import StepFlags
-from .topology import DATA, Topology
-from .transfer import move_batch, move_data_to_device
-from .weights.unfilled import SkipInitialisers
 
 T = TypeVar("T")
 

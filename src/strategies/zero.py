@@ -13,15 +13,15 @@ from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ..errors import MisconfigurationException
+from ..parallel.coupling import check_uncoupled
+from ..parallel.optimizer_rules import GroupAgreement, check_takes_hooks, own_methods
 from ..plugins.precision import MixedPrecision, Precision
 from ..plugins.precision.fsdp import ShardedScaler
 from ..plugins.registry import Registry
 from ..utils.shards import broadcast_part
-from .coupling import check_uncoupled
+from ..utils.transfer import move_data_to_device
 from .ddp import DDPStrategy
-from .optimizer_rules import GroupAgreement, check_takes_hooks, own_methods
 from .roll_call import do_all_call
-from .transfer import move_data_to_device
 
 _names = itertools.count()
 

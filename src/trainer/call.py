@@ -11,11 +11,11 @@ import torch
 
 from ..errors import MisconfigurationException, PossibleUserWarning
 from ..loggers.folder import FolderLogger
-from ..strategies.weights.placing import restoring
 from ..utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
 from ..utils.random_state import isolate_rng
 from ..utils.secrets import hiding_passwords
 from ..utils.storage import Path
+from ..weights.placing import restoring
 from .callbacks.callback import running_module
 from .callbacks.model_checkpoint import ModelCheckpoint
 from .callbacks.timer import Timer

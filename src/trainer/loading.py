@@ -12,11 +12,11 @@ import torch
 
 from ..errors import MisconfigurationException
 from ..plugins.io import serialization
-from ..strategies.state_dicts import load_clean_state_dict
 from ..utils.instantiation import check_harmless, class_paths, instantiate_module
 from ..utils.messages import nearest, rank_zero_warn
 from ..utils.secrets import without_secrets
 from ..utils.storage import Path, get_filesystem
+from ..weights.state_dicts import load_clean_state_dict
 from .hparams import building_from_config
 from .state import trained_only
 from .state.format import LEFT_OUT_KEY, OWN_KEY, checked, mismatch

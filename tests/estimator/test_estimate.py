@@ -17,10 +17,10 @@ from torch import nn
 
 import fulmen as L
 from fulmen.commands.main import main
+from fulmen.distributed.topology import Topology
 from fulmen.errors import MisconfigurationException, RankError
 from fulmen.plugins import MixedPrecision
 from fulmen.strategies import FSDPStrategy, ModelParallelStrategy, ParallelStrategy
-from fulmen.strategies.topology import Topology
 
 WORDS = 512
 

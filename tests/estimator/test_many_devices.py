@@ -3,8 +3,8 @@
 import itertools
 import sys
 
+from fulmen.distributed.topology import CONTEXT, DATA, PIPELINE, TENSOR, Topology
 from fulmen.estimator.absent_ranks import stand_ins
-from fulmen.strategies.topology import CONTEXT, DATA, PIPELINE, TENSOR, Topology
 
 
 def test_groups_and_stand_ins_follow_from_each_ranks_place():

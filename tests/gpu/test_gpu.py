@@ -17,7 +17,7 @@ from fulmen.callbacks import ModelCheckpoint
 from fulmen.errors import CudaGraphError
 from fulmen.plugins import AsyncCheckpointIO
 from fulmen.strategies import DataParallelStrategy, DDPShardedStrategy, DDPStrategy, ModelParallelStrategy
-from fulmen.strategies.transfer import move_batch
+from fulmen.utils.transfer import move_batch
 
 pytestmark = pytest.mark.gpu
 

@@ -18,7 +18,7 @@ from torch import nn
 import fulmen as L
 from fulmen.callbacks import LambdaCallback
 from fulmen.errors import MisconfigurationException
-from fulmen.strategies.splitting.blocks import _balanced
+from fulmen.parallel.blocks import _balanced
 
 WIDTH = 6
 

@@ -11,8 +11,8 @@ from torch import nn
 
 import fulmen as L
 from fulmen.errors import MisconfigurationException, RankError
+from fulmen.parallel.coupling import couples_parameters
 from fulmen.strategies import build_strategy, is_on_this_rank, roll_call
-from fulmen.strategies.coupling import couples_parameters
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 FEW_ROWS = ROWS[:24]

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from fulmen.errors import MisconfigurationException
-from fulmen.strategies.replica_results import merge_outputs, split_batch
+from fulmen.parallel.replica_results import merge_outputs, split_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a validation_step")
 

@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from ...distributed import shipping
 from ...errors import MisconfigurationException, Preempted, RankError
 from ...plugins.environments import ClusterEnvironment
 from ...utils.random_state import RandomState
-from . import shipping
 from .launcher import (
     GRACE_SECONDS,
     Launcher,

@@ -5,8 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from ...strategies.state_dicts import clean_name
 from ...utils.shards import local_part
+from ...weights.state_dicts import clean_name
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _STATISTICS = ("running_mean", "running_var")

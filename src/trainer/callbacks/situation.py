@@ -9,7 +9,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from ...errors import MisconfigurationException
-from ...strategies.sharded.mesh import MeshStrategy
+from ...strategies.mesh import MeshStrategy
 from ...utils.shards import as_part_of, is_partial, local_part
 from ..metrics import to_floats
 

@@ -11,11 +11,11 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_swa_avg_fn
 
 from ...errors import MisconfigurationException
-from ...strategies.state_dicts import clean_state_dict, load_clean_state_dict
-from ...strategies.transfer import move_data_to_device
 from ...utils.keywords import takes_keywords
 from ...utils.messages import rank_zero_warn
 from ...utils.shards import local_part
+from ...utils.transfer import move_data_to_device
+from ...weights.state_dicts import clean_state_dict, load_clean_state_dict
 from .callback import Callback
 from .situation import copy_of, for_saving, is_sharded, require_known_sharding
 

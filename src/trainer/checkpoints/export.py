@@ -12,16 +12,16 @@ from ...errors import CheckpointError, MisconfigurationException
 from ...plugins.io import serialization
 from ...plugins.io.sharded_checkpoint import StoredTensor, reading_lazily
 from ...plugins.io.weight_files import StoredWeight, find_weights
-from ...strategies.state_dicts import clean_name
-from ...strategies.weights.adapters import is_peft_model
-from ...strategies.weights.checksums import Checksum, checksums
-from ...strategies.weights.layout import Layout, has_config, layout_of, named_tensors, without_repeats
-from ...strategies.weights.saving import DEFAULT_FILE_SIZE, write_weights
-from ...strategies.weights.writers import Writers
 from ...utils import storage
 from ...utils.messages import nearest
 from ...utils.shards import Region
 from ...utils.storage import Path
+from ...weights.adapters import is_peft_model
+from ...weights.checksums import Checksum, checksums
+from ...weights.layout import Layout, has_config, layout_of, named_tensors, without_repeats
+from ...weights.saving import DEFAULT_FILE_SIZE, write_weights
+from ...weights.state_dicts import clean_name
+from ...weights.writers import Writers
 from ..state.format import OWN_KEY, checked
 from ..state.trained_only import BASE_KEY, refuse_other_base
 

@@ -6,8 +6,8 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from ...strategies.state_dicts import clean_name
 from ...utils.metric_objects import is_metric
+from ...weights.state_dicts import clean_name
 
 
 def _metrics_of(module: nn.Module) -> dict[str, Any]:

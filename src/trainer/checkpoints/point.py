@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ...strategies.transfer import move_data_to_device
 from ...utils.messages import serves_lightning
 from ...utils.random_state import RandomState, generators_in
+from ...utils.transfer import move_data_to_device
 from ..callbacks.callback import Checkpoint
 from ..run.run import Run
 from . import contents, switches

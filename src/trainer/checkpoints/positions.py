@@ -4,8 +4,8 @@ from typing import Any
 
 from ...data.feed import Feed
 from ...data.same_samples import are_parts_of_one
+from ...distributed.topology import DATA
 from ...errors import MisconfigurationException
-from ...strategies.topology import DATA
 from ..run.run import Run
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ...strategies.transfer import move_data_to_device
 from ...utils.messages import rank_zero_warn, serves_lightning
 from ...utils.random_state import RandomState, generators_in, isolate_rng
+from ...utils.transfer import move_data_to_device
 from ..run.hooks import is_ours
 from ..run.run import Run
 from ..state.format import OWN_KEY

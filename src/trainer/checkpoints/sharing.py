@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...strategies import Strategy
-from ...strategies.state_dicts import clean_name
 from ...utils.elsewhere import is_on_this_rank
 from ...utils.nesting import bytes_of, map_nested, tensors_by_place
+from ...weights.state_dicts import clean_name
 
 
 class _AsOnRankZero(str):

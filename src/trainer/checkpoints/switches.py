@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ...strategies.state_dicts import clean_name
+from ...weights.state_dicts import clean_name
 
 Switches = dict[str, bool]
 

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import CheckpointError
+from ...parallel.saved_gradients import carried_over
 from ...step.window import EMPTY, Window, as_number
-from ...strategies.weights.gradients import carried_over
 from ..run.run import Run
 from .point import is_inside_batch
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ...parallel.pipeline.stage import StageEnd
+from ...parallel.replica_results import loss_in
 from ...step.pipeline_batches import PipelineBatches
 from ...step.window import Window
-from ...strategies.replica_results import loss_in
-from ...strategies.splitting.pipeline import StageEnd
 from ...utils.metric_objects import is_metric
 from ...utils.replacing import replacing
 from ..run.run import Run

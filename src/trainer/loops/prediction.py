@@ -11,7 +11,7 @@ from torch import Tensor
 from ...data.indices import plain_indices
 from ...data.sampling import deals_out_samples
 from ...errors import MisconfigurationException
-from ...strategies.transfer import move_data_to_device
+from ...utils.transfer import move_data_to_device
 from ..run.run import Run
 from ..state.states import RunningStage
 from .lightning_names import PassNames

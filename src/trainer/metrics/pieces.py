@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...strategies.replica_results import merge_values
+from ...parallel.replica_results import merge_values
 from ...utils.metric_objects import is_metric
 from ...utils.nesting import tensors_by_place
 from ...utils.replacing import replacing

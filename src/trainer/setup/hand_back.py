@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ...strategies.sharded.meta_init import allocate
-from ...strategies.state_dicts import clean_state_dict, load_clean_state_dict
 from ...utils.random_state import RandomState
+from ...weights.meta_init import allocate
+from ...weights.state_dicts import clean_state_dict, load_clean_state_dict
 from ..checkpoints import contents
 from ..checkpoints.point import ResumePoint
 from ..hparams import AttributeDict

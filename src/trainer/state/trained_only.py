@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import CheckpointError
-from ...strategies.state_dicts import clean_name
-from ...strategies.weights.checksums import Checksum, checksums, dtype_name
-from ...strategies.weights.layout import named_tensors
+from ...weights.checksums import Checksum, checksums, dtype_name
+from ...weights.layout import named_tensors
+from ...weights.state_dicts import clean_name
 from .format import OWN_KEY
 
 BASE_KEY = "base"

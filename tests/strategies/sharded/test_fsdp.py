@@ -27,7 +27,7 @@ import fulmen as L
 from fulmen.errors import MisconfigurationException, RankError
 from fulmen.plugins import FSDPPrecision, ShardedScaler, TorchCheckpointIO
 from fulmen.strategies import FSDPStrategy, ModelParallelStrategy, StrategyRegistry
-from fulmen.strategies.sharded.meta_init import Materialiser
+from fulmen.weights.meta_init import Materialiser
 
 BLOCKS = {"blocks.0", "blocks.1"}
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import fulmen as L
 from fulmen.errors import CheckpointError, MisconfigurationException
 from fulmen.strategies import build_strategy, roll_call
-from fulmen.strategies.weights.checksums import checksums
+from fulmen.weights.checksums import checksums
 
 
 def in_folder(folder):

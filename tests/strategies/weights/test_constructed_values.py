@@ -12,8 +12,8 @@ from torch import nn
 import fulmen as L
 from fulmen.errors import MisconfigurationException
 from fulmen.strategies import build_strategy
-from fulmen.strategies.sharded.meta_init import Materialiser, children_first
-from fulmen.strategies.weights.built_buffers import on_meta_device
+from fulmen.weights.built_buffers import on_meta_device
+from fulmen.weights.meta_init import Materialiser, children_first
 
 SEVENS = {"weight": torch.full((4, 4), 7.0), "bias": torch.full((4,), 7.0)}
 

@@ -1,0 +1,1 @@
+"""Checking that a layer gives the same result split as in one piece."""

@@ -1,0 +1,163 @@
+"""Running a layer once split and once whole, to see that both give the same. Neither run leaves a trace."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...errors import MisconfigurationException
+from ...utils.random_state import isolate_rng
+from ...utils.replacing import replacing
+from ..recompute.recomputing import keeping_results
+
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+Fault = tuple[str | None, Exception | None]
+"""What is wrong, if anything, and the error that showed it."""
+
+is_probing = ContextVar("is_probing", default=False)
+compares_values = ContextVar("compares_values", default=True)
+"""An estimate turns it off, as its values are made up. Both runs still take their memory."""
+
+
+def is_cache(value: Any) -> bool:
+    """Whether it is one of transformers' caches of keys and values."""
+    return hasattr(value, "get_seq_length")
+
+
+def in_backward() -> bool:
+    """Whether a layer is being run again for a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def map_arguments(
+    function: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any], copies: bool = True
+) -> tuple[Any, dict[str, Any]]:
+    """A call's arguments with `function(place, value)` for each, also inside tuples, lists and dicts.
+
+    Without `copies`, a container in which nothing changes stays the caller's, who may look for what is put into it.
+    """
+    return _mapped(function, (), tuple(args), copies), _mapped(function, (), kwargs, copies)
+
+
+def _mapped(function: Callable[[Any, Any], Any], place: tuple[Any, ...], value: Any, copies: bool) -> Any:
+    """No closure: one that calls itself is a cycle, which would keep activations until the next garbage collection."""
+    if type(value) not in (tuple, list, dict):
+        return function(place, value)
+    items = dict(value.items() if type(value) is dict else enumerate(value))
+    new = {key: _mapped(function, (*place, key), item, copies) for key, item in items.items()}
+    if not copies and all(new[key] is item for key, item in items.items()):
+        return value
+    return new if type(value) is dict else type(value)(new.values())
+
+
+def without_cache(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments with `None` for a cache, which a call would add to."""
+    return map_arguments(lambda _, value: None if is_cache(value) else value, args, kwargs)
+
+
+@contextmanager
+def probing(layer: nn.Module, in_float32: bool = False) -> Iterator[None]:
+    """The context of such a run: with no dropout, no forward hooks, and copies of the buffers."""
+    with ExitStack() as stack:
+        stack.callback(is_probing.reset, is_probing.set(True))
+        for each in layer.modules():
+            buffers = {name: buffer.clone() for name, buffer in each._buffers.items() if buffer is not None}
+            # In place of the real ones, whose hooks must not fire.
+            parameters = {name: weight.detach() for name, weight in each._parameters.items() if weight is not None}
+            if in_float32:
+                buffers, parameters = widened(buffers), widened(parameters)
+            stack.enter_context(replacing(each._buffers, **buffers))
+            stack.enter_context(replacing(each._parameters, **parameters))
+            mode: dict[str, Any] = {"training": False}
+            if isinstance(each, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode
+                mode = {"training": True, "dropout": 0.0}
+            stack.enter_context(replacing(vars(each), **mode, _forward_hooks=type(each._forward_hooks)()))
+            stack.enter_context(keeping_results(vars(each)))
+        if in_float32:
+            for device_type in _autocast_devices():
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        # An enclosing `checkpoint` would count what is saved here.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+        stack.enter_context(isolate_rng())
+        stack.enter_context(NoDropout())
+        yield
+
+
+def widened(values: Any) -> Any:
+    """The values, with float32 copies of the tensors in a half type."""
+
+    def widen(_: Any, value: Any) -> Any:
+        return value.float() if isinstance(value, Tensor) and value.dtype in _HALF_TYPES else value
+
+    return _mapped(widen, (), values, copies=True)
+
+
+def _autocast_devices() -> list[str]:
+    return [device_type for device_type in ("cpu", "cuda") if torch.is_autocast_enabled(device_type)]
+
+
+def check_split(layer: nn.Module, inputs: list[Any], find_fault: Callable[[Any, bool], Fault], group: Any) -> None:
+    """Raise on all ranks of the group unless the layer gives the same split as whole.
+
+    Args:
+        inputs: What stands for a small sample of the arguments, if there is one, and then for all of them. A fault
+            counts only if it shows on each, as a layer may not take the sample.
+        find_fault: Compares on one of those, and is told whether to do so in float32. What a half type shows may be
+            rounding alone.
+    """
+    is_half = bool(_autocast_devices()) or any(each.dtype in _HALF_TYPES for each in layer.parameters())
+    precisions = [False, True] if is_half else [False]
+    refusal = None
+    for each in inputs:
+        for in_float32 in precisions:
+            fault, cause = find_fault(each, in_float32)
+            fault = first_fault(fault, group)
+            if fault is None:
+                return
+            if not in_float32:  # its message is about what the user runs
+                refusal = fault, cause
+    assert refusal is not None
+    raise MisconfigurationException(refusal[0]) from refusal[1]
+
+
+class NoDropout(torch.overrides.TorchFunctionMode):
+    """Turns off the dropout that is called as a function."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.dropout:
+            return args[0]
+        if func is F.scaled_dot_product_attention:
+            args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, {**kwargs, "dropout_p": 0.0})
+        return func(*args, **(kwargs or {}))
+
+
+def first_difference(split: Mapping[str, Tensor], whole: Mapping[str, Tensor], floor: float = 0.0) -> str | None:
+    """The first name whose tensors differ by more than rounding. Those smaller than `floor` count as that large."""
+    is_half = any(each.element_size() < 4 or torch.is_autocast_enabled(each.device.type) for each in whole.values())
+    for name, expected in whole.items():
+        if name not in split or split[name].shape != expected.shape:
+            return name
+        found, expected = (each.detach().float().nan_to_num(0, 0, 0) for each in (split[name], expected))
+        allowed = (5e-2 if is_half else 3e-3) * max(float(expected.norm()), floor)
+        if (found - expected).norm() > allowed and compares_values.get():
+            return name
+    return None
+
+
+def first_fault(fault: str | None, group: Any) -> str | None:
+    """That of the first rank of the group which has found one."""
+    faults = [fault] * group.size()
+    dist.all_gather_object(faults, fault, group)
+    return next(filter(None, faults), None)
+
+
+def refuse_together(fault: str | None, group: Any) -> None:
+    """Raise on all ranks of the group if one has found a fault."""
+    if first := first_fault(fault, group):
+        raise MisconfigurationException(first)

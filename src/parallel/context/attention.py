@@ -1,0 +1,90 @@
+"""Attention under context parallelism: the ranks trade parts of the sequence for parts of the heads, and back."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...errors import MisconfigurationException
+from ...utils.replacing import replacing
+from ..collectives import exchange, own_part
+
+
+class WholeSequence(torch.overrides.TorchFunctionMode):
+    """Runs `scaled_dot_product_attention` on the whole sequence and this rank's heads.
+
+    Args:
+        name: That of the block.
+        sizes: The lengths of the ranks' parts, or `None` where each has the whole.
+        note: Is shown each query.
+    """
+
+    def __init__(self, name: str, sizes: list[int] | None, group: Any, note: Any = None) -> None:
+        super().__init__()
+        self._name, self._sizes, self._group, self._note = name, sizes, group, note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        return self._fused(*args, **(kwargs or {}))
+
+    def also_eager(self, block: nn.Module) -> AbstractContextManager[Any]:
+        """The context in which the same holds for transformers' eager attention, which Gemma 2 needs."""
+        library = sys.modules.get("transformers.modeling_utils")
+        configs = (getattr(each, "config", None) for each in block.children())
+        if library is None or all(getattr(each, "_attn_implementation", None) != "eager" for each in configs):
+            return nullcontext()
+        choose = library.ALL_ATTENTION_FUNCTIONS.get_interface
+
+        def get_interface(name: str, default: Any) -> Any:
+            return partial(self._eager, default) if name == "eager" else choose(name, default)
+
+        return replacing(vars(library.ALL_ATTENTION_FUNCTIONS), get_interface=get_interface)
+
+    def _fused(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = F.scaled_dot_product_attention(*self._by_heads(query, key, value, attn_mask), *args, **kwargs)
+        return self._by_positions(result, positions=2, heads=1)
+
+    def _eager(self, attend: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        query, key, value = args[:3]
+        tensors = self._by_heads(query, key, value, args[3] if args[3:] else kwargs.pop("attention_mask", None))
+        with replacing(vars(layer), num_key_value_groups=tensors[0].size(1) // tensors[1].size(1)):
+            result, weights = attend(layer, *tensors, *args[4:], **kwargs)
+        return self._by_positions(result, positions=1, heads=2), weights if self._sizes is None else None
+
+    def _by_heads(self, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> tuple[Tensor, Tensor, Tensor, Any]:
+        if self._note is not None:
+            self._note(query)
+        if (sizes := self._sizes) is None:
+            return query, key, value, mask
+        group, count, heads = self._group, len(sizes), query.size(1) if query.ndim == 4 else 1
+        if heads % count:
+            raise MisconfigurationException(
+                f"The attention in {self._name} has {heads} heads on a rank, which do not divide between {count} "
+                f"context-parallel ranks. Choose a context_parallel_size that divides {heads}."
+            )
+        if not query.size(2) == key.size(2) == sizes[group.rank()]:
+            raise RuntimeError("its attention is not over the sequence alone")
+        if mask is not None and mask.size(-1) not in (1, sum(sizes)):
+            raise RuntimeError("its attention mask is not that of the whole sequence")
+        if mask is not None and mask.ndim > 2 and mask.size(-3) > 1:
+            mask = own_part(mask, -3, [heads // count] * count, group)
+
+        def traded(tensor: Tensor) -> Tensor:
+            if tensor.size(1) % count:  # too few heads of keys and values
+                tensor = tensor.repeat_interleave(heads // tensor.size(1), 1)
+            return exchange(tensor, (1, [tensor.size(1) // count] * count), (2, sizes), group)
+
+        return traded(query), traded(key), traded(value), mask
+
+    def _by_positions(self, result: Tensor, positions: int, heads: int) -> Tensor:
+        if (sizes := self._sizes) is None:
+            return result
+        return exchange(result, (positions, sizes), (heads, [result.size(heads)] * len(sizes)), self._group)

@@ -1,0 +1,351 @@
+"""Sharding a module with `fully_shard`, and making it whole again."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_map_only
+
+from ...errors import MisconfigurationException
+from ...plugins.precision import cast_floats
+from ...strategies.strategy import Strategy
+from ...utils.shards import broadcast_part, gather_whole, is_sharded
+from ...weights.meta_init import Materialiser, children_first, direct_tensors
+from ...weights.plan import planned_for
+from ..model import call_or_forward, runs_own_backward
+from ..sparse import sparse_parameters
+from .gather_streams import are_neighbours
+from .lockstep import is_unit, own_modules, reshard_unit
+from .options import ShardingOptions
+from .recurrent import allow_flattening
+from .units import repeated_blocks, select, shared_between
+
+_ATTRIBUTE = "_sharded_model"
+_HOOK_DICTS = [name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)]
+
+
+class Entry(nn.Module):
+    """FSDP's root unit, so that the user's module keeps its class. Its `forward` calls any function."""
+
+    stands_for_module = True
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.depth = 0
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.depth += 1
+        try:
+            return call_or_forward(self.module, args, kwargs)
+        finally:
+            self.depth -= 1
+
+    def gather_for_call(self, *_: Any) -> None:
+        """Before a submodule is called from outside a step, as in a hook or after training."""
+        if self._is_idle():
+            self(lambda: None)
+        self.depth += 1
+
+    def free_after_call(self, *_: Any) -> None:
+        """After such a call."""
+        self.depth -= 1
+        self.free_if_idle()
+
+    def free_if_idle(self, *_: Any) -> None:
+        """Leave no gathered copy in the place of a parameter, where an optimizer or a callback would find it."""
+        for unit in filter(is_unit, self.modules()) if self._is_idle() else ():
+            reshard_unit(unit)
+
+    def _is_idle(self) -> bool:
+        return not self.depth and torch._C._current_graph_task_id() == -1  # backward may run layers again
+
+
+class ShardedModel:
+    """A module while it is sharded.
+
+    Attributes:
+        root: What steps are entered through.
+        successors: The sharded parameter that took the place of each whole one.
+    """
+
+    def __init__(self, module: nn.Module, options: ShardingOptions, strategy: Strategy) -> None:
+        self.module, self.options = module, options
+        tensors = [*module.parameters(), *module.buffers()]
+        self.successors: dict[Tensor, Tensor] = {}
+        self._check(module)
+        is_whole = not any(tensor.is_meta or is_sharded(tensor) for tensor in tensors)
+        self.was_whole = strategy.reduce_boolean_decision(is_whole)
+        self._materialise: Any = Materialiser.agreed(module, strategy, options.initialise, options.synchronises)
+        self._before = {each: (type(each), _attributes(each)) for each in module.modules()}
+        self._buffer_dtypes: list[tuple[dict[str, Any], str, torch.dtype]] = []
+        self.root: Any = module if is_unit(module) else Entry(module)
+
+    def shard(self) -> None:
+        """Apply `fully_shard` to the units. Those on the meta device get their values one by one on the way."""
+        module = self.module
+        slots = [slot for owner in module.modules() for slot in direct_tensors(owner) if slot[0] is owner._parameters]
+        self._shard_units()
+        for holder, name, old in slots:
+            if holder[name] is not old and not old.is_meta and not is_sharded(old):
+                self.successors[old] = holder[name]
+                old.data, old.grad = old.new_empty(0), None  # others may still refer to it
+        self._cast_buffers()
+        self._cast_layer_inputs()
+        self._start()
+        vars(module)[_ATTRIBUTE] = self
+
+    @staticmethod
+    def of(module: nn.Module) -> "ShardedModel | None":
+        """The sharding that an earlier run has left on the module."""
+        return vars(module).get(_ATTRIBUTE)
+
+    @staticmethod
+    def _check(module: nn.Module) -> None:
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        if any(isinstance(each, FullyShardedDataParallel) for each in module.modules()):
+            raise MisconfigurationException(
+                "The module holds FSDP1's FullyShardedDataParallel wrappers. Remove them, and name their classes in "
+                "auto_wrap_policy or call fully_shard on them."
+            )
+        for name, parameter in module.named_parameters():
+            if nn.parameter.is_lazy(parameter):
+                raise MisconfigurationException(
+                    f"{name} has no shape yet, so it cannot be sharded. Run one batch through the module first."
+                )
+
+    def _ignored_slots(self) -> list[tuple[nn.Module, str]]:
+        """The owner and name of each parameter that stays whole on every rank."""
+        options, modules = self.options, list(self.module.modules())
+        known = {*modules, *self.module.parameters()}
+        if not known.issuperset(options.ignored):
+            raise MisconfigurationException(
+                "ignored_modules and ignored_states must be parts of the module that is trained, but one is not."
+            )
+        # Batch statistics need their precision, and a layer's parameters the dtype of its statistics.
+        whole = [
+            *options.ignored,
+            *(each for each in modules if self._is_exempt(each)),
+            *sparse_parameters(self.module),
+        ]
+        ignored = {p for item in whole for p in (item.parameters() if isinstance(item, nn.Module) else [item])}
+        return [
+            (owner, name)
+            for owner in modules
+            for name, parameter in owner.named_parameters(recurse=False)
+            if parameter in ignored or not parameter.ndim
+        ]
+
+    def _is_exempt(self, module: nn.Module) -> bool:
+        dtypes = self.options.dtypes
+        if not (dtypes.parameters or dtypes.buffers):
+            return False
+        return isinstance(module, dtypes.exempt_classes) or (not dtypes.buffers and _mixes_weights_and_buffers(module))
+
+    def _shard_units(self) -> None:
+        module, options = self.module, self.options
+        existing = set(filter(is_unit, module.modules()))
+        if options.policy is None:
+            units = set() if existing else repeated_blocks(module)
+        elif (
+            not (units := select(module, options.policy)) and isinstance(options.policy, set | list) and options.policy
+        ):
+            raise MisconfigurationException(f"auto_wrap_policy={options.policy!r} matches no submodule.")
+        units -= {inner for outer in existing for inner in outer.modules()}
+        ignored, shared = self._ignored_slots(), shared_between(module, units)
+        materialise = vars(self).pop("_materialise")  # it holds whole tensors
+        for path, each in children_first(module):
+            materialise(path, each)
+            if each in units:
+                self._shard_unit(each, _parameters_at(ignored + shared))
+        if self.root is module:
+            self._bring_in(module)
+        else:
+            for index, parameter in enumerate(_parameters_at(shared)):  # so that the root finds them
+                self.root.register_parameter(f"shared_{index}", parameter)
+            # A manual step goes on after backward and after updates, by when the root's parameters would be freed.
+            whole = dict.fromkeys(module.parameters()) if runs_own_backward(module) else _parameters_at(ignored)
+            self._shard_unit(self.root, whole)
+        for parameter in filter(is_sharded, module.parameters()) if options.synchronises else ():
+            mesh = parameter.device_mesh  # type: ignore[attr-defined]
+            if mesh.ndim == 2 and parameter.placements[0].is_replicate() and not self.was_whole:  # type: ignore[attr-defined]
+                broadcast_part(parameter, options.device, mesh.get_group(0))
+
+    def place(self) -> None:
+        """Bring all but offloaded shards to the device, from where the end of a run takes them."""
+        if not self.options.offloads:
+            self.root.to(self.options.device)
+            return
+        for each in self.module.modules():
+            if not any(map(is_sharded, each.parameters())):
+                each.to(self.options.device)
+                continue
+            for _, _, tensor in direct_tensors(each):
+                if not is_sharded(tensor):
+                    tensor.data = tensor.data.to(self.options.device)
+            if "_device" in vars(each):
+                vars(each)["_device"] = self.options.device
+
+    def _bring_in(self, unit: nn.Module) -> list[Tensor]:
+        """Bring a unit's whole tensors to the device, with rank zero's values. Returns its parameters."""
+        for owner in own_modules(unit):
+            for _, name, tensor in direct_tensors(owner):
+                if not is_sharded(tensor):
+                    tensor.data = tensor.data.to(self.options.device).contiguous()
+                    if self.options.synchronises and name not in planned_for(owner):
+                        broadcast_part(tensor, self.options.device)
+        return [parameter for owner in own_modules(unit) for parameter in owner.parameters(recurse=False)]
+
+    def _shard_unit(self, unit: nn.Module, ignored: Any) -> None:
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+        options, dtypes, is_root = self.options, self.options.dtypes, unit is self.root
+        if all(parameter in ignored for parameter in self._bring_in(unit)) and not is_root:
+            return
+        pins = options.pins_memory and options.device.type == "cuda"
+        unit.register_forward_hook(_without_views)
+        fully_shard(
+            unit,
+            mesh=options.mesh,
+            reshard_after_forward=options.reshards_after_forward and not is_root,
+            mp_policy=MixedPrecisionPolicy(
+                dtypes.parameters, dtypes.reduction, dtypes.outputs, dtypes.casts_unit_inputs and not is_root
+            ),
+            offload_policy=CPUOffloadPolicy(pin_memory=pins) if options.offloads else OffloadPolicy(),
+            ignored_params=set(ignored),
+        )
+
+    def _cast_buffers(self) -> None:
+        dtype = self.options.dtypes.buffers
+        ignored = {each for item in self.options.ignored if isinstance(item, nn.Module) for each in item.modules()}
+        for owner in self.module.modules() if dtype else ():
+            for name, buffer in list(owner._buffers.items()):
+                if (
+                    buffer is not None
+                    and buffer.is_floating_point()
+                    and not (owner in ignored or self._is_exempt(owner))
+                ):
+                    self._buffer_dtypes.append((owner._buffers, name, buffer.dtype))
+                    owner._buffers[name] = buffer.to(dtype)
+
+    def _cast_layer_inputs(self) -> None:
+        """A float32 batch or buffer can reach a layer that autocast leaves alone, and that takes only one dtype."""
+        dtype = self.options.dtypes.parameters
+        for layer in self.module.modules() if dtype and not self.options.dtypes.casts_batch else ():
+            is_strict = "Norm" in type(layer).__name__ or isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Bilinear)
+            if is_strict and any(map(is_sharded, layer.parameters(recurse=False))):
+                layer.register_forward_pre_hook(_CastInputs(dtype))
+
+    def _start(self) -> None:
+        units: list[Any] = [each for each in self.root.modules() if is_unit(each)]
+        if self.options.prefetches:
+            names = {each: name for name, each in self.root.named_modules()}
+            for unit, following in itertools.pairwise(units):
+                # A step may change a teacher's weights just before it runs them.
+                is_trained = any(each.requires_grad for each in following.parameters())
+                if is_trained and are_neighbours(names[unit], names[following]):
+                    unit.set_modules_to_forward_prefetch([following])
+        if self.root is self.module:
+            return
+        # FSDP would settle its root and its dtypes in the first pass, and get the latter wrong for frozen units.
+        with torch.no_grad(), torch.inference_mode(False), _unfrozen(self.module):
+            self.root._get_fsdp_state()._lazy_init()  # a pass would gather the embeddings
+        for unit in units[1:]:
+            unit.register_forward_hook(self.root.free_if_idle)
+        for each in own_modules(self.module):
+            if any(is_sharded(p) for owner in own_modules(each) for p in owner.parameters(recurse=False)):
+                each.register_forward_pre_hook(self.root.gather_for_call, prepend=True)
+                each.register_forward_hook(self.root.free_after_call, always_call=True)
+
+    def make_whole(self) -> None:
+        """Give the module back as it came, on the host and with its present values. Every rank has to call this."""
+        from torch.distributed._composable_state import _module_state_mapping
+
+        for unit in filter(is_unit, self.root.modules()):
+            reshard_unit(unit)
+        originals: dict[Any, Any] = {new: old for old, new in self.successors.items()}
+        for new, old in originals.items():
+            old.data = gather_whole(new).cpu()
+            old.requires_grad_(new.requires_grad)
+        if self.options.device.type != "cpu":
+            self.root.cpu()  # the optimizers keep the shards
+        for module, (kind, before) in self._before.items():
+            module.__class__ = kind
+            _module_state_mapping.pop(module, None)
+            allow_flattening(module)
+            module._parameters.update({name: originals[p] for name, p in module._parameters.items() if p in originals})
+            for name in vars(module).keys() - before.keys():
+                if name in ("forward", _ATTRIBUTE) or "fsdp" in name or "composable_api" in name:
+                    del vars(module)[name]
+            if "forward" in before:
+                vars(module)["forward"] = before["forward"]
+            for name in _HOOK_DICTS:
+                for key, hook in list(vars(module)[name].items()):
+                    if key not in before[name] and _is_of_sharding(hook):
+                        for hooks in _HOOK_DICTS:
+                            vars(module)[hooks].pop(key, None)
+        for buffers, name, dtype in self._buffer_dtypes:
+            if buffers.get(name) is not None:
+                buffers[name] = buffers[name].to(dtype)
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: copy(value) if name in _HOOK_DICTS else value for name, value in vars(module).items()}
+
+
+def _is_of_sharding(hook: Any) -> bool:
+    home = str(getattr(getattr(hook, "hook", hook), "__module__", ""))
+    return home == __name__ or home.startswith("torch.distributed.fsdp")
+
+
+def _parameters_at(slots: list[tuple[nn.Module, str]]) -> dict[Any, None]:
+    return dict.fromkeys(getattr(owner, name) for owner, name in slots)
+
+
+def _mixes_weights_and_buffers(layer: nn.Module) -> bool:
+    """As instance norm with statistics and spectral norm do, in operations that need one dtype."""
+    holders = layer.modules() if parametrize.is_parametrized(layer) else [layer]
+    return any(
+        name in ("running_mean", "weight_u", "_u") for each in holders for name, _ in each.named_buffers(recurse=False)
+    )
+
+
+class _CastInputs:
+    def __init__(self, dtype: Any) -> None:
+        self._dtype = dtype
+
+    def __call__(self, layer: nn.Module, args: Any) -> Any:
+        return cast_floats(args, self._dtype)
+
+
+def _without_views(unit: nn.Module, args: Any, output: Any) -> Any:
+    """An in-place operation on a view would drop the hook that gathers the unit for the backward pass."""
+
+    def is_view(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.requires_grad and value._is_view()
+
+    if isinstance(output, Tensor):
+        return output.clone() if is_view(output) else None
+    if type(output) in (tuple, list, dict):
+        return tree_map_only(is_view, Tensor.clone, output)
+    return None
+
+
+@contextmanager
+def _unfrozen(module: nn.Module) -> Iterator[None]:
+    floats = [parameter for parameter in module.parameters() if is_sharded(parameter) and parameter.is_floating_point()]
+    # A unit's trainable parameters must have one dtype.
+    frozen = [p for p in floats if not p.requires_grad] if len({p.dtype for p in floats}) == 1 else []
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)

@@ -1,1 +1,0 @@
-"""What the strategies that shard parameters share."""

@@ -1,1 +1,0 @@
-"""Dividing the work on one batch between ranks: tensor, context and pipeline parallelism."""

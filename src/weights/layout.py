@@ -1,0 +1,106 @@
+"""What a module's exported folder holds, as plain data, so that a checkpoint can keep it for `fulmen export`."""
+
+import copy
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import MisconfigurationException
+from . import adapters
+from .state_dicts import clean_name
+
+
+@dataclass
+class Layout:
+    """The folder for one module.
+
+    Attributes:
+        names: For each tensor's name in the files, its key in the module's state dict. Tied weights stand once.
+        texts: The other files by name.
+        stem: What the names of the weights' files start with.
+        updates: For a key, the LoRA that is added to it: the keys of B and A, the scale, and whether it is transposed.
+    """
+
+    names: dict[str, str]
+    texts: dict[str, str] = field(default_factory=dict)
+    stem: str = "model"
+    updates: dict[str, tuple[str, str, float, bool]] = field(default_factory=dict)
+
+    def texts_for(self, dtype: torch.dtype | None) -> dict[str, str]:
+        """With the dtype that the weights were written in, which is the one that transformers then loads them in."""
+        if dtype is None or "config.json" not in self.texts:
+            return self.texts
+
+        def with_dtype(entries: dict[str, Any]) -> dict[str, Any]:  # the parts of a model have configs of their own
+            return entries | dict.fromkeys(entries.keys() & {"dtype", "torch_dtype"}, name)
+
+        name = str(dtype).removeprefix("torch.")
+        config = json.loads(self.texts["config.json"], object_hook=with_dtype)
+        config |= {"dtype": name} if "transformers_version" in config else {}
+        return self.texts | {"config.json": json.dumps(config, indent=2)}
+
+
+def module_in(given: Any, function: str) -> nn.Module:
+    """The module itself, out of a placed model or the wrappers of Fabric, DDP and `torch.compile`."""
+    while True:
+        is_wrapper = isinstance(given, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        is_ours = type(given).__module__.startswith(("fulmen.strategies.", "fulmen.fabric."))
+        inner = (
+            getattr(given, "module", None) if is_wrapper or is_ours else getattr(given, "_modules", {}).get("_orig_mod")
+        )
+        if inner is None:
+            break
+        given = inner
+    if not isinstance(given, nn.Module):
+        raise MisconfigurationException(f"{function} takes a module first, but got a {type(given).__name__}.")
+    return given
+
+
+def named_tensors(module: nn.Module) -> dict[str, Any]:
+    """The state dict, with the parameters themselves, so that tied ones are one object."""
+    return {clean_name(key): value for key, value in module.state_dict(keep_vars=True).items()}
+
+
+def has_config(module: nn.Module) -> bool:
+    """Whether the module is a Hugging Face model, or a `peft` wrapper."""
+    return adapters.is_peft_model(module) or hasattr(vars(module).get("config"), "to_json_string")
+
+
+def layout_of(module: Any, tensors: Mapping[str, Any], merge: bool = False) -> Layout:
+    """For a `peft` model that of its adapter, or with `merge` that of its base."""
+    if not adapters.is_peft_model(module):
+        if merge:
+            raise MisconfigurationException(
+                f"merge=True is for what get_peft_model returns, but this is a {type(module).__name__}."
+            )
+        return Layout(without_repeats({key: key for key in tensors}, tensors), _configs(module))
+    if not merge:
+        texts = {"adapter_config.json": adapters.config_text(module)}
+        return Layout(adapters.names_in_file(module, tensors), texts, "adapter_model")
+    names, updates = adapters.merged_names(module, tensors)
+    return Layout(without_repeats(names, tensors), _configs(module.get_base_model()), updates=updates)
+
+
+def without_repeats(names: Mapping[str, str], tensors: Mapping[str, Any]) -> dict[str, str]:
+    """Only the first name of each tensor."""
+    first: dict[Any, str] = {}
+    for name, key in names.items():
+        first.setdefault(id(tensors[key]) if isinstance(tensors[key], Tensor) else key, name)
+    return {name: names[name] for name in first.values()}
+
+
+def _configs(module: Any) -> dict[str, str]:
+    if not has_config(module):
+        return {}
+    config = copy.deepcopy(module.config)
+    if hasattr(config, "architectures") and hasattr(module, "save_pretrained"):
+        classes = (kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
+        config.architectures = [next(classes).__name__]
+    texts = {"config.json": config.to_json_string()}
+    if hasattr(generation := getattr(module, "generation_config", None), "to_json_string"):
+        texts["generation_config.json"] = generation.to_json_string()  # type: ignore[union-attr]
+    return texts

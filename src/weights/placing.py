@@ -1,0 +1,100 @@
+"""Reading the planned weights while a strategy places a module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CheckpointError, MisconfigurationException
+from ..utils.shards import is_sharded
+from .meta_init import Materialiser, children_first, direct_tensors
+from .plan import all_planned, read_share, set_planned
+from .state_dicts import clean_name
+from .unfilled import fill_skipped
+
+if TYPE_CHECKING:
+    from ..strategies.strategy import Strategy
+
+
+@contextmanager
+def loading_planned(module: nn.Module, strategy: Strategy) -> Iterator[None]:
+    """The context of the stages. Weights are read after them, so that no initialisation can overwrite any."""
+    of_ranks = strategy.all_gather_object({name for name, *_ in all_planned(module)})
+    for rank, names in enumerate(of_ranks):
+        if differing := names ^ of_ranks[0]:
+            raise MisconfigurationException(
+                f"Ranks 0 and {rank} do not both wait for the weights of {min(differing)}. Build the module in the "
+                "same way on every rank, and call load_weights on each."
+            )
+    fill_skipped(module)
+    yield
+    _read_planned(module, strategy)
+
+
+def fill_whole(module: nn.Module, strategy: Strategy) -> None:
+    """For a strategy that shards nothing: give a module with planned weights all its memory and values."""
+    slots = [slot for owner in module.modules() for slot in direct_tensors(owner) if slot[2].is_meta]
+    if not slots or not any(all_planned(module)):
+        return
+    materialise = Materialiser.agreed(module, strategy)
+    for path, each in children_first(module):
+        materialise(path, each)
+    for holder, name, old in slots:
+        if isinstance(old, nn.Parameter) and not is_sharded(old):  # an optimizer may hold it already
+            if old.is_meta:
+                torch.utils.swap_tensors(old, holder[name])
+            holder[name] = old
+    _read_planned(module, strategy)
+
+
+def _read_planned(module: nn.Module, strategy: Strategy) -> None:
+    due = [entry for entry in all_planned(module) if not entry[3].awaits_checkpoint]
+    if not due:
+        return
+    module.state_dict()  # which makes FSDP put its shards in the place of gathered parameters
+    done: set[Tensor] = set()
+    fault: Exception | None = None
+    try:
+        for path, owner, name, planned in due:
+            tensor = next((each for _, slot, each in direct_tensors(owner) if slot == name), None)
+            if tensor is None or tensor.is_meta:
+                raise CheckpointError(
+                    f"{path} has been replaced since load_weights, or {type(strategy).__name__} gave it no memory."
+                )
+            if tensor not in done:
+                read_share(planned.stored, tensor)
+                done.add(tensor)
+    except (CheckpointError, OSError) as error:
+        fault = error
+    if first := next(filter(None, strategy.all_gather_object(fault)), None):  # a node may lack a file
+        raise fault or first
+    for _, owner, name, _ in due:
+        set_planned(owner, name, None)
+
+
+@contextmanager
+def restoring(module: nn.Module, strategy: Strategy, checkpoint: dict[str, Any]) -> Iterator[None]:
+    """The context in which a checkpoint is loaded. Planned weights that it holds are not read from their source."""
+    for _, _, planned in _planned_among(module, checkpoint.get("state_dict", ())):
+        planned.awaits_checkpoint = True
+    try:
+        if checkpoint and not strategy.restores_after_prepare:
+            fill_whole(module, strategy)
+        yield
+    finally:
+        for *_, planned in all_planned(module):
+            planned.awaits_checkpoint = False
+    if checkpoint:
+        for owner, name, _ in _planned_among(module, checkpoint["state_dict"]):
+            set_planned(owner, name, None)
+        _read_planned(module, strategy)  # those that a hook has taken out of the checkpoint
+
+
+def _planned_among(module: nn.Module, keys: Iterable[str]) -> list[Any]:
+    planned = list(all_planned(module))
+    names = set(map(clean_name, keys)) if planned else set()
+    return [(owner, name, each) for path, owner, name, each in planned if clean_name(path) in names]

@@ -1,0 +1,55 @@
+"""Weights that `load_weights` has promised to tensors on the meta device.
+
+The note is kept on the layer that owns the tensor. So it lasts when the tensor is converted or sharded, and when the
+layer is wrapped, copied or sent to a spawned rank.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ..errors import CheckpointError
+from ..plugins.io.weight_files import StoredWeight
+from ..utils.shards import is_sharded, local_part, local_region
+
+_ATTRIBUTE = "_planned_weights"
+
+
+@dataclass
+class Planned:
+    """Where a tensor's values are. If it `awaits_checkpoint`, they are read only should that lack them."""
+
+    stored: StoredWeight
+    awaits_checkpoint: bool = False
+
+
+def planned_for(owner: nn.Module) -> dict[str, Planned]:
+    """By the names of a module's own parameters and buffers."""
+    return vars(owner).get(_ATTRIBUTE) or {}
+
+
+def set_planned(owner: nn.Module, name: str, planned: Planned | None) -> None:
+    """Make or drop the note for one tensor."""
+    rest = {other: each for other, each in planned_for(owner).items() if other != name}
+    vars(owner)[_ATTRIBUTE] = rest if planned is None else {**rest, name: planned}
+    if not vars(owner)[_ATTRIBUTE]:
+        del vars(owner)[_ATTRIBUTE]
+
+
+def all_planned(module: nn.Module) -> Iterator[tuple[str, nn.Module, str, Planned]]:
+    """For each note in the module: the tensor's full name, its owner, its name there, and the note."""
+    for path, owner in module.named_modules():
+        for name, planned in planned_for(owner).items():
+            yield f"{path}.{name}".lstrip("."), owner, name, planned
+
+
+def read_share(stored: StoredWeight, tensor: Tensor) -> None:
+    """Fill the part of a tensor that this rank holds."""
+    if tuple(tensor.shape) != stored.shape:
+        raise CheckpointError(
+            f"{stored.name} has the shape {stored.shape} in {stored.file}, but has been changed to "
+            f"{tuple(tensor.shape)} since load_weights. Change it first, and name it in `new`."
+        )
+    if (part := local_part(tensor).detach()).numel():
+        stored.read_into(part, local_region(tensor) if is_sharded(tensor) else None)

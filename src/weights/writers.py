@@ -1,0 +1,74 @@
+"""The ranks in one call of `save_weights`. They talk through the store, as a run's groups may be gone by then."""
+
+import pickle
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+
+from ..errors import MisconfigurationException, RankError
+from ..strategies import roll_call
+from ..utils.storage import Path
+
+
+class Writers:
+    """Rank zero acts, and the others learn how it went. Without a store, this process is alone."""
+
+    _calls: ClassVar[Counter[Any]] = Counter()
+
+    def __init__(self, store: Any = None, key: str = "") -> None:
+        self._store, self._key, self._told = store, key, 0
+        self._rank = dist.get_rank() if store is not None else 0
+        self._fault: Exception | None = None
+
+    @classmethod
+    def of_this_run(cls, path: Path) -> "Writers":
+        """For all ranks, if there are several."""
+        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+            return cls()
+        cls._calls[call := (id(dist.group.WORLD), str(path))] += 1
+        return cls(dist.distributed_c10d._get_default_store(), f"fulmen/weights/{path}/{cls._calls[call]}")
+
+    def meet(self, must_all_come: bool) -> None:
+        """Raise rather than hang if ranks are absent. Rank zero can write whole tensors alone."""
+        if self._store is None:
+            return
+        store, needed = self._store, dist.get_world_size() if must_all_come else 1
+        key, deadline = (
+            f"{self._key}/arrived",
+            time.monotonic() + roll_call.PATIENCE_SECONDS * (30 if self._rank else 1),
+        )
+        arrived = store.add(key, int(must_all_come or self._rank == 0))
+        while arrived < needed and time.monotonic() < deadline:
+            time.sleep(0.002)
+            arrived = store.add(key, 0)
+        # The first verdict stands, so a rank that comes late cannot disagree with one that gave up.
+        if store.compare_set(f"{self._key}/verdict", "", str(arrived >= needed)) != b"True":
+            raise MisconfigurationException(
+                "Not all ranks called save_weights with this path. Every rank has to, so take it out of any "
+                "`if trainer.is_global_zero`."
+            )
+
+    def on_rank_zero(self, action: Callable[..., None], *args: Any, tells: bool = True) -> None:
+        """Run `action` on rank zero. Its error is raised on all ranks, by the next call that `tells`."""
+        if self._rank == 0 and self._fault is None:
+            try:
+                action(*args)
+            except Exception as error:
+                self._fault = error
+        if tells and self._store is not None:
+            self._told += 1
+            key = f"{self._key}/{self._told}"
+            if self._rank == 0:
+                self._store.set(key, pickle.dumps(self._fault and _sendable(self._fault)))
+            else:
+                self._fault = pickle.loads(self._store.get(key))
+        if tells and self._fault is not None:
+            raise self._fault
+
+
+def _sendable(error: Exception) -> Exception:
+    is_plain = isinstance(error, MisconfigurationException) or type(error).__module__ == "builtins"
+    return error if is_plain else RankError(f"Rank 0 raised {error!r}")
