@@ -76,7 +76,7 @@ def weigh(name, devices, rows, length, **flags):
     torch.manual_seed(0)
     batches = list(torch.randint(2000, (2, rows, length)))
     trainer = with_trainer(name, Llama(), batches, devices, callbacks=[scale := Scale()], **flags)
-    return [max(trainer.strategy.all_gather_object(each)) for each in (scale.held, scale.activations)]
+    return [max(trainer.strategy.ranks.all_gather_object(each)) for each in (scale.held, scale.activations)]
 
 
 def weigh_all():

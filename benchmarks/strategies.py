@@ -116,7 +116,7 @@ def weigh(name, device):
     with torch.device(device):
         model, scale = Model(width=1024, depth=12), Scale()
     trainer = with_trainer(name, model, list(torch.randn(2, 8, 32)), devices=4, callbacks=[scale])
-    held, peaks = zip(*trainer.strategy.all_gather_object((scale.held, scale.peak)), strict=True)
+    held, peaks = zip(*trainer.strategy.ranks.all_gather_object((scale.held, scale.peak)), strict=True)
     return sum(parameter.numel() for parameter in model.parameters()), max(held), max(peaks)
 
 

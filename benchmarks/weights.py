@@ -86,7 +86,7 @@ def load_and_export(config, folder):
     loaded = reset_peak()
     L.save_weights(model.lm, f"{folder}/out", max_file_size="50MB")
     growths = (loading, resident("VmHWM") - loaded, max(loading, resident("VmHWM") - start))
-    return [max(trainer.strategy.all_gather_object(each)) for each in growths]
+    return [max(trainer.strategy.ranks.all_gather_object(each)) for each in growths]
 
 
 def after_warming_up(function, first, second):
@@ -124,7 +124,7 @@ def train(config, batch, strategy, devices, flags):
     ctypes.CDLL(None).mallopt(M_PERTURB, 255)
     start, trainer = resident(), trainer_for(strategy, devices, max_epochs=1, callbacks=[peak := Peak()], **flags)
     trainer.fit(Llama(config), [batch] * 2)
-    return max(trainer.strategy.all_gather_object(peak.bytes - start))
+    return max(trainer.strategy.ranks.all_gather_object(peak.bytes - start))
 
 
 def estimate_seven_b():

@@ -3,6 +3,7 @@
 from .compat.modules import add_deep_paths
 from .data.combined import CombinedLoader
 from .errors import MisconfigurationException
+from .plugins.transfer import move_data_to_device
 from .trainer.hparams import AttributeDict, HyperparametersMixin
 from .trainer.optimizers import LightningOptimizer
 from .trainer.profilers.summary import summarize
@@ -18,7 +19,6 @@ from .utils.messages import rank_zero_info, rank_zero_only, rank_zero_warn
 from .utils.random_state import isolate_rng
 from .utils.storage import get_filesystem
 from .utils.throughput import Throughput, measure_flops
-from .utils.transfer import move_data_to_device
 
 __all__ = [
     "AttributeDict",

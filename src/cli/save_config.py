@@ -46,7 +46,7 @@ class SaveConfigCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self.already_saved:
             if self.save_to_log_dir:
-                trainer.strategy.on_rank_zero(lambda: self._write(trainer.log_dir or trainer.default_root_dir))
+                trainer.strategy.ranks.on_rank_zero(lambda: self._write(trainer.log_dir or trainer.default_root_dir))
             if trainer.is_global_zero:
                 self.save_config(trainer, pl_module, stage)
             self.already_saved = True

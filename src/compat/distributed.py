@@ -72,10 +72,10 @@ def is_shared_filesystem(strategy: Strategy, path: storage.Path | None = None, t
     folder = os.fspath(path or os.getcwd())
     folder = os.path.dirname(os.path.abspath(folder)) if os.path.isfile(folder) else folder
     probe = os.path.join(folder, strategy.broadcast(f".{uuid.uuid4().hex}"))
-    strategy.on_rank_zero(lambda: open(probe, "x").close())
+    strategy.ranks.on_rank_zero(lambda: open(probe, "x").close())
     deadline = time.monotonic() + timeout
     while not os.path.exists(probe) and time.monotonic() < deadline:
         time.sleep(0.1)
     is_shared = strategy.reduce_boolean_decision(os.path.exists(probe))
-    strategy.on_rank_zero(lambda: os.remove(probe))
+    strategy.ranks.on_rank_zero(lambda: os.remove(probe))
     return is_shared

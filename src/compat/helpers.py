@@ -47,7 +47,7 @@ def has_len_all_ranks(
     dataloader: object, strategy: Strategy, allow_zero_length_dataloader_with_multiple_devices: bool = False
 ) -> bool:
     """Whether the loader has a length on every rank. All ranks have to call this."""
-    lengths = strategy.all_gather_object(length_of(dataloader))
+    lengths = strategy.ranks.all_gather_object(length_of(dataloader))
     if None in lengths:
         return False
     if any(lengths) and not all(lengths) and not allow_zero_length_dataloader_with_multiple_devices:

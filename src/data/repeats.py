@@ -76,8 +76,8 @@ class _Evidence:
 
 
 def _of_data_ranks(strategy: Strategy, own: Any) -> list[Any]:
-    everyones = strategy.all_gather_object(own)
-    return [everyones[rank] for rank in strategy.data_ranks]
+    everyones = strategy.ranks.all_gather_object(own)
+    return [everyones[rank] for rank in strategy.ranks.data_ranks]
 
 
 # Training stops: it cannot read ahead, and its schedule and saved position count on the stream's own batches.
@@ -106,9 +106,10 @@ class RankRepeats:
         if self.is_on and self._evidence.shows_repeats(has_ended):
             raise MisconfigurationException(
                 f"All ranks get the same training batches, so each sample would be used "
-                f"{len(self._strategy.data_ranks)} times. Only a DataLoader over a map-style data set is split for "
-                "you. Have the stream yield just its rank's share, as datasets.distributed.split_dataset_by_node "
-                "does, or pass use_distributed_sampler=False if this is meant."
+                f"{len(self._strategy.ranks.data_ranks)} times. Only a DataLoader over a map-style data set is "
+                "split for you. Have the stream yield just its rank's share, as "
+                "datasets.distributed.split_dataset_by_node does, or pass use_distributed_sampler=False if this is "
+                "meant."
             )
 
 
@@ -182,7 +183,7 @@ def once_for_workers(batches: Iterator[Any], workers: int) -> Iterator[Any]:
 
 def once_for_ranks(batches: Iterator[Any], strategy: Strategy) -> Iterator[Any]:
     """This rank's batches, or its share of them while all ranks have the same. The ranks have to iterate in step."""
-    ranks = len(strategy.data_ranks)
+    ranks = len(strategy.ranks.data_ranks)
     place = strategy.topology.index(DATA)
 
     def turns(size: int) -> Iterator[tuple[list[int | None], list[Any]]]:

@@ -22,7 +22,7 @@ def check_same_samples(loader: Any, strategy: Strategy, name: str) -> None:
         name: What a message calls the data.
     """
     own = None if loader is None else (_length(loader.dataset), _choices(loader.dataset, sampler_in_use(loader)))
-    everyones = [each for each in strategy.all_gather_object(own) if each is not None]
+    everyones = [each for each in strategy.ranks.all_gather_object(own) if each is not None]
     if all(each == everyones[0] for each in everyones):
         return
     lengths = list(dict.fromkeys(length for length, _ in everyones))

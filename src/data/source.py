@@ -390,7 +390,7 @@ class Source:
         layout, size = own.get("layout", {}), self.layout["batch size"]
         if isinstance(self.loader, Sequence):  # with the same length, its batches are other parts of the same ones
             return own if layout.get("number of batches") == len(self.loader) else None
-        has_same_shares = len(states) == len(self._strategy.data_ranks)
+        has_same_shares = len(states) == len(self._strategy.ranks.data_ranks)
         if not (has_same_shares and is_stream(self.loader)) or self._has_own_state or self._stream_workers > 1:
             return None
         samples = own["consumed"] * (layout.get("batch size") or 0)
@@ -408,11 +408,11 @@ class Source:
         if self._left_out is None:
             return None
         size, batch_sampler = self.layout["batch size"], self.loader.batch_sampler
-        orders = self._strategy.all_gather_object([int(index) for indices in batch_sampler for index in indices])
+        orders = self._strategy.ranks.all_gather_object([int(index) for indices in batch_sampler for index in indices])
         split = self._strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         left_out = SeenSamples.from_packed(self._sample_count or 0, self._left_out)
         own = share_of(
-            left_out.unseen([orders[rank] for rank in self._strategy.data_ranks], self._left_out_draws),
+            left_out.unseen([orders[rank] for rank in self._strategy.ranks.data_ranks], self._left_out_draws),
             pads=True,
             **split,
         )
@@ -442,6 +442,6 @@ class Source:
             return {**fresh, "consumed": exact["consumed"], "moments": dict(exact["moments"])}
         old_size, new_size = states[0].get("layout", {}).get("batch size"), self.layout["batch size"]
         ratio = old_size / new_size if old_size and new_size else 1
-        consumed = int(sum(state["consumed"] for state in states) * ratio / len(self._strategy.data_ranks))
+        consumed = int(sum(state["consumed"] for state in states) * ratio / len(self._strategy.ranks.data_ranks))
         moments = {name: moment for name, moment in states[0]["moments"].items() if name != "now"}
         return {**fresh, "consumed": consumed, "moments": moments}

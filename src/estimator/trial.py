@@ -142,18 +142,20 @@ def _take_over_process(is_for_cuda: bool) -> None:
 
 def _count_from_placing(strategy: Any, mode: HollowTensors, ledger: Ledger) -> None:
     """What is made before that is on the host, unless it turns out to be a weight."""
-    prepare, resize = strategy.prepare, torch.UntypedStorage.resize_
+    resize = torch.UntypedStorage.resize_
 
-    def count_and_prepare(*args: Any, **kwargs: Any) -> None:
-        mode.ledger = ledger
-        prepare(*args, **kwargs)
+    class CountedModel(strategy.placed_class):  # type: ignore[misc]
+        def prepare(self, training: bool) -> None:
+            mode.ledger = ledger
+            super().prepare(training)
 
     def resize_and_count(storage: torch.UntypedStorage, size: int) -> Any:  # as FSDP frees and gathers
         resize(storage, size)
         ledger.update(storage)
         return storage
 
-    strategy.prepare, torch.UntypedStorage.resize_ = count_and_prepare, resize_and_count  # type: ignore[method-assign,assignment]
+    strategy.placed_class = CountedModel
+    torch.UntypedStorage.resize_ = resize_and_count  # type: ignore[method-assign,assignment]
 
 
 def _that_train(callbacks: Any) -> list[Callback]:

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..errors import MisconfigurationException
 from ..loggers.values import number
-from ..parallel.model import unwrapped
+from ..parallel.wrappers import unwrapped
 from ..plugins.precision import Precision
 from ..strategies import build_strategy
 from ..utils.messages import rank_zero_warn
@@ -144,15 +144,17 @@ class Fabric(Ranks):
             raise TypeError(f"setup got a {type(module).__name__}. Pass the model first, and then its optimizers.")
         self._need_ranks("setup")
         strategy, known = self._strategy, found_in(module)
-        if known is not None and known._placed in strategy.placed_models:
+        if known is not None and known._placed in strategy.models:
             raise MisconfigurationException("This model has been set up already. Pass each to setup only once.")
         module = module if known is None else known.module
-        original = getattr(module, "_orig_mod", module) if unwraps_compiled or not strategy.allows_compiling else module
-        slots, placed = slots_of(original), strategy.placed_model(original)
-        if placed not in strategy.placed_models:  # else it was set up before, as in a notebook's cell that runs again
+        original = (
+            getattr(module, "_orig_mod", module) if unwraps_compiled or not strategy.plan.allows_compiling else module
+        )
+        slots, placed = slots_of(original), strategy.models.of(original)
+        if placed not in strategy.models:  # else it was set up before, as in a notebook's cell that runs again
             placed = strategy.place(original, moves=moves)
         self._successors.update({old: holder[name] for holder, name, old in slots if holder.get(name, old) is not old})
-        is_compiled = module is not original and strategy.allows_compiling and placed.module is original
+        is_compiled = module is not original and strategy.plan.allows_compiling and placed.module is original
         earlier = next((each for each in self._models if each._placed is placed), None)
         model = earlier or FabricModule(module if is_compiled else placed.module, strategy, placed.module)
         self._models.add(model)
@@ -170,7 +172,7 @@ class Fabric(Ranks):
             self._precision.share_scale_between_steps()
         trained = set(self._precision.main_params(optimizer))
         models = [each for each in self._models if not trained.isdisjoint(each.parameters())]
-        models.sort(key=lambda each: self._strategy.placed_models.index(each._placed))  # the same on all ranks
+        models.sort(key=lambda each: list(self._strategy.models).index(each._placed))  # the same on all ranks
         wrapped = FabricOptimizer(optimizer, self._strategy, self._after_step, models)
         for module in (each.module for each in models if _is_lightning_module(each.module)):
             module._fabric_optimizers = [*module._fabric_optimizers, wrapped]
@@ -346,7 +348,7 @@ class Fabric(Ranks):
         load_into(obj, self._read(path, weights_only), self._strategy, strict)
 
     def _read(self, path: Path, weights_only: bool | None) -> dict[str, Any]:
-        if self._is_launched and self._strategy.placed_class.is_sharded:
+        if self._is_launched and self._strategy.plan.is_sharded:
             self._need_all_ranks("load")
         return self._strategy.load_checkpoint(path, weights_only)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from ..errors import CheckpointError
 from ..parallel.saved_gradients import carried_over
+from ..plugins.transfer import move_data_to_device
 from ..strategies import Strategy
-from ..utils.transfer import move_data_to_device
 from .optimizer import FabricOptimizer
 
 
@@ -18,9 +18,9 @@ def saved_gradients(optimizer: FabricOptimizer, strategy: Strategy) -> list[dict
     return [
         {
             "layout": placed.gradient_layout,
-            "data_ranks": strategy.data_ranks,
+            "data_ranks": strategy.ranks.data_ranks,
             "is_scaled": _is_scaled(strategy),
-            "ranks": strategy.gather_object(move_data_to_device(gradients, "cpu")),
+            "ranks": strategy.ranks.gather_object(move_data_to_device(gradients, "cpu")),
         }
         for placed, gradients in zip(placed_models, own, strict=True)
     ]
@@ -33,7 +33,7 @@ def load_gradients(optimizer: Any, saved: list[dict[str, Any]], strategy: Strate
         raise _unusable("the optimizer is not yet set up with its models. Load after fabric.setup")
     for model, of_model in zip(models, saved, strict=True):
         placed, ranks = model._placed, of_model["ranks"]
-        has_same_ranks = len(ranks) == strategy.world_size and of_model["data_ranks"] == strategy.data_ranks
+        has_same_ranks = len(ranks) == strategy.world_size and of_model["data_ranks"] == strategy.ranks.data_ranks
         if has_same_ranks and of_model["layout"] == placed.gradient_layout:
             gradients = ranks[strategy.global_rank]
         else:

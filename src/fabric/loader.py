@@ -116,7 +116,7 @@ class FabricDataLoader:
         """This rank's position. A pass that was left early, as by `break`, counts as still open."""
         position = self._position(self._open[-1], True) if self._open else self._to_resume or self._left_at
         position = position or self._position(self._latest, False)
-        ours = {**position, "next_epoch": self._next_epoch, "parts": len(self._strategy.data_ranks)}
+        ours = {**position, "next_epoch": self._next_epoch, "parts": len(self._strategy.ranks.data_ranks)}
         ours["seeds"] = [each.seed for each in self._shares()]
         own = position["source"]["own"]
         return {**(own if isinstance(own, dict) else {}), _OURS: ours}
@@ -135,7 +135,7 @@ class FabricDataLoader:
         saved, sources = states[part % len(states)], [each["source"] for each in states]
         for share, seed in zip(self._shares(), saved["seeds"], strict=False):
             share.seed = seed  # the script may have been seeded differently this time
-        is_same = saved["parts"] == len(strategy.data_ranks) and saved["source"]["layout"] == self._latest.layout
+        is_same = saved["parts"] == len(strategy.ranks.data_ranks) and saved["source"]["layout"] == self._latest.layout
         if not is_same:
             leaves_out = saved["is_open"] and len(states) == saved["parts"] and self._latest.can_leave_out(sources)
             source = self._latest.state_for_new_layout(sources, leaves_out)

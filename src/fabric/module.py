@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
 from ..strategies import PlacedModel, Strategy
-from ..strategies.roll_call import do_all_call
 from ..utils.nesting import tensors_by_place
 from ..utils.shards import gather_whole, is_partial
 from .pieces import PiecewiseStep
@@ -26,11 +25,12 @@ _sharded_models = itertools.count()
 class _Claim:
     """Keeps a module a part of the run for as long as something holds this."""
 
-    def __init__(self, placed: PlacedModel) -> None:
-        self.placed = placed
+    def __init__(self, placed: PlacedModel, strategy: Strategy) -> None:
+        self._placed = placed
+        self._models = strategy.models
 
     def __del__(self) -> None:
-        self.placed.strategy.forget(self.placed)
+        self._models.forget(self._placed)
 
 
 def _chained(name: str) -> Any:
@@ -62,14 +62,16 @@ class FabricModule(nn.Module):
 
     def __init__(self, forward_module: nn.Module, strategy: Strategy, original_module: nn.Module | None = None) -> None:
         super().__init__()
-        placed = strategy.placed_model(forward_module if original_module is None else original_module)
+        placed = strategy.models.of(forward_module if original_module is None else original_module)
         if forward_module not in (placed.module, placed.wrapper):
             placed.replaced_steps = {"__call__": forward_module}
-        name = f"model/{next(_sharded_models)}" if placed.is_sharded else ""
+        name = f"model/{next(_sharded_models)}" if placed.plan.is_sharded else ""
         marked = {step for step in _STEPS if hasattr(placed.module, step)}
         vars(self).update({each: vars(placed.module)[each] for each in _SHARED}, _original_module=placed.module)
-        vars(self).update(_placed=placed, _claim=_Claim(placed), _strategy=strategy, _marked=marked, _own_forward=None)
-        vars(self).update(_name=name, _roll_calls=itertools.count(), _in_pieces=PiecewiseStep(placed))
+        vars(self).update(
+            _placed=placed, _claim=_Claim(placed, strategy), _strategy=strategy, _marked=marked, _own_forward=None
+        )
+        vars(self).update(_name=name, _roll_calls=itertools.count(), _in_pieces=PiecewiseStep(placed, strategy))
         del vars(self)["training"]
 
     @property
@@ -114,7 +116,7 @@ class FabricModule(nn.Module):
         return self._run(name, *args, **kwargs)
 
     def _check_all_call(self, method: str) -> None:
-        if not do_all_call(self._strategy, f"{self._name}/{next(self._roll_calls)}"):
+        if not self._strategy.ranks.all_call(f"{self._name}/{next(self._roll_calls)}"):
             raise MisconfigurationException(
                 f"Not all ranks called {type(self.module).__name__}.{method}, but each holds only a part of the "
                 "weights. Call it on all ranks."
@@ -125,7 +127,7 @@ class FabricModule(nn.Module):
         if not self._placed.hides_shards:
             return self.module.state_dict(*args, **kwargs)
         self._check_all_call("state_dict")
-        self._strategy.reshard()  # type: ignore[attr-defined]
+        self._strategy.models.reshard()
         state = self.module.state_dict(*args, **kwargs)
         state.update({key: gather_whole(value).cpu() for key, value in state.items() if is_partial(value)})
         return state
@@ -134,7 +136,7 @@ class FabricModule(nn.Module):
         """Load a state dict that was made under any strategy, or under none."""
         if not assign:
             return self._placed.load_state_dict(state_dict, strict)
-        if self._placed.wrapper is not self.module or self._placed.is_sharded:
+        if self._placed.wrapper is not self.module or self._placed.plan.is_sharded:
             raise MisconfigurationException(
                 f"assign=True would replace the parameters that {type(self._strategy).__name__} keeps in step. Load "
                 "before setup, or without assign."
@@ -153,7 +155,7 @@ class FabricModule(nn.Module):
         value = getattr(self.module, name)
         if name in self._marked:
             return functools.wraps(value)(functools.partial(self._run, name))
-        if self._placed.is_sharded and inspect.ismethod(value) and self._strategy.is_distributed:
+        if self._placed.plan.is_sharded and inspect.ismethod(value) and self._strategy.ranks.is_distributed:
             return functools.wraps(value)(functools.partial(self._run_if_given_tensors, name))
         return value
 
@@ -178,7 +180,7 @@ class FabricModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FabricModule":
         """A copy, such as an average of the weights, in the same precision. To train it, set it up."""
-        if self._placed.is_sharded:
+        if self._placed.plan.is_sharded:
             raise MisconfigurationException("A sharded model cannot be copied. Copy it before setup, and set both up.")
         twin = FabricModule(copy.deepcopy(self.module, memo), self._strategy)
         twin._marked.update(self._marked)

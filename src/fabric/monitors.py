@@ -20,7 +20,7 @@ class ThroughputMonitor(Throughput):
     def __init__(self, fabric: Fabric, **kwargs: Any) -> None:
         dtype = getattr(fabric.strategy.precision_plugin, "dtype", torch.float32)
         peak = get_available_flops(fabric.device, dtype)
-        peers = fabric.world_size // len(fabric.strategy.data_ranks)
+        peers = fabric.world_size // len(fabric.strategy.ranks.data_ranks)
         defaults: dict[str, Any] = {
             "available_flops": peak,
             "world_size": fabric.world_size,

@@ -12,7 +12,6 @@ from ..errors import MisconfigurationException
 from ..plugins.precision import Precision
 from ..plugins.precision.updating import direct_update
 from ..strategies import DDPShardedStrategy, PlacedModel, Strategy
-from ..strategies.roll_call import do_all_call
 
 _names = itertools.count()
 
@@ -42,7 +41,7 @@ class FabricOptimizer:
         update = strategy.precision_plugin.optimizer_step
         is_plain = getattr(update, "__func__", None) is Precision.optimizer_step
         vars(self)["_direct"] = direct_update(optimizer, update) if is_plain else None
-        vars(self)["_passes"] = {each._placed: each._placed.synced_passes for each in self._models}
+        vars(self)["_passes"] = {each._placed: each._placed.sync.synced_passes for each in self._models}
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Update the weights. `closure`, if given, computes the loss and its gradients."""
@@ -55,7 +54,7 @@ class FabricOptimizer:
         else:
             result = self._direct(self.optimizer, model=None, closure=None)
         for placed in self._passes:
-            self._passes[placed] = placed.synced_passes
+            self._passes[placed] = placed.sync.synced_passes
         if self._after_step is not None:
             self._after_step(self.optimizer)
         return result
@@ -65,9 +64,9 @@ class FabricOptimizer:
         self._strategy.precision_plugin.check_loss_was_scaled(self.optimizer)
         placed: PlacedModel
         for placed, passes_at_last_step in self._passes.items():
-            if placed.synced_passes == passes_at_last_step:
-                placed.sync_late()
-                placed.synced_passes += 1
+            if placed.sync.synced_passes == passes_at_last_step:
+                placed.sync.sync_late()
+                placed.sync.synced_passes += 1
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Clear the gradients."""
@@ -77,7 +76,7 @@ class FabricOptimizer:
         """The optimizer's state. Under `ddp_sharded` every rank has to call this, and rank zero gets all of it."""
         if not isinstance(self._strategy, DDPShardedStrategy):
             return self.optimizer.state_dict()
-        if not do_all_call(self._strategy, f"{self._name}/{next(self._roll_calls)}"):
+        if not self._strategy.ranks.all_call(f"{self._name}/{next(self._roll_calls)}"):
             raise MisconfigurationException(
                 "Not all ranks called optimizer.state_dict, but each holds only a part of the state. Call it on all "
                 "ranks, or give the optimizer to fabric.save."

@@ -20,7 +20,7 @@ from ..step.loss_weights import checked_weight
 from ..step.pipeline_batches import PipelineBatches
 from ..step.token_weights import TokenWeights, tokens_of
 from ..step.window import EMPTY, Number, Window, or_one
-from ..strategies import PlacedModel
+from ..strategies import PlacedModel, Strategy
 from ..utils.splitting import count_samples, slice_batch, spans
 from ..utils.undo import undoing_attributes
 
@@ -53,9 +53,9 @@ class _Batch:
 class PiecewiseStep:
     """Runs the batches of one model."""
 
-    def __init__(self, placed: PlacedModel) -> None:
+    def __init__(self, placed: PlacedModel, strategy: Strategy) -> None:
         self._placed = placed
-        self._strategy = placed.strategy
+        self._strategy = strategy
         self._tokens: TokenWeights | None = None  # its groups are made by all ranks, at the first call
         self._pipelined: PipelineBatches | None = None
         self._doubtful_share: Tensor | None = None
@@ -75,7 +75,7 @@ class PiecewiseStep:
         this, has_earlier = self._cut(loss_fn, batch, size, weigh)
         may_be_corrected = weigh is None and not this.is_alone
         with self._syncing_afterwards() if pipeline or (may_be_corrected and has_earlier) else nullcontext():
-            with placed.in_pieces(batch, len(this.micro_batches)):
+            with placed.sync.in_micro_batches(batch, len(this.micro_batches)):
                 if may_be_corrected:
                     this.earlier = EarlierGradients(self._parameters())
                 self._run_micro_batches(this)
@@ -100,7 +100,7 @@ class PiecewiseStep:
             )
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for each in self._strategy.placed_models for parameter in each.module.parameters()]
+        return [parameter for each in self._strategy.models for parameter in each.module.parameters()]
 
     def _cut(self, loss_fn: Any, batch: Any, size: int | None, weigh: Weigh | None) -> tuple[_Batch, bool]:
         """Also returns whether any rank has gradients already."""
@@ -111,16 +111,18 @@ class PiecewiseStep:
             micro_batches = [slice_batch(batch, start, stop) for start, stop in spans(samples, size)]
             shares = [(stop - start) / (samples or 1) for start, stop in spans(samples, size)]
             own = len(micro_batches), any(each.grad is not None for each in self._parameters())
-            counts, with_gradients = zip(*self._strategy.all_gather_object(own), strict=True)
+            counts, with_gradients = zip(*self._strategy.ranks.all_gather_object(own), strict=True)
             most, has_earlier = max(counts), any(with_gradients)
         weights = None
         if weigh is not None:
             weights = [checked_weight(weigh(each)) for each in micro_batches]
             total = sum(weights)
-            if self._strategy.is_distributed and len(self._strategy.data_ranks) > 1:
+            if self._strategy.ranks.is_distributed and len(self._strategy.ranks.data_ranks) > 1:
                 total = mean_of_all_ranks(self._strategy, total)
             shares = [weight / or_one(total) for weight in weights]
-        if self._placed.is_sharded:  # its ranks meet in every pass, so one with fewer runs its first again, for nothing
+        if (
+            self._placed.plan.is_sharded
+        ):  # its ranks meet in every pass, so one with fewer runs its first again, for nothing
             missing = most - len(micro_batches)
             micro_batches = micro_batches[:1] * missing + micro_batches
             shares = [0.0] * missing + shares
@@ -185,7 +187,7 @@ class PiecewiseStep:
         surplus = this.window.surplus
         if self._strategy.reduce_boolean_decision(surplus is not None, all=False):
             surplus = 0.0 if surplus is None else surplus
-            if self._strategy.is_distributed:
+            if self._strategy.ranks.is_distributed:
                 surplus = mean_of_all_ranks(self._strategy, surplus)
             this.earlier.scale_new_gradients(1 / or_one(1 + surplus))
         this.earlier.add_back()
@@ -196,15 +198,15 @@ class PiecewiseStep:
 
         The stages of a pipeline also run that pass one after the other, so none may wait for the rest in it.
         """
-        models = list(self._strategy.placed_models)
+        models = list(self._strategy.models)
         with ExitStack() as stack:
             for each in models:
                 stack.enter_context(each.no_sync())
             yield
         for each in models:
             if each.syncs:
-                each.sync_late()
-                each.synced_passes += 1
+                each.sync.sync_late()
+                each.sync.synced_passes += 1
 
 
 def _checked(loss: Any) -> Tensor:

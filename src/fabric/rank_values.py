@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..plugins.transfer import move_data_to_device
 from ..strategies import Strategy
 from ..utils.nesting import bytes_of
-from ..utils.transfer import move_data_to_device
 
 Place = tuple[Any, ...]
 """The keys that lead to a value."""
@@ -55,7 +55,7 @@ def add_rank_values(
 
     `buffers` are the places of models' buffers, such as batch statistics, for which rank zero's can stand in.
     """
-    if not strategy.is_distributed:
+    if not strategy.ranks.is_distributed:
         return
     of_models = set(buffers) if _is_data_parallel(strategy) else set()
     values = {place: value for place in (*places, *of_models) if (value := _at(checkpoint, place)) is not _ABSENT}
@@ -68,7 +68,7 @@ def add_rank_values(
         own["buffers" if place in of_models else "values"][place] = move_data_to_device(values[place], "cpu")
         if place not in of_models and digest[1] != of_rank_zero[place][1]:
             own["with_tensors"].append(place[0])
-    of_ranks = strategy.gather_object(own)
+    of_ranks = strategy.ranks.gather_object(own)
     if strategy.is_global_zero and any(each["values"] or each["buffers"] for each in of_ranks):
         checkpoint[_KEY] = of_ranks
 
@@ -94,7 +94,7 @@ def take_rank_values(checkpoint: dict[str, Any], wanted: Collection[str], strate
 
 
 def _is_data_parallel(strategy: Strategy) -> bool:
-    return len(strategy.data_ranks) == strategy.world_size
+    return len(strategy.ranks.data_ranks) == strategy.world_size
 
 
 def _at(value: Any, place: Place) -> Any:

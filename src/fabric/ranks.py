@@ -15,10 +15,11 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from ..distributed import shared_groups
 from ..errors import MisconfigurationException
 from ..loggers.folder import FolderLogger
+from ..parallel.explanations import explaining
 from ..strategies import Strategy
-from ..strategies.roll_call import do_all_call
 from ..utils.nesting import map_nested
 
 T = TypeVar("T")
@@ -115,12 +116,13 @@ class Ranks:
         strategy = self._strategy
         if not self._is_launched:
             strategy.setup_environment()
-            strategy.end_at_exit()
+            strategy.ranks.end_run()  # a loop of the user's sends no step flags, and has no teardown
+            shared_groups.end_at_exit_unless_failed()
             self._launched_in = os.getpid()
             atexit.register(_leave, self._launched_in, self._loggers, strategy.checkpoint_io)
-            if strategy.is_distributed and getattr(strategy, "subgroup", None) is None:
+            if strategy.ranks.is_distributed and strategy.plan.subgroup is None:
                 self._agree_on_log_folders()
-        with strategy.explaining():
+        with explaining(strategy.plan):
             return None if job is None else job()
 
     def _work_and_leave(self, job: Callable[[], T] | None) -> T | None:
@@ -128,7 +130,7 @@ class Ranks:
         try:
             result = self._work(job)
             with suppress(torch.distributed.DistError):
-                self._strategy.stay_away(self._next_meeting())
+                self._strategy.ranks.decline(self._next_meeting())
             return result
         finally:
             _leave(os.getpid(), self._loggers, self._strategy.checkpoint_io)
@@ -157,7 +159,7 @@ class Ranks:
     def barrier(self, name: str | None = None) -> None:
         """Wait for all processes. `name` shows in the error if some never come."""
         self._need_ranks("barrier")
-        self._strategy.stay_away(self._next_meeting())  # a rank that is in `save` instead learns of it at once
+        self._strategy.ranks.decline(self._next_meeting())  # a rank that is in `save` instead learns of it at once
         self._strategy.barrier(name)
 
     def _next_meeting(self) -> str:
@@ -167,7 +169,7 @@ class Ranks:
     def _need_all_ranks(self, method: str) -> None:
         self._need_ranks(method)
         try:
-            have_come = do_all_call(self._strategy, self._next_meeting())
+            have_come = self._strategy.ranks.all_call(self._next_meeting())
         except torch.distributed.DistError:  # the rank that keeps the count has left
             have_come = False
         if not have_come:
@@ -215,16 +217,16 @@ class Ranks:
         is_first = (self.local_rank if local else self.global_rank) == 0
         handover, end = self._next_meeting(), self._next_meeting()
         if not is_first:
-            self._strategy.all_arrive(handover, math.inf)
+            self._strategy.ranks.all_arrive(handover, math.inf)
         try:
             yield
         except BaseException:
-            self._strategy.stay_away(handover)
-            self._strategy.stay_away(end)
+            self._strategy.ranks.decline(handover)
+            self._strategy.ranks.decline(end)
             raise
         if is_first:
-            self._strategy.all_arrive(handover, math.inf)
-        self._strategy.all_arrive(end, math.inf)
+            self._strategy.ranks.all_arrive(handover, math.inf)
+        self._strategy.ranks.all_arrive(end, math.inf)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print from the first process of each node."""

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..errors import CheckpointError
-from ..parallel.sharded_sync import laid_out_like
+from ..parallel.sharded_state import laid_out_like
 from ..plugins.io.sharded_checkpoint import StoredTensor
 from ..strategies import Strategy
 from ..utils.messages import nearest
@@ -103,9 +103,9 @@ class _Saver:
         if isinstance(value, Optimizer):
             return self._saved_optimizer(value)
         if isinstance(value, FabricDataLoader | RandomGenerators | DataLoader) and _is_stateful(value):
-            first, *others = strategy.gather_object(value.state_dict())  # type: ignore[union-attr]
+            first, *others = strategy.ranks.gather_object(value.state_dict())  # type: ignore[union-attr]
             if others and isinstance(value, FabricDataLoader):
-                first, *others = ([first, *others][rank] for rank in strategy.data_ranks)
+                first, *others = ([first, *others][rank] for rank in strategy.ranks.data_ranks)
             return {**first, _OTHER_RANKS: others} if others else first
         if _is_stateful(value):
             return self.saved(value.state_dict(), place)
@@ -115,14 +115,17 @@ class _Saver:
         if isinstance(value, Tensor):
             if not is_partial(value):
                 self.own_places.append(place)
-            return strategy.for_saving(value.detach())
+            return strategy.models.for_saving(value.detach())
         saved = {key: self.saved(item, (*place, key)) for key, item in _entries(value).items()}
         return saved if isinstance(value, Mapping) else type(value)(saved.values())
 
     def _saved_optimizer(self, optimizer: Any) -> dict[str, Any]:
         strategy = self._strategy
         own = strategy.state_dict()
-        of_run = {"precision": strategy.precision_plugin.state_dict(), "strategy": own and strategy.gather_object(own)}
+        of_run = {
+            "precision": strategy.precision_plugin.state_dict(),
+            "strategy": own and strategy.ranks.gather_object(own),
+        }
         is_set_up = isinstance(optimizer, FabricOptimizer)
         if is_set_up and strategy.reduce_boolean_decision(self._awaits_step(optimizer.optimizer), all=False):
             of_run["gradients"] = saved_gradients(optimizer, strategy)

@@ -16,47 +16,47 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..errors import MisconfigurationException
-from ..strategies.strategy import Strategy
 from ..utils.random_state import isolate_rng, seed_all
+from .models import Models
 
 _STEPS = 3
 _LARGEST_SIZE = 4
 _PARAMETERS_OF_A_KIND = 2
 
 
-def check_uncoupled(optimizer: Optimizer, strategy: Strategy, way_out: str) -> None:
+def check_uncoupled(optimizer: Optimizer, models: Models, way_out: str) -> None:
     """Raise unless each rank can step some of the parameters without the others."""
-    if couples_parameters(optimizer, strategy):
+    if couples_parameters(optimizer, models):
         raise MisconfigurationException(
             f"{type(optimizer).__name__} takes statistics over all parameters, such as a global norm, but under "
-            f"{type(strategy).__name__} a rank steps only some. Turn that off (to clip, there is gradient_clip_val), "
+            f"{models.strategy_name} a rank steps only some. Turn that off (to clip, there is gradient_clip_val), "
             f"or use {way_out}."
         )
 
 
-def couples_parameters(optimizer: Optimizer, strategy: Strategy) -> bool:
+def couples_parameters(optimizer: Optimizer, models: Models) -> bool:
     """Whether it is seen to. It leaves no trace in the optimizer, the module or the random state."""
     if type(optimizer).step.__module__.startswith("torch.optim."):
         return False
     with isolate_rng(), torch.compiler.set_stance("force_eager"), _WithoutCollectives():  # type: ignore[no-untyped-call]
         try:
-            usual = _trial(optimizer, strategy, scaled=None)
-            if _differ(usual, _trial(optimizer, strategy, scaled=None)):
+            usual = _trial(optimizer, models, scaled=None)
+            if _differ(usual, _trial(optimizer, models, scaled=None)):
                 return False  # nothing can be learnt from one that does not repeat itself
-            with_even_scaled = _trial(optimizer, strategy, scaled=0)
-            with_odd_scaled = _trial(optimizer, strategy, scaled=1)
+            with_even_scaled = _trial(optimizer, models, scaled=0)
+            with_odd_scaled = _trial(optimizer, models, scaled=1)
         except Exception:
             return False  # it needs the real module, or talks to other ranks itself
     return _differ(usual[1::2], with_even_scaled[1::2]) or _differ(usual[::2], with_odd_scaled[::2])
 
 
-def _trial(optimizer: Optimizer, strategy: Strategy, scaled: int | None) -> list[list[Tensor]]:
+def _trial(optimizer: Optimizer, models: Models, scaled: int | None) -> list[list[Tensor]]:
     """The values and state of each tiny parameter after some steps. The even or the odd ones get large gradients."""
-    device = strategy.root_device
+    device = models.device
     seed_all("coupling")
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(0)
-    clone = _tiny_copy(optimizer, strategy)
+    clone = _tiny_copy(optimizer, models)
     parameters = [parameter for group in clone.param_groups for parameter in group["params"]]
     for group in clone.param_groups:
         if isinstance(group.get("lr"), int | float) and not group["lr"]:  # as at the start of a warm-up
@@ -76,21 +76,21 @@ def _trial(optimizer: Optimizer, strategy: Strategy, scaled: int | None) -> list
     return [[leaf.detach().cpu() for leaf in own if isinstance(leaf, Tensor)] for own in leaves]
 
 
-def _tiny_copy(optimizer: Optimizer, strategy: Strategy) -> Optimizer:
+def _tiny_copy(optimizer: Optimizer, models: Models) -> Optimizer:
     # `deepcopy` takes what it finds here in place of a copy. The real module stays out of the clone's reach.
     memo: dict[int, Any] = {}
-    for placed in strategy.placed_models:
+    for placed in models:
         memo.update({id(each): None for each in (*placed.module.modules(), *placed.module.parameters())})
     state: dict[Any, Any] = defaultdict(dict)
     for group in optimizer.param_groups:
         memo.update({id(parameter): None for parameter in group["params"]})
         memo[id(group["params"])] = stand_ins = []
         for parameter in _few_of_each_kind(group["params"]):
-            memo[id(parameter)] = stand_in = nn.Parameter(_tiny(parameter, strategy.root_device))
+            memo[id(parameter)] = stand_in = nn.Parameter(_tiny(parameter, models.device))
             stand_ins.append(stand_in)
             for value in tree_leaves(optimizer.state.get(parameter)):
                 if isinstance(value, Tensor) and value.ndim:
-                    memo[id(value)] = _tiny(value, strategy.root_device)
+                    memo[id(value)] = _tiny(value, models.device)
             state[stand_in] = copy.deepcopy(optimizer.state.get(parameter, {}), memo)
     memo[id(optimizer.state)] = state
     memo[id(optimizer)] = clone = object.__new__(type(optimizer))

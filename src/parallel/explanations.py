@@ -1,8 +1,20 @@
-"""What torch's errors mean when parameters are sharded, by a pattern of their message."""
+"""What torch's errors mean under a plan, by a pattern of their message."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import MisconfigurationException
+from .plan import ParallelPlan
 from .sparse import UNANNOUNCED
 
-EXPLANATIONS = {
+_UNDER_DDP = {
+    "mark a variable ready only once": "A parameter got its gradient in two backward passes of one step, which DDP "
+    "cannot follow. If the module calls torch's checkpoint, pass it use_reentrant=False.",
+    "storage of SparseTensorImpl": UNANNOUNCED,
+}
+
+_WHEN_SHARDED = {
     "chunk_cat' with arguments from the 'Sparse|reshape is not implemented for sparse": UNANNOUNCED,
     r"(tolist|numpy)\(\) is not supported for tensor subclasses": "A sharded tensor, or one computed from it, was read "
     "as if it were whole. Read one number with item(), or call full_tensor() first, on all ranks.",
@@ -23,3 +35,18 @@ EXPLANATIONS = {
     "been freed. Return from the unit all that the loss needs of it, and keep no view of its parameters; or under "
     "FSDP pass auto_wrap_policy=set().",
 }
+
+
+@contextmanager
+def explaining(plan: ParallelPlan) -> Iterator[None]:
+    """The context of a run. An error of torch that the plan has caused leaves it with cause and way out."""
+    try:
+        yield
+    except RuntimeError as error:
+        explanations = _WHEN_SHARDED if plan.is_sharded else {}
+        if plan.ddp is not None:
+            explanations = _UNDER_DDP
+        for pattern, explanation in explanations.items():
+            if re.search(pattern, str(error)):
+                raise MisconfigurationException(explanation) from error
+        raise

@@ -1,61 +1,66 @@
-"""Keeping the ranks that work on one batch together alike: in their random numbers, and in their batches."""
+"""The ranks of a model-parallel group work on the same batches, so they have to act as one process would."""
 
-import random
-import zlib
-from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from ..distributed.topology import DATA
 from ..errors import MisconfigurationException
-from ..utils.nesting import bytes_of, tensors_by_place
+from ..utils.metric_objects import is_metric
 from ..utils.random_state import RandomState
-
-_COMPARED_BATCHES = 3
-
-
-class Peers:
-    """The ranks of `group`, a gloo group."""
-
-    def __init__(self, group: Any, device: torch.device) -> None:
-        self._group, self._device = group, device
-        self._calls: Counter[str] = Counter()
-
-    def begin(self, method: str, trains: bool, arguments: Any) -> None:
-        """Before a step. Code that runs on rank zero alone may have drawn numbers, which would change its dropout."""
-        if trains and not self._are_alike(_random_digest(self._device)):
-            box = [RandomState(device=self._device).state_dict()]
-            dist.broadcast_object_list(box, group=self._group, group_src=0)
-            RandomState.from_state_dict(box[0]).restore(device=self._device)
-            self._calls.clear()  # the batch may have been made from those numbers
-        if self._calls[method] < _COMPARED_BATCHES:
-            self._calls[method] += 1
-            if not self._are_alike(_batch_digest(arguments)):
-                raise MisconfigurationException(
-                    f"The ranks {dist.get_process_group_ranks(self._group)} share one copy of the model, but got "
-                    "different batches. Divide the data, and seed its randomness, by "
-                    "strategy.distributed_sampler_kwargs rather than by the global rank. Give code that draws random "
-                    "numbers on only some ranks a generator of its own."
-                )
-
-    def _are_alike(self, digest: int) -> bool:
-        extremes = torch.tensor([digest, -digest], device="cpu")
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
-        return not extremes.sum()
+from .transform import Call, Placement, Transform
 
 
-def _random_digest(device: torch.device) -> int:
-    of_numpy: Any = np.random.get_state()
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    digests = [zlib.crc32(each.data) for each in (of_numpy[1], *(state.numpy() for state in states))]
-    return hash((random.getstate()[1], of_numpy[2], *digests)) % 2**62
+class KeepGroupAlike(Transform):
+    """They compute the same activations, so they need the same random numbers, and metrics count them once."""
+
+    stage = "fill"
+
+    def __init__(self, model: Placement) -> None:
+        super().__init__(model)
+        self._metrics: list[Any] = []
+
+    def apply(self, training: bool) -> None:
+        ranks = self.model.ranks
+        states = ranks.all_gather_object(RandomState(device=ranks.device).state_dict())
+        RandomState.from_state_dict(states[ranks.topology.first_peer]).restore(device=ranks.device)
+        self._metrics = [each for each in self.model.module.modules() if is_metric(each) and each.dist_sync_fn is None]
+        for metric in self._metrics:
+            metric.dist_sync_fn = _GatherOver(ranks.mesh.get_group(DATA))
+
+    def around_call(self, call: Call) -> AbstractContextManager[Any]:
+        model, split = self.model, self.model.split_of_model
+        if split is None or (split.pipeline is not None and split.pipeline.is_under_way):
+            return nullcontext()
+        if model.ranks.pipeline.is_under_way:
+            raise MisconfigurationException(
+                f"{type(model.module).__name__} is a pipeline of its own, and cannot run inside another's step. "
+                "Call it before forward_backward, and put its output into the batch."
+            )
+        split.group.begin(call.method, call.trains, call.given)
+        return nullcontext()
+
+    def release(self) -> None:
+        for metric in self._metrics:
+            metric.dist_sync_fn.group = None
+            metric.dist_sync_fn = None
+        self._metrics = []
 
 
-def _batch_digest(arguments: Any) -> int:
-    tensors = [each for _, each in tensors_by_place(arguments) if type(each) is Tensor and not each.is_sparse]
-    return (
-        hash(tuple((each.shape, zlib.crc32(bytes_of(each).data)) for each in tensors if not each.requires_grad)) % 2**62
-    )
+class _GatherOver:
+    """A metric's `dist_sync_fn`. As its `process_group`, the group would keep it from being copied or pickled."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def __call__(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
+        from torchmetrics.utilities.distributed import gather_all_tensors
+
+        return gather_all_tensors(tensor, group or self.group)
+
+    def __deepcopy__(self, memo: Any) -> "_GatherOver":
+        return self
+
+    def __reduce__(self) -> Any:
+        return _GatherOver, (None,)

@@ -6,18 +6,18 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..distributed.ranks import Ranks
 from ..errors import MisconfigurationException
-from ..strategies.strategy import Strategy
 from ..utils.shards import is_sharded
 
 _STEPS_THAT_READ_THE_DEVICE = 3
 
 
-def check_takes_hooks(optimizer: Optimizer, strategy: Strategy) -> None:
+def check_takes_hooks(optimizer: Optimizer, strategy_name: str) -> None:
     """Raise unless the strategy can hook into the optimizer's steps."""
     if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
         raise MisconfigurationException(
-            f"{type(optimizer).__name__} has not run torch.optim.Optimizer.__init__, so {type(strategy).__name__} "
+            f"{type(optimizer).__name__} has not run torch.optim.Optimizer.__init__, so {strategy_name} "
             "cannot divide its steps between the ranks. Call that in its __init__, or use strategy='ddp'."
         )
 
@@ -32,8 +32,11 @@ def own_methods(optimizer: Optimizer) -> list[str]:
 class GroupAgreement:
     """Holds an optimizer that keeps state in its groups to the same state on all ranks."""
 
-    def __init__(self, optimizer: Optimizer, strategy: Strategy) -> None:
-        self._optimizer, self._strategy, self._steps = optimizer, strategy, 0
+    def __init__(self, optimizer: Optimizer, ranks: Ranks, strategy_name: str) -> None:
+        self._optimizer = optimizer
+        self._ranks = ranks
+        self._strategy_name = strategy_name
+        self._steps = 0
         self._is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
 
     def check(self, parts: list[list[dict[str, Any]]] | None = None) -> None:
@@ -49,12 +52,12 @@ class GroupAgreement:
             [self._numbers(part) for part in of_group if any(p.grad is not None for p in part["params"])]
             for of_group in parts or ([group] for group in groups)
         ]
-        for group, by_rank in zip(groups, zip(*self._strategy.all_gather_object(own), strict=True), strict=True):
+        for group, by_rank in zip(groups, zip(*self._ranks.all_gather_object(own), strict=True), strict=True):
             first, *others = [numbers for of_rank in by_rank for numbers in of_rank] or [{}]
             for key in (key for other in others for key in first if repr(other.get(key)) != repr(first[key])):
                 raise MisconfigurationException(
                     f"{type(self._optimizer).__name__} has come to several values of {key!r}, as it takes "
-                    f"statistics over all parameters, of which {type(self._strategy).__name__} shows it one "
+                    f"statistics over all parameters, of which {self._strategy_name} shows it one "
                     "part at a time. Use strategy='ddp', or another optimizer."
                 )
             # A rank with nothing to update may have skipped the group's counters.

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..utils.shards import local_part, shard_like
-
-if TYPE_CHECKING:
-    from .model import PlacedModel
+from .model import ParallelModel
 
 
 def carried_over(
-    placed: PlacedModel, layout: str, data_ranks: Sequence[int], of_ranks: Sequence[Mapping[int, Tensor]]
+    placed: ParallelModel, layout: str, data_ranks: Sequence[int], of_ranks: Sequence[Mapping[int, Tensor]]
 ) -> dict[int, Tensor] | None:
     """What this rank gives to `load_gradients`, or `None` unless both runs are data parallel and nothing else.
 
@@ -25,11 +22,11 @@ def carried_over(
         data_ranks: The `data_ranks` of the run that saved them.
         of_ranks: What `get_gradients` gave on each of its ranks.
     """
-    strategy, parameters = placed.strategy, list(placed.module.parameters())
-    if len(data_ranks) != len(of_ranks) or len(strategy.data_ranks) != strategy.world_size:
+    ranks, parameters = placed.ranks, list(placed.module.parameters())
+    if len(data_ranks) != len(of_ranks) or len(ranks.data_ranks) != ranks.size:
         return None
     counts = _part_counts(layout, len(parameters))
-    if counts is None or _part_counts(placed.gradient_layout, len(parameters)) is None:
+    if counts is None or _part_counts(placed.sync.layout, len(parameters)) is None:
         return None
     carried = {}
     for index, (parameter, count) in enumerate(zip(parameters, counts, strict=True)):

@@ -136,7 +136,7 @@ class CutCheck:
             weights.append(weight)
             return loss
 
-        trial = self._placed.pipeline.run_trial(step, self._placed)
+        trial = self._placed.pipeline.run_trial(step, self._placed.reshard)
         self._finding.faults += trial.faults
         if not self._placed.pipeline.is_last or trial.faults or trial.loss is None:
             return None
@@ -156,7 +156,7 @@ class CutCheck:
         seen = _Pass(form, float(loss.detach()), float(samples if weight is None else weight), selects)
         if output is not None and loss.requires_grad:
             self._is_half |= output.element_size() < 4
-            with self._placed.without_gradient_sync():
+            with self._placed.sync.without_reducing():
                 (gradient,) = torch.autograd.grad(loss, output, allow_unused=True)
             seen.output = _summed_features(output.detach())
             seen.gradient = None if gradient is None else _summed_features(gradient)

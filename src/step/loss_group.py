@@ -24,16 +24,16 @@ class LossGroup:
         self.device: torch.device = strategy.root_device
         self.size = 1
         self._host_group = self._device_group = None
-        if not strategy.is_distributed or len(strategy.data_ranks) == 1:
+        if not strategy.ranks.is_distributed or len(strategy.ranks.data_ranks) == 1:
             return
         if is_pipelined:
             topology = strategy.topology
-            self._host_group = strategy.group_along((DATA,), "gloo", "weights")
-            self._device_group = strategy.group_along((DATA,))
+            self._host_group = strategy.ranks.group_along((DATA,), "gloo", "weights")
+            self._device_group = strategy.ranks.group_along((DATA,))
             if topology.index(PIPELINE) == topology.size(PIPELINE) - 1:
                 self.size = topology.size(DATA)
         else:
-            self._host_group = strategy.host_group
+            self._host_group = strategy.ranks.host_group
             self.size = strategy.world_size
 
     def sum_on_host(self, *numbers: float) -> list[float]:

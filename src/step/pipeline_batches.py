@@ -56,7 +56,7 @@ class PipelineBatches:
     def micro_batch_size(self, batch: Any, given: int | None, step: StepFunction) -> int | None:
         """The size to cut this batch to, or `None` to run it whole. `batch` is `None` where this rank has none."""
         samples = 0 if batch is None else self._count_samples(batch)
-        chooses = given is None and not self._strategy.runs_batches_whole
+        chooses = given is None and not self._strategy.ranks.pipeline.runs_batches_whole
         self._has_just_tried = False
         if chooses and not self._may_cut:
             self._choose(batch, samples, step)
@@ -82,7 +82,9 @@ class PipelineBatches:
         is_new = not (self._has_just_tried or ways <= self._known_ways)
         self._known_ways |= ways
         is_uneven = len(forms) > 1 and not all(forms[0].goes_with(each) for each in forms[1:])
-        is_new, is_uneven, keeps_results = self._strategy.sum_on_host(is_new, is_uneven, self._pipeline.keeps_results)
+        is_new, is_uneven, keeps_results = self._strategy.ranks.sum_on_host(
+            is_new, is_uneven, self._pipeline.keeps_results
+        )
         # Only a trial shows whether the step uses what a block of another stage keeps.
         self._tries_each_batch = bool(keeps_results)
         if not (is_new or is_uneven):
@@ -111,7 +113,7 @@ class PipelineBatches:
             self._try_out(batch, samples, step)
         self._may_cut = finding.difference is None
         if finding.difference is not None:
-            self._strategy.runs_batches_whole = True
+            self._strategy.ranks.pipeline.runs_batches_whole = True
             advice = self._giving_weights if finding.difference == UNKNOWN_WEIGHTS else "change that"
             rank_zero_warn(
                 "The pipeline runs each batch whole, so its stages take turns, which is slow. Micro-batches could "
@@ -121,7 +123,7 @@ class PipelineBatches:
 
     def _compare(self, batch: Any, samples: int, step: StepFunction) -> Finding | None:
         """What all ranks have found together, or `None` if one has too few samples."""
-        fewest = min(self._strategy.all_gather_object(samples))
+        fewest = min(self._strategy.ranks.all_gather_object(samples))
         if fewest < 2:
             return None
         # Parts of unequal sizes show most. Together they must take little more memory than a micro-batch.
@@ -130,7 +132,7 @@ class PipelineBatches:
         spans = [(0, first + second), (0, first), (first, first + second)]
         whole, *parts = [(self._slice_batch(batch, start, stop), stop - start) for start, stop in spans]
         own = CutCheck(self._placed, step, self._undoing).compare(whole, parts)
-        findings: list[Finding] = self._strategy.all_gather_object(own)
+        findings: list[Finding] = self._strategy.ranks.all_gather_object(own)
         has_failed = any(each.has_failed for each in findings)
         faults = [fault for each in findings for fault in each.faults]
         if faults and not has_failed:
@@ -146,8 +148,8 @@ class PipelineBatches:
             return
         piece = batch if self._size is None or samples <= self._size else self._slice_batch(batch, 0, self._size)
         with self._undoing(), isolated(self._placed.module):
-            trial = self._pipeline.run_trial(lambda: step(piece)[0], self._placed)
-        refuse_together(next(iter(trial.faults), None), self._strategy.host_group)
+            trial = self._pipeline.run_trial(lambda: step(piece)[0], self._placed.reshard)
+        refuse_together(next(iter(trial.faults), None), self._strategy.ranks.host_group)
         self._is_tried = self._has_just_tried = True
 
 

@@ -1,7 +1,7 @@
 """Strategies: where a module runs, and how processes work together."""
 
 from ..distributed.topology import Topology
-from ..parallel.model import PlacedModel
+from ..parallel.model import ParallelModel as PlacedModel
 from ..utils.elsewhere import is_on_this_rank
 from .ddp import DDPStrategy
 from .dp import DataParallelStrategy

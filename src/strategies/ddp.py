@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -13,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
-from ..parallel.ddp import DDPEntry, DDPModel, zero_loss
-from ..parallel.model import runs_own_backward
-from ..parallel.sparse import UNANNOUNCED
+from ..parallel.ddp_entry import DDPEntry, zero_loss
+from ..parallel.plan import DDPPlan, ParallelPlan
+from ..parallel.wrappers import runs_own_backward
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
@@ -28,12 +29,6 @@ from .parallel import DEFAULT_TIMEOUT, ParallelStrategy
 
 # With only these of DDP's arguments, gradients are plainly averaged, so other numbers can travel with them.
 _PLAIN_ARGUMENTS = {"broadcast_buffers", "forward_sync_buffers", "bucket_cap_mb", "gradient_as_bucket_view"}
-
-_EXPLANATIONS = {
-    "mark a variable ready only once": "A parameter got its gradient in two backward passes of one step, which DDP "
-    "cannot follow. If the module calls torch's checkpoint, pass it use_reentrant=False.",
-    "storage of SparseTensorImpl": UNANNOUNCED,
-}
 
 
 class DDPStrategy(ParallelStrategy):
@@ -49,8 +44,6 @@ class DDPStrategy(ParallelStrategy):
             `static_graph`.
     """
 
-    placed_class = DDPModel
-    explanations = _EXPLANATIONS
     _averagers: tuple[Any, ...] = ()
 
     @takes_keywords(keywords_of(DistributedDataParallel))
@@ -118,28 +111,30 @@ class DDPStrategy(ParallelStrategy):
                 )
 
     @property
-    def subgroup(self) -> Any:
+    def plan(self) -> ParallelPlan:
         group = self._ddp_kwargs.get("process_group")
-        return group if isinstance(group, torch.distributed.ProcessGroup) and group.size() < self.world_size else None
-
-    @property
-    def syncs_buffers(self) -> bool:
-        given = (self._ddp_kwargs.get(name) for name in ("forward_sync_buffers", "broadcast_buffers"))
-        return next((bool(value) for value in given if value is not None), True)  # the newer name wins, as in torch
+        is_subgroup = isinstance(group, dist.ProcessGroup) and group.size() < self.world_size
+        syncs_buffers = self._ddp_kwargs.get("forward_sync_buffers")  # the newer name wins, as in torch
+        if syncs_buffers is None:
+            syncs_buffers = self._ddp_kwargs.get("broadcast_buffers")
+        ddp = DDPPlan(
+            subgroup=group if is_subgroup else None, syncs_buffers=syncs_buffers is None or bool(syncs_buffers)
+        )
+        return replace(super().plan, ddp=ddp)
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         require("DDP")
         is_connected = any(each is self.lightning_module for each in module.modules())
         reaches_a_part = runs_own_backward(self.lightning_module if is_connected else module)
         arguments = {"find_unused_parameters": reaches_a_part, **self._ddp_kwargs}
-        is_static = bool(arguments.pop("static_graph", False))  # `DDPModel` turns it on
+        is_static = bool(arguments.pop("static_graph", False))  # the `DDP` transform turns it on
         if is_static and reaches_a_part:
             # DDP learns a static graph from the outputs of `forward`, which returns only after these backward passes.
             is_static = False
             arguments["find_unused_parameters"] = True
         is_plain = not self._comm_hook and {name for name, value in arguments.items() if value} <= _PLAIN_ARGUMENTS
         # On a GPU, reading numbers back from the gradients would make the host wait for the device.
-        can_carry_flags = is_plain and not is_static and self.is_distributed and self.root_device.type == "cpu"
+        can_carry_flags = is_plain and not is_static and self.ranks.is_distributed and self.root_device.type == "cpu"
         entry = DDPEntry(module, can_carry_flags and is_connected and not reaches_a_part, is_static)
         model = DistributedDataParallel(entry, **arguments)
         model._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # timing a step makes the host wait for the device
@@ -193,7 +188,7 @@ class DDPStrategy(ParallelStrategy):
             optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
     def _placed_parameters(self) -> list[nn.Parameter]:
-        return [parameter for placed in self.placed_models for parameter in placed.module.parameters()]
+        return [parameter for placed in self.models for parameter in placed.module.parameters()]
 
     def connect(self, model: nn.Module) -> None:
         super().connect(model)

@@ -13,6 +13,7 @@ from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision, full_precision_name
 from ..utils.messages import is_interactive, unknown_choice
 from ..utils.torch_internals import require
+from .plugin_rules import adapt_precision, check_checkpoint_io, precision_named
 from .registry import StrategyRegistry
 from .single_device import SingleDeviceStrategy
 from .strategy import Strategy
@@ -55,9 +56,9 @@ def build_strategy(
     chosen.configure(found, num_nodes, environment)
     own_io = chosen.checkpoint_io if chosen.has_own_checkpoint_io else None
     chosen.checkpoint_io = _only(CheckpointIO, plugins, own_io) or chosen.checkpoint_io
-    chosen.check_checkpoint_io()
+    check_checkpoint_io(chosen)
     chosen.precision_plugin = _precision(precision, plugins, chosen)
-    chosen.check_precision(chosen.precision_plugin)
+    adapt_precision(chosen)
     return chosen
 
 
@@ -142,7 +143,7 @@ def _sees_only_own_gpu() -> bool:
 def _precision(given: Any, plugins: list[Any], strategy: Strategy) -> Precision:
     plugin: Precision | None = _only(Precision, plugins, strategy.has_own_precision and strategy.precision_plugin)
     if plugin is None:
-        return strategy.precision_named(full_precision_name(32 if given is None else given))
+        return precision_named(full_precision_name(32 if given is None else given), strategy)
     if given is not None and full_precision_name(given) != plugin.precision:
         raise MisconfigurationException(
             f"precision={given!r} contradicts the plugin {type(plugin).__name__}, which is {plugin.precision!r}. "

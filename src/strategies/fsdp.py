@@ -1,83 +1,26 @@
 """Fully sharded data parallelism on torch's `fully_shard` (FSDP2)."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
-from ..parallel.fsdp import options as fsdp_options
-from ..parallel.fsdp.options import Dtypes, ShardingOptions
-from ..parallel.fsdp.sharded_weights import ShardedModel
+from ..parallel.dtypes import Dtypes
 from ..parallel.fsdp.units import check_policy
-from ..parallel.recompute.recomputing import start_recomputing
-from ..parallel.sharded_optimizer import follow_sharding
-from ..parallel.sharded_sync import MeshModel
+from ..parallel.plan import FSDPPlan, ParallelPlan
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
-from ..plugins.precision.fsdp import DTYPES, FSDPPrecision
 from ..plugins.registry import Registry
 from ..utils.keywords import takes_keywords
-from ..utils.messages import rank_zero_warn, unknown_choice
-from ..utils.shards import is_sharded
+from ..utils.messages import unknown_choice
+from . import fsdp_arguments
 from .mesh import MeshStrategy
 from .parallel import DEFAULT_TIMEOUT
-
-
-class _FSDPModel(MeshModel):
-    """A module under `fully_shard`. One that an earlier run has left sharded is taken as it is."""
-
-    _sharded: ShardedModel
-    _is_new = hides_shards = True
-
-    def convert(self, training: bool) -> None:
-        earlier, options = ShardedModel.of(self.module), self.strategy.sharding_options()
-        if earlier is not None:
-            fsdp_options.check_same_dtypes(earlier.options.dtypes, options.dtypes)
-            if earlier.options != options:  # the others decide only speed and memory
-                rank_zero_warn("The module is still sharded from an earlier run, whose FSDP options apply.")
-        self._is_new = earlier is None
-        super().convert(training and self._is_new)
-        self._sharded = earlier or ShardedModel(self.module, options, self.strategy)
-
-    def recompute(self, training: bool) -> None:
-        if self._is_new:  # it lasts as long as the sharding does
-            start_recomputing(self.module, self._sharded.options.checkpointing_policy)
-
-    def shard(self, training: bool) -> None:
-        if self._is_new:
-            self._sharded.shard()
-        self._sharded.place()
-        if self.is_connected:
-            self.strategy.model_to_device()
-        self.wrapper = self._sharded.root
-        self.watch(dist.group.WORLD, None if self.wrapper is self.module else self.wrapper)
-
-    def finish(self) -> None:
-        super().finish()
-        vars(self).pop("_sharded", None)  # it holds the shards, whose memory is to be given back
-        if (sharded := ShardedModel.of(self.module)) and sharded.was_whole:
-            sharded.make_whole()
-
-    def enter(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.wrapper is self.module:
-            return super().enter(step, *args, **kwargs)
-        return self.wrapper(lambda: step(*args, **kwargs))
-
-    def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
-        output = super().run(method, trains, *args, **kwargs)
-        if trains and is_sharded(output.get("loss") if isinstance(output, Mapping) else output):
-            raise MisconfigurationException(
-                "The loss is computed from shards of parameters, as by a penalty over self.parameters(). Use the "
-                "optimizer's weight decay, compute it inside each unit, or pass auto_wrap_policy=set()."
-            )
-        return output
 
 
 class FSDPStrategy(MeshStrategy):
@@ -103,9 +46,8 @@ class FSDPStrategy(MeshStrategy):
     """
 
     strategy_name = "fsdp"
-    placed_class = _FSDPModel
 
-    @takes_keywords(fsdp_options.KEYWORD_TYPES)
+    @takes_keywords(fsdp_arguments.KEYWORD_TYPES)
     def __init__(
         self,
         accelerator: Accelerator | None = None,
@@ -139,7 +81,7 @@ class FSDPStrategy(MeshStrategy):
             start_method,
             precision=precision,
         )
-        self.kwargs = fsdp_options.read_keywords(kwargs, inspect.signature(FSDPStrategy).parameters)
+        self.kwargs = fsdp_arguments.read_keywords(kwargs, inspect.signature(FSDPStrategy).parameters)
         if state_dict_type not in ("full", "sharded"):
             raise unknown_choice("state_dict_type", state_dict_type, ("full", "sharded"))
         if activation_checkpointing is not None and activation_checkpointing_policy is not None:
@@ -153,13 +95,12 @@ class FSDPStrategy(MeshStrategy):
         check_policy("auto_wrap_policy", self.auto_wrap_policy)
         if self.activation_checkpointing_policy is not True:
             check_policy("activation_checkpointing_policy", self.activation_checkpointing_policy)
-        self.sharding_strategy = fsdp_options.read_sharding_strategy(sharding_strategy)
-        self.cpu_offload, self._pins_memory = fsdp_options.read_offload(cpu_offload)
+        self.sharding_strategy = fsdp_arguments.read_sharding_strategy(sharding_strategy)
+        self.cpu_offload, self._pins_memory = fsdp_arguments.read_offload(cpu_offload)
         self.mixed_precision = mixed_precision
         if mixed_precision is not None:
             Dtypes.of(mixed_precision)  # which raises if it is not valid
         self.saves_shards = state_dict_type == "sharded"
-        self.device_mesh: Any = None
         self._given_mesh = self.kwargs.get("process_group", device_mesh)
 
     @classmethod
@@ -176,7 +117,7 @@ class FSDPStrategy(MeshStrategy):
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
         super().configure(devices, num_nodes, environment)
-        fsdp_options.mesh_shape(self.sharding_strategy, self._given_mesh, self.world_size, num_nodes)
+        fsdp_arguments.mesh_shape(self.sharding_strategy, self._given_mesh, self.world_size, num_nodes)
         if (given := self.kwargs.get("device_id")) is not None:
             device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
             if device.type != devices[0].type:
@@ -191,42 +132,26 @@ class FSDPStrategy(MeshStrategy):
                     )
                 self.parallel_devices = [device] * len(devices)
 
-    def precision_named(self, name: str) -> Precision:
-        return FSDPPrecision(name, device=self.root_device.type) if name in DTYPES else super().precision_named(name)
-
-    def check_precision(self, precision: Precision) -> None:
-        super().check_precision(precision)
-        if isinstance(precision, FSDPPrecision) and precision.device != self.root_device.type:
-            raise MisconfigurationException(
-                f"This FSDPPrecision is for {precision.device!r}. Pass it device={self.root_device.type!r}."
-            )
-
     def setup_environment(self) -> None:
         super().setup_environment()
         if self.device_mesh is None:
-            shape = fsdp_options.mesh_shape(self.sharding_strategy, self._given_mesh, self.world_size, self.num_nodes)
-            self.device_mesh = fsdp_options.build_mesh(shape, self._given_mesh, self.root_device.type, self.timeout)
+            shape = fsdp_arguments.mesh_shape(self.sharding_strategy, self._given_mesh, self.world_size, self.num_nodes)
+            self.device_mesh = fsdp_arguments.build_mesh(shape, self._given_mesh, self.root_device.type, self.timeout)
 
     def model_to_device(self) -> None:
         """Sharding has moved the module, unit by unit."""
 
-    def sharding_options(self) -> ShardingOptions:
-        """How a module is sharded under these arguments and this precision."""
-        return ShardingOptions(
-            mesh=self.device_mesh,
-            device=self.root_device,
-            policy=self.auto_wrap_policy,
-            checkpointing_policy=self.activation_checkpointing_policy,
+    @property
+    def plan(self) -> ParallelPlan:
+        fsdp = FSDPPlan(
+            units=self.auto_wrap_policy,
             reshards_after_forward=self.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD"),
             offloads=self.cpu_offload,
             pins_memory=self._pins_memory,
-            dtypes=Dtypes.under(self.precision_plugin, self.mixed_precision),
             ignored=(*self.kwargs.get("ignored_modules", ()), *self.kwargs.get("ignored_states", ())),
             prefetches=bool(self.kwargs.get("forward_prefetch")),
             synchronises=bool(self.kwargs.get("sync_module_states", True)),
             initialise=self.kwargs.get("param_init_fn"),
         )
-
-    def setup_optimizer(self, optimizer: Optimizer) -> None:
-        super().setup_optimizer(optimizer)
-        follow_sharding(optimizer, self)
+        dtypes = Dtypes.under(self.precision_plugin, self.mixed_precision)
+        return replace(super().plan, fsdp=fsdp, dtypes=dtypes, saves_shards=self.saves_shards)

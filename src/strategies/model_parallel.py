@@ -4,33 +4,27 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..distributed.groups import new_group, new_mesh
+from ..distributed.groups import new_mesh
 from ..distributed.topology import CONTEXT, DATA, PIPELINE, TENSOR, Topology
 from ..errors import MisconfigurationException
+from ..parallel.by_hand import synchronise
 from ..parallel.coupling import check_uncoupled
-from ..parallel.fsdp.lockstep import is_spread_over
-from ..parallel.fsdp.options import Dtypes
-from ..parallel.fsdp.sharded_weights import ShardedModel
-from ..parallel.model import PlacedModel
-from ..parallel.model_split import SplitModule
-from ..parallel.pipeline.optimizer_states import own_states, states_of_all_stages
-from ..parallel.sharded_optimizer import follow_sharding
-from ..parallel.sharding import PeersModel, SplitModel
+from ..parallel.dtypes import Dtypes
+from ..parallel.fsdp.sharded_weights import ShardedWeights
+from ..parallel.plan import FSDPPlan, ModelParallelPlan, ParallelPlan
 from ..parallel.tensor.styles import check_plan
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from ..utils.messages import unknown_choice
-from ..utils.shards import broadcast_part, is_sharded
-from ..weights.meta_init import Materialiser, children_first
 from .mesh import MeshStrategy
 from .parallel import DEFAULT_TIMEOUT
 
@@ -38,36 +32,6 @@ F = TypeVar("F", bound=Callable[..., None])
 
 
 _SHARDING = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")
-
-
-class _SplitByUser(PeersModel):
-    """A module that its `configure_model` has split and sharded."""
-
-    def split(self, training: bool) -> None:
-        if self.strategy.parallelize_fn is not None and not any(map(is_sharded, self.module.parameters())):
-            _synchronise(self.module, self.strategy)
-            result = self.strategy.parallelize_fn(self.module, self.strategy.device_mesh)
-            if not isinstance(result, nn.Module):
-                raise MisconfigurationException(f"parallelize_fn returned {result!r}. Return the module.")
-            self.module = self.wrapper = result
-        if self.strategy.topology.size(TENSOR) > 1 and not any(map(is_sharded, self.module.parameters())):
-            raise MisconfigurationException(
-                "No parameter is sharded, so the tensor-parallel ranks would all do the same work. In parallelize_fn, "
-                "call parallelize_module with mesh['tensor_parallel']."
-            )
-
-    def shard(self, training: bool) -> None:
-        """The user has."""
-
-    def fill(self, training: bool) -> None:
-        strategy = self.strategy
-        materialise = Materialiser.agreed(self.module, strategy)
-        for path, each in children_first(self.module):
-            materialise(path, each)
-        self.to_device()
-        _synchronise(self.module, strategy)
-        self.join_peers()
-        self.watch(strategy.device_mesh.get_group(DATA))
 
 
 def _taking_function_first(init: F) -> F:
@@ -106,12 +70,7 @@ class ModelParallelStrategy(MeshStrategy):
         mixed_precision: Where the weights are sharded, as for `FSDPStrategy`.
     """
 
-    placed_class = _SplitByUser
     mixed_precision: Any = None
-    pipelined_batches = 0
-    """Counts them, so that each draws other random numbers."""
-    runs_batches_whole = False
-    """Whether the pipeline has found that micro-batches would change the result. A resumed run keeps to that."""
 
     @_taking_function_first
     def __init__(
@@ -160,8 +119,6 @@ class ModelParallelStrategy(MeshStrategy):
         self.tensor_parallel_plan, self.blocks = tensor_parallel_plan, blocks
         self.pipeline_cuts = [pipeline_cuts] if isinstance(pipeline_cuts, str) else pipeline_cuts
         self.saves_shards = save_distributed_checkpoint
-        self.device_mesh: Any = None
-        self._weight_mesh: Any = None
 
     @classmethod
     def register_strategies(cls, strategy_registry: Registry) -> None:
@@ -170,9 +127,6 @@ class ModelParallelStrategy(MeshStrategy):
             strategy_registry.register(name, cls, f"The {what} split over the ranks", **sizes)
             spawned = f"As {name}; ranks are spawned for each call"
             strategy_registry.register(f"{name}_spawn", cls, spawned, start_method="spawn", **sizes)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_weight_mesh": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         sizes = state["_sizes"]  # an earlier release has two, and no other options
@@ -203,47 +157,27 @@ class ModelParallelStrategy(MeshStrategy):
         return Topology(self.global_rank, self._mesh_shape(self.world_size))
 
     @property
-    def weight_mesh(self) -> Any:
-        """As `device_mesh`, but with the context-parallel ranks among the data-parallel ones. All ranks have to ask."""
-        sizes = dict(self.topology.sizes)
-        if CONTEXT in sizes and self._weight_mesh is None:
-            sizes[DATA] *= sizes.pop(CONTEXT)
-            self._weight_mesh = self._mesh_of(sizes)
-        return self.device_mesh if self._weight_mesh is None else self._weight_mesh
-
-    @property
-    def is_fully_sharded(self) -> bool:
-        """Whether FSDP is applied to a module that the strategy splits."""
-        return self.sharding_strategy != "NO_SHARD" and self.topology.size(DATA) * self.topology.size(CONTEXT) > 1
-
-    @property
-    def dtypes(self) -> Dtypes:
-        """Those of a module that the strategy splits. Weights that are not gathered stay as they are stored."""
+    def plan(self) -> ParallelPlan:
+        given = {
+            "tensor_parallel_plan": self.tensor_parallel_plan is not None,
+            "sharding_strategy": self.sharding_strategy != "FULL_SHARD",
+            "mixed_precision": self.mixed_precision is not None,
+        }
+        split = ModelParallelPlan(
+            sizes=self.topology.sizes,
+            styles=self.tensor_parallel_plan,
+            blocks=self.blocks,
+            pipeline_cuts=self.pipeline_cuts,
+            parallelize_fn=self.parallelize_fn,
+            asks_for_own_split=tuple(name for name, is_given in given.items() if is_given),
+        )
+        fsdp = None
         dtypes = Dtypes.under(self.precision_plugin, self.mixed_precision)
-        return dtypes if self.is_fully_sharded else Dtypes(shards=dtypes.shards)
-
-    @property
-    def layout(self) -> str:
-        """Names how a module is split."""
-        return f"{self.topology.sizes} {'sharded' if self.is_fully_sharded else 'copied'}"
-
-    def _mesh_of(self, sizes: Mapping[str, int]) -> Any:
-        return new_mesh(self.root_device.type, sizes, self.timeout)
-
-    def group_along(
-        self, dimensions: Sequence[str], backend: str | None = None, purpose: str = "", among: Any = None
-    ) -> Any:
-        """The ranks that differ from this one only in these dimensions, or those `among` them. All have to ask."""
-        groups = self.topology.groups_along(dimensions)
-        groups = groups if among is None else [[ranks[index] for index in among] for ranks in groups]
-        if backend is None:  # each further communicator would take memory on the device
-            for name in self.topology.sizes:
-                if self.topology.groups_along((name,)) == groups:
-                    return self.device_mesh.get_group(name)
-        key = (dist.group.WORLD, f"{purpose} {backend} {groups}")
-        if key not in self._side_groups:
-            self._side_groups[key] = new_group(backend, self.timeout, groups)
-        return self._side_groups[key]
+        if split.has_weight_copies and self.sharding_strategy != "NO_SHARD":
+            fsdp = FSDPPlan(reshards_after_forward=self.sharding_strategy == "FULL_SHARD")
+        else:  # weights that are not gathered stay as they are stored
+            dtypes = Dtypes(shards=dtypes.shards)
+        return replace(super().plan, model_parallel=split, fsdp=fsdp, dtypes=dtypes, saves_shards=self.saves_shards)
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
         super().configure(devices, num_nodes, environment)
@@ -270,102 +204,54 @@ class ModelParallelStrategy(MeshStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         if self.device_mesh is None:
-            self.device_mesh = self._mesh_of(self.topology.sizes)
+            self.device_mesh = new_mesh(self.root_device.type, self.topology.sizes, self.timeout)
 
     # Models
 
-    def new_placed(self, module: nn.Module) -> PlacedModel:
-        if ShardedModel.of(module) is not None or len(sizes := self.topology.sizes) > 2:
-            return SplitModel(module, self)
-        is_by_user = self.parallelize_fn is not None or any(map(is_sharded, module.parameters()))
-        if sizes[TENSOR] > 1 and not is_by_user:
-            return SplitModel(module, self)
-        if (is_by_user and self.tensor_parallel_plan is not None) or self.sharding_strategy != "FULL_SHARD":
-            raise MisconfigurationException(
-                "tensor_parallel_plan and sharding_strategy apply only where the strategy splits the model, but here "
-                "that is left to configure_model. Remove them; to shard over the data alone, use strategy='fsdp'."
-            )
-        if self.mixed_precision is not None:
-            raise MisconfigurationException(
-                "mixed_precision applies only where the strategy splits the model, but here that is left to "
-                "configure_model. Give it to fully_shard there, as mp_policy."
-            )
-        return super().new_placed(module)
-
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         if self.topology.size(PIPELINE) > 1:
-            check_uncoupled(optimizer, self, "strategy='fsdp' or 'ddp'")
+            check_uncoupled(optimizer, self.models, "strategy='fsdp' or 'ddp'")
         super().setup_optimizer(optimizer)
-        follow_sharding(optimizer, self)
 
     def forward_backward(
         self, batch: Any, forward: Callable[..., Tensor | None], backward: Callable[..., None]
     ) -> None:
-        loss, pipeline = forward(batch), self.pipeline_under_way
+        loss, pipeline = forward(batch), self.models.pipeline_under_way
         backward(loss) if pipeline is None else pipeline.backward(loss, backward)
 
-    @property
-    def pipeline_under_way(self) -> Any:
-        """The pipeline whose stages are running a batch's micro-batches, if there is one."""
-        return next(
-            (each.pipeline for each in self.placed_models if each.pipeline and each.pipeline.is_under_way), None
-        )
-
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        if group is None and self._has_split_a_model:  # as the step is written for one process, a batch counts once
+        # As the step is written for one process, a batch counts once.
+        if group is None and self.device_mesh is not None and any(each.hides_shards for each in self.models):
             group = self.device_mesh.get_group(DATA)
         return super().all_gather(tensor, group, sync_grads)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if group is None and self.pipeline_under_way is not None:
+        if group is None and self.ranks.pipeline.is_under_way:
             group = self.device_mesh.get_group(DATA)  # the other stages are at other micro-batches
         return super().reduce(tensor, group, reduce_op)
 
-    @property
-    def _has_split_a_model(self) -> bool:
-        return self.device_mesh is not None and any(isinstance(each, SplitModel) for each in self.placed_models)
-
     def teardown(self) -> None:
-        modules = [each.module for each in self.placed_models]
+        modules = [each.module for each in self.models]
         super().teardown()
-        for split in map(ShardedModel.of, modules):
-            if isinstance(split, SplitModule):  # it stays split, and its buffers have moved to the host
-                split.mark_holders()
+        for sharded in map(ShardedWeights.of, modules):
+            if sharded is not None and sharded.cuts is not None:  # it stays split, and its buffers have moved
+                sharded.cuts.mark_holders()
 
     def state_dict(self) -> dict[str, Any]:
-        if not self.pipelined_batches:
+        pipeline = self.ranks.pipeline
+        if not pipeline.batches:
             return {}
-        return {"pipelined_batches": self.pipelined_batches, "runs_batches_whole": self.runs_batches_whole}
+        return {"pipelined_batches": pipeline.batches, "runs_batches_whole": pipeline.runs_batches_whole}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.pipelined_batches = state_dict.get("pipelined_batches", 0)
-        self.runs_batches_whole = state_dict.get("runs_batches_whole", False)
-
-    def optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
-        if self.topology.size(PIPELINE) == 1 or not self.is_distributed:
-            return optimizer.state_dict()
-        return states_of_all_stages(optimizer, self)
-
-    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        super().load_optimizer_state(optimizer, own_states(optimizer, state))
+        self.ranks.pipeline.batches = state_dict.get("pipelined_batches", 0)
+        self.ranks.pipeline.runs_batches_whole = state_dict.get("runs_batches_whole", False)
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        if self.device_mesh is not None and ShardedModel.of(self.lightning_module) is None:
-            _synchronise(self.lightning_module, self)  # `fully_shard` would keep a slice of each rank's own weights
+        if self.device_mesh is not None and ShardedWeights.of(self.lightning_module) is None:
+            synchronise(
+                self.lightning_module, self.ranks
+            )  # `fully_shard` would keep a slice of each rank's own weights
         with super().model_sharded_context():
             yield
-
-
-def _synchronise(module: nn.Module, strategy: ModelParallelStrategy) -> None:
-    """Give all ranks that hold the same part of a tensor the same values."""
-    data_group = strategy.device_mesh.get_group(DATA)
-    tensor: Any
-    for tensor in (*module.parameters(), *module.buffers()):
-        if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            continue
-        if not is_spread_over(tensor, data_group):
-            broadcast_part(tensor, strategy.root_device, data_group if is_sharded(tensor) else dist.group.WORLD)
-        for dimension, placement in enumerate(getattr(tensor, "placements", ())):
-            if placement.is_replicate():
-                broadcast_part(tensor, strategy.root_device, tensor.device_mesh.get_group(dimension))

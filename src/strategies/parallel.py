@@ -1,27 +1,20 @@
 """The base class of strategies with one process for each device: launching, ranks and collectives."""
 
-import atexit
 import multiprocessing
 import os
-import pickle
 import sys
-import time
-import weakref
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed import groups
+from ..distributed import groups, shared_groups
 from ..distributed.gathering import all_gather_nested
-from ..distributed.shipping import ForOwnGPU
-from ..distributed.step_flags import StepFlags
 from ..distributed.topology import DATA
-from ..errors import MisconfigurationException, Preempted, RankError
+from ..errors import MisconfigurationException, Preempted
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment, LightningEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
@@ -33,8 +26,6 @@ from .launchers.meeting import meet
 from .launchers.script import ScriptLauncher
 from .launchers.spawn import SpawnLauncher
 from .strategy import Strategy
-
-T = TypeVar("T")
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 
@@ -50,11 +41,6 @@ class ParallelStrategy(Strategy):
         start_method: `"popen"` runs the script again for each rank. `"spawn"`, `"fork"` and `"forkserver"` start
             the ranks for one call of the Trainer and bring the results back.
     """
-
-    _host_groups: ClassVar[dict[Any, Any]] = {}
-    _own_world: ClassVar[Callable[[], Any] | None] = None  # a group that the script started is the script's to end
-    _side_groups: ClassVar[dict[tuple[Any, str], Any]] = {}
-    _runs_started = 0
 
     def __init__(
         self,
@@ -78,7 +64,6 @@ class ParallelStrategy(Strategy):
         self.process_group_backend = process_group_backend
         self.timeout = timeout
         self.start_method = start_method
-        self._run_number = 0
 
     @property
     def world_size(self) -> int:
@@ -102,33 +87,8 @@ class ParallelStrategy(Strategy):
         return len(self.parallel_devices)
 
     @property
-    def is_distributed(self) -> bool:
-        return dist.is_initialized() and self.world_size > 1
-
-    @property
     def distributed_sampler_kwargs(self) -> dict[str, int] | None:
         return {"num_replicas": self.topology.size(DATA), "rank": self.topology.index(DATA)}
-
-    @property
-    def host_group(self) -> Any:
-        """A gloo group for flags and objects, which then neither wait for the device nor mix with gradients."""
-        world = dist.group.WORLD
-        if world not in self._host_groups:
-            self._host_groups.clear()
-            self._host_groups[world] = groups.new_group("gloo", self.timeout)
-        return self._host_groups[world]
-
-    @property
-    def subgroup(self) -> Any:
-        """The ranks that train together, if the user has chosen only some."""
-        return None
-
-    def side_group(self, purpose: str, backend: str | None = "gloo") -> Any:
-        """A group for messages that are under way beside others, with which they must not be paired."""
-        key = (dist.group.WORLD, purpose)
-        if key not in self._side_groups:
-            self._side_groups[key] = groups.new_group(backend, self.timeout)
-        return self._side_groups[key]
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
         if devices[0].type == "mps":
@@ -167,16 +127,15 @@ class ParallelStrategy(Strategy):
         if not dist.is_initialized():
             device = groups.device_to_bind(self.process_group_backend, self.root_device)
             meet(environment, self.process_group_backend, self.num_nodes, self.timeout, device)
-            ParallelStrategy._own_world = weakref.ref(dist.group.WORLD)
+            shared_groups.own_default_group()
         elif dist.get_world_size() != self.world_size:
             raise MisconfigurationException(
                 f"This script runs as {dist.get_world_size()} processes already, but this Trainer asks for "
                 f"{self.world_size}. Give every Trainer of a script the same devices and num_nodes."
             )
         groups.check_bound_device(self.root_device)
-        if self.subgroup is None or self.lightning_module is not None:  # else the other ranks may never come here
-            self.step_flags = StepFlags(self.host_group)
-        self._run_number = ParallelStrategy._runs_started = ParallelStrategy._runs_started + 1
+        # In a loop of the user's, the ranks outside a subgroup may never come here.
+        self.ranks.begin_run(sends_flags=self.plan.subgroup is None or self.lightning_module is not None)
 
     def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
         is_to_fork = getattr(self.launcher, "start_method", None) == "fork" and not dist.is_initialized()
@@ -194,61 +153,23 @@ class ParallelStrategy(Strategy):
         return f"{type(self).__name__} does not say that its collectives can be replayed"
 
     def teardown(self) -> None:
-        self.step_flags = StepFlags()  # so that the host group can end
-        atexit.unregister(_end_groups)
-        if isinstance(sys.exc_info()[1], Preempted | None):  # after a failure, ending it could wait for other ranks
-            atexit.register(_end_groups)
+        shared_groups.end_at_exit(has_failed=not isinstance(sys.exc_info()[1], Preempted | None))
         super().teardown()
-
-    def end_at_exit(self) -> None:
-        self.step_flags = StepFlags()
-        atexit.unregister(_end_groups_of_good_run)
-        atexit.register(_end_groups_of_good_run)
-
-    def barrier(self, name: str | None = None) -> None:
-        if self.is_distributed:
-            try:
-                dist.barrier(self.host_group)
-            except RuntimeError as error:
-                raise RuntimeError(f"Not all ranks reached the barrier {name or ''}: {error}") from error
-
-    def broadcast(self, obj: T, src: int = 0) -> T:
-        if not self.is_distributed:
-            return obj
-        box = [self._to_send(obj)]
-        dist.broadcast_object_list(box, src, group=self.host_group)
-        return obj if self.global_rank == src else cast(T, box[0])
-
-    def _to_send(self, obj: Any) -> Any:
-        return ForOwnGPU(obj) if self.root_device.type == "cuda" else obj
-
-    def all_gather_object(self, obj: T) -> list[T]:
-        if not self.is_distributed:
-            return [obj]
-        gathered = [obj] * self.world_size
-        dist.all_gather_object(gathered, self._to_send(obj), group=self.host_group)
-        return gathered
-
-    def gather_object(self, obj: T) -> list[T]:
-        if not self.is_distributed:
-            return [obj]
-        gathered = [obj] * self.world_size if self.is_global_zero else None
-        dist.gather_object(self._to_send(obj), gathered, dst=0, group=self.host_group)
-        return gathered or [obj]
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         if not dist.is_initialized():
             return super().all_gather(tensor, group, sync_grads)
-        synced = self.synced_gathers if sync_grads else None
+        ranks = self.ranks
+        synced = ranks.synced_gathers if sync_grads else None
         if synced and group is None:
-            synced.group = self.side_group("gathers", backend=None)
-        gathered = all_gather_nested(tensor, group, self.host_group, self.root_device, synced, not self.is_filling)
-        if self.filling is not None:
-            self.filling(gathered)
+            synced.group = ranks.side_group("gathers", backend=None)
+        gathered = all_gather_nested(tensor, group, ranks.host_group, ranks.device, synced, not self.is_filling)
+        if ranks.on_padding_gather is not None:
+            ranks.on_padding_gather(gathered)
         return gathered
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not self.is_distributed:
+        if not self.ranks.is_distributed:
             return tensor
         if not isinstance(tensor, Tensor):
             return self.reduce(torch.tensor(tensor, dtype=torch.float64), group, reduce_op).tolist()
@@ -262,65 +183,3 @@ class ParallelStrategy(Strategy):
             result = result / dist.get_world_size(group)
         can_hold_it = result.dtype == tensor.dtype and not tensor.requires_grad and not tensor.is_inference()
         return tensor.copy_(result) if can_hold_it else result.to(tensor.device)
-
-    def sum_on_host(self, *numbers: float) -> list[float]:
-        if not self.is_distributed:
-            return list(numbers)
-        message = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        dist.all_reduce(message, group=self.host_group)
-        return message.tolist()
-
-    def all_arrive(self, place: str, seconds: float, count: int | None = None) -> bool:
-        if not self.is_distributed:
-            return True
-        store, key = self.host_group.get_group_store(), f"fulmen/{self._run_number}/{place}"
-        expected = count or self.world_size
-        start = time.monotonic()
-        arrived = store.add(key, 1)
-        while arrived < expected and (waited := time.monotonic() - start) < seconds:
-            if store.check([f"{key}/verdict"]):
-                break
-            time.sleep(min(0.002 + waited / 20, 1.0))
-            arrived = store.add(key, 0)
-        # The first verdict stands, so a rank that comes late cannot disagree with one that gave up.
-        return bool(store.compare_set(f"{key}/verdict", "", str(arrived == expected)) == b"True")
-
-    def stay_away(self, place: str) -> None:
-        if self.is_distributed:
-            self.host_group.get_group_store().set(f"fulmen/{self._run_number}/{place}/verdict", "False")
-
-    def on_rank_zero(self, action: Callable[[], T]) -> T:
-        result: Any = None
-        if self.is_global_zero:
-            try:
-                result = action()
-            except Exception as error:
-                self.broadcast((None, _sendable(error)))
-                raise
-        result, failure = self.broadcast((result, None))
-        if failure is not None:
-            raise failure
-        return result  # type: ignore[no-any-return]
-
-
-def _end_groups() -> None:
-    """Join their threads while Python still runs. One that frees a tensor after that aborts the process."""
-    while ParallelStrategy._host_groups:
-        world, group = ParallelStrategy._host_groups.popitem()
-        if world is dist.group.WORLD:
-            dist.destroy_process_group(group)
-    if dist.is_initialized() and ParallelStrategy._own_world and ParallelStrategy._own_world() is dist.group.WORLD:
-        dist.destroy_process_group()
-
-
-def _end_groups_of_good_run() -> None:
-    if not hasattr(sys, "last_value"):  # after a failure, ending them could wait for other ranks
-        _end_groups()
-
-
-def _sendable(error: Exception) -> Exception:
-    try:
-        pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RankError(f"Rank 0 raised {error!r}")
-    return error

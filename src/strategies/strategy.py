@@ -1,6 +1,5 @@
 """The base class of strategies. On its own it runs one process on one device."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import chain
@@ -11,37 +10,41 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..distributed.gathering import SyncedGathers
-from ..distributed.step_flags import StepFlags
+from ..distributed.ranks import Ranks
 from ..distributed.topology import DATA, Topology
 from ..errors import MisconfigurationException
-from ..parallel.model import Front, PlacedModel, unwrapped
+from ..parallel.model import Front, ParallelModel
+from ..parallel.models import Models
+from ..parallel.plan import ParallelPlan
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO, TorchCheckpointIO, load_with
-from ..plugins.precision import PRECISIONS, Precision
+from ..plugins.precision import Precision
 from ..plugins.registry import Registry
+from ..plugins.transfer import move_batch, move_data_to_device
 from ..utils.shards import gradient_entries, scale_to_norm
 from ..utils.storage import Path
-from ..utils.transfer import move_batch, move_data_to_device
 from ..weights.unfilled import SkipInitialisers
 from .launchers.launcher import Launcher
-from .lightning_methods import LightningMethods
 
 T = TypeVar("T")
 
 
-class Strategy(LightningMethods):
-    """Decides where a module runs and how processes work together.
+class Strategy:
+    """Starts the processes, and turns its arguments into the `plan` by which modules are placed on them.
 
-    A run calls `launcher.launch`, and then in each process `setup_environment`, `place` or `prepare` for each
-    module, `setup_optimizer` for each optimizer, and at its end `teardown`.
+    A run calls `launcher.launch`, and then in each process `setup_environment`, `place` for each module,
+    `setup_optimizer` for each optimizer, and at its end `teardown`.
 
     Args:
         accelerator: The kind of device. The default is the Trainer's.
         checkpoint_io: How checkpoints are stored. The default is the Trainer's.
         precision_plugin: The precision. The default is the Trainer's.
         precision: Fabric's name for `precision_plugin`.
+
+    Attributes:
+        ranks: This process among the others.
+        models: The modules that the run has placed.
     """
 
     sync_batchnorm = False
@@ -50,23 +53,8 @@ class Strategy(LightningMethods):
     activation_checkpointing_policy: Any = None
     """Chooses the submodules that run again in the backward pass. The flag `activation_checkpointing` sets it."""
 
-    filling: Callable[[Any], None] | None = None
-    """Set during a step that only keeps other ranks company. It is told what `all_gather` returns."""
-
-    allows_inference_mode = True
-    """Whether evaluation may run under `torch.inference_mode` rather than `torch.no_grad`."""
-
-    allows_compiling = True
-    """Whether the Trainer's `compile` flag can work."""
-
-    placed_class = PlacedModel
+    placed_class = ParallelModel
     """What `place` turns a module into."""
-
-    restores_after_prepare = False
-    """Whether a checkpoint's weights are loaded after `prepare` rather than before it."""
-
-    explanations: Mapping[str, str] = {}
-    """What `explaining` says for an error whose message has this pattern."""
 
     def __init__(
         self,
@@ -94,9 +82,8 @@ class Strategy(LightningMethods):
         self._start_empty(None)
 
     def _start_empty(self, module: nn.Module | None) -> None:
-        self.placed = self.placed_class(module, self)
-        self._further_placed: list[PlacedModel] = []
-        self.step_flags, self.synced_gathers = StepFlags(), SyncedGathers()
+        self.ranks = Ranks(self)
+        self.models = Models(self, lambda each: self.placed_class(each, self), module)
         self.optimizers: list[Optimizer] = []
         self.lr_scheduler_configs: list[Any] = []
 
@@ -117,7 +104,7 @@ class Strategy(LightningMethods):
         """Add this class's names to the registry."""
 
     def __getstate__(self) -> dict[str, Any]:
-        of_one_run = ("placed", "_further_placed", "step_flags", "synced_gathers", "optimizers", "lr_scheduler_configs")
+        of_one_run = ("ranks", "models", "optimizers", "lr_scheduler_configs")
         kept = {name: value for name, value in vars(self).items() if name not in of_one_run}
         return kept | {"lightning_module": self.lightning_module}
 
@@ -162,19 +149,9 @@ class Strategy(LightningMethods):
         return self.global_rank == 0
 
     @property
-    def is_distributed(self) -> bool:
-        """Whether this process is one of several right now. The parent of spawned ranks is not."""
-        return False
-
-    @property
-    def syncs_buffers(self) -> bool:
-        """Whether all ranks evaluate with the same buffers, such as batch statistics, rather than each with its own."""
-        return True
-
-    @property
     def is_filling(self) -> bool:
-        """Whether this rank's step only keeps other ranks company, so that its results are dropped."""
-        return self.filling is not None
+        """Whether this rank runs a padding batch, whose results are dropped."""
+        return self.ranks.on_padding_gather is not None
 
     @property
     def topology(self) -> Topology:
@@ -187,9 +164,39 @@ class Strategy(LightningMethods):
         return None
 
     @property
-    def data_ranks(self) -> list[int]:
-        """One global rank for each part of the data. Ranks that are left out repeat another's batches."""
-        return self.topology.data_ranks
+    def plan(self) -> ParallelPlan:
+        """How modules are placed under this strategy's arguments."""
+        return ParallelPlan(recompute=self.activation_checkpointing_policy, sync_batchnorm=self.sync_batchnorm)
+
+    # The Trainer's module
+
+    @property
+    def placed(self) -> ParallelModel:
+        """The module that was given to `connect`, as this strategy runs it."""
+        return self.models.connected
+
+    @property
+    def lightning_module(self) -> Any:
+        """The module that the run is about."""
+        return self.placed.module
+
+    @lightning_module.setter
+    def lightning_module(self, module: Any) -> None:
+        self.placed.module = module
+
+    @property
+    def model(self) -> Any:
+        """The module inside its wrapper, if it has one."""
+        return self.placed.wrapper
+
+    @model.setter
+    def model(self, wrapper: Any) -> None:
+        self.placed.wrapper = wrapper
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        """Whether a checkpoint's weights are loaded after the module is placed, rather than before."""
+        return self.placed.plan.is_sharded
 
     # Setting up
 
@@ -201,16 +208,6 @@ class Strategy(LightningMethods):
                 "Use devices=1, or a strategy such as 'ddp'."
             )
         self.parallel_devices, self.cluster_environment = devices, environment
-
-    def precision_named(self, name: str) -> Precision:
-        """Build the plugin that `precision=name` means under this strategy."""
-        return PRECISIONS[name](self.root_device.type)
-
-    def check_precision(self, precision: Precision) -> None:
-        """Raise if this strategy cannot work with the plugin."""
-
-    def check_checkpoint_io(self) -> None:
-        """Raise if `checkpoint_io` cannot write this strategy's checkpoints."""
 
     def setup_environment(self) -> None:
         """Claim the device and meet the other processes."""
@@ -229,45 +226,18 @@ class Strategy(LightningMethods):
         """The context in which `configure_model` builds layers."""
         return _nested(self.root_device, self.precision_plugin.module_init_context())
 
-    def new_placed(self, module: nn.Module) -> PlacedModel:
-        """A placed model that is yet to be prepared."""
-        return self.placed_class(module, self)
-
-    def place(self, module: nn.Module, training: bool = True, moves: bool = True) -> PlacedModel:
+    def place(self, module: nn.Module, training: bool = True, moves: bool = True) -> ParallelModel:
         """Convert, move and wrap or shard a module. A run can place several. Optimizers are built after this."""
-        self._further_placed.append(placed := self.new_placed(module))
-        placed.moves = moves
-        try:
-            placed.prepare(training)
-        except BaseException:
-            self.forget(placed)
-            raise
-        return placed
-
-    def forget(self, placed: PlacedModel) -> None:
-        """Let go of a placed model that is no longer in use."""
-        self._further_placed = [each for each in self._further_placed if each is not placed]
+        return self.models.place(module, training, moves)
 
     def connect(self, model: nn.Module) -> None:
         """Name the module that the next run of a Trainer is about."""
-        self.placed.release()
-        self.placed = self.new_placed(model)
+        self.models.connect(model)
         self.precision_plugin.converts_at_module = False
 
-    def prepare(self, module: nn.Module, training: bool = True) -> None:
-        """As `place`, for the module of a Trainer."""
-        self.connect(module)
-        self.placed.prepare(training)
-
-    @property
-    def placed_models(self) -> list[PlacedModel]:
-        """All that are part of this run."""
-        return [each for each in (self.placed, *self._further_placed) if each.module is not None]
-
-    def placed_model(self, module: nn.Module) -> PlacedModel:
-        """That of a module. One that is no part of this run is taken as it is."""
-        module = next((each.module for each in self.placed_models if each.wrapper is module), unwrapped(module))
-        return next((each for each in self.placed_models if each.module is module), None) or self.new_placed(module)
+    def model_to_device(self) -> None:
+        """Move the Trainer's module to this process's device."""
+        self.module_to_device(self.lightning_module)
 
     def module_to_device(self, module: nn.Module) -> None:
         """Move the module to this process's device."""
@@ -275,8 +245,11 @@ class Strategy(LightningMethods):
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         """Return the module, or a wrapper through whose `forward` the step methods are then entered."""
-        is_being_placed = self.placed_model(module) in self.placed_models
-        return module if is_being_placed or self.placed_class is PlacedModel else Front(self.place(module))
+        plan = self.plan
+        needs_placing = plan.is_sharded or plan.replica_devices is not None or self.placed_class is not ParallelModel
+        if needs_placing and self.models.of(module) not in self.models:
+            return Front(self.place(module))
+        return module
 
     def setup_optimizers(self, trainer: Any) -> None:
         """Call `configure_optimizers`, and train with what it returns. Call it again to start the optimizers over."""
@@ -291,30 +264,73 @@ class Strategy(LightningMethods):
     def teardown(self) -> None:
         """Unwrap the modules, and give back the device."""
         is_away = self.root_device.type != "cpu"
-        for placed in self.placed_models:
+        for placed in self.models:
             placed.release()
-            placed.keep_activations()
             tensors = chain(placed.module.parameters(), placed.module.buffers())
             if is_away and not any(tensor.is_meta for tensor in tensors):  # such a module has never been moved
                 placed.module.cpu()
         for optimizer in self.optimizers if is_away else ():
             for parameter, state in optimizer.state.items():
                 optimizer.state[parameter] = move_data_to_device(state, "cpu")
-        self._further_placed, self.synced_gathers = [], SyncedGathers()
+        self.models.forget_others()
+        self.ranks.end_run()
         self.precision_plugin.teardown()
         if self.accelerator is not None:
             self.accelerator.teardown()
         if self.cluster_environment is not None:
             self.cluster_environment.teardown()
 
-    def end_at_exit(self) -> None:
-        """For a run that lasts as long as its process, and so has no `teardown`."""
+    def on_exception(self, exception: BaseException) -> None:
+        """Called when a run fails, after the callbacks. Other ranks may be gone."""
 
     # Steps
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """Return what is iterated in place of a loader that has been split over the ranks."""
+        return dataloader
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         """Move a batch to `device`, by default this process's."""
         return move_batch(batch, torch.device(device) if isinstance(device, str) else device or self.root_device)
+
+    def training_step(self, *args: Any) -> Any:
+        """Run the module's method of this name, through its wrapper and in the precision's context."""
+        return self.placed.run("training_step", True, *args)
+
+    def validation_step(self, *args: Any) -> Any:
+        """As `training_step`."""
+        return self.placed.run("validation_step", False, *args)
+
+    def test_step(self, *args: Any) -> Any:
+        """As `training_step`."""
+        return self.placed.run("test_step", False, *args)
+
+    def predict_step(self, *args: Any) -> Any:
+        """As `training_step`."""
+        return self.placed.run("predict_step", False, *args)
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        """Run the backward pass of a loss that is scaled already. `optimizer` is `None` under manual optimization."""
+        if self.placed.own_backward is not None:
+            self.placed.own_backward(closure_loss, *args, **kwargs)
+        else:
+            self.precision_plugin.backward(closure_loss, self.lightning_module, optimizer, *args, **kwargs)
+        return closure_loss
+
+    def block_backward_sync(self) -> AbstractContextManager[Any]:
+        """The context in which a forward and backward pass keep their gradients in this process."""
+        return self.placed.no_sync()
+
+    def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str) -> None:
+        """Clip the unscaled gradients of the Trainer's module by `"norm"` or by `"value"`."""
+        self.placed.clip_gradients(optimizer, clip_val, algorithm)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: nn.Module | None = None, **kwargs: Any
+    ) -> Any:
+        """Update the weights. `closure` has yet to compute the gradients."""
+        model = self.lightning_module if model is None else model
+        return self.precision_plugin.optimizer_step(optimizer, model=model, closure=closure, **kwargs)
 
     def forward_backward(
         self, batch: Any, forward: Callable[..., Tensor | None], backward: Callable[..., None]
@@ -332,17 +348,18 @@ class Strategy(LightningMethods):
 
         The precision plugin is told `model`, and `Tensor.backward` gets `kwargs`.
         """
-        precision, models = self.precision_plugin, self.placed_models if self.is_distributed else ()
+        precision = self.precision_plugin
+        models = list(self.models) if self.ranks.is_distributed else []
         scaled = precision.pre_backward(loss, model)
         scaled = joined = loss if scaled is None else scaled  # a plugin written for Lightning's Fabric returns nothing
         for placed in models:
-            joined = cast(Tensor, placed.join_backward(joined))
+            joined = cast(Tensor, placed.sync.join_backward(joined))
         precision.backward(joined, model, **kwargs)
         precision.post_backward(scaled, model)
         for placed in models:
             if placed.syncs:
-                placed.finish_backward()
-                placed.synced_passes += 1
+                placed.sync.finish_backward()
+                placed.sync.synced_passes += 1
 
     def clip_gradients_norm(
         self,
@@ -356,7 +373,7 @@ class Strategy(LightningMethods):
         precision = self.precision_plugin
         precision.unscale_gradients(optimizer)
         parameters = list(precision.main_params(optimizer))
-        norm = self.placed_model(module or nn.Module()).gradient_norm(parameters, float(norm_type))
+        norm = self.models.of(module or nn.Module()).gradient_norm(parameters, float(norm_type))
         may_overflow = getattr(precision, "scaler", None) is not None  # the scaler then skips the step
         if error_if_nonfinite and not may_overflow and not norm.isfinite():
             raise RuntimeError(
@@ -375,17 +392,6 @@ class Strategy(LightningMethods):
     def sync_gradients(self, module: nn.Module) -> None:
         """Average the gradients that no wrapper does. All ranks call it, before unscaling and clipping."""
 
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """The context of a run. An error of torch that this strategy has caused leaves it with cause and way out."""
-        try:
-            yield
-        except RuntimeError as error:
-            for pattern, explanation in self.explanations.items():
-                if re.search(pattern, str(error)):
-                    raise MisconfigurationException(explanation) from error
-            raise
-
     def capture_obstacle(self) -> str | None:
         """Why a training step cannot be a CUDA graph under this strategy, or `None` if it can."""
         return None
@@ -394,18 +400,11 @@ class Strategy(LightningMethods):
 
     def barrier(self, name: str | None = None) -> None:
         """Wait for all processes. `name` shows in the error if some never come."""
+        self.ranks.barrier(name)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         """Return rank `src`'s object in every process."""
-        return obj
-
-    def all_gather_object(self, obj: T) -> list[T]:
-        """Return the objects of all processes, in the order of their ranks."""
-        return [obj]
-
-    def gather_object(self, obj: T) -> list[T]:
-        """As `all_gather_object`, but ranks other than zero get only their own object."""
-        return [obj]
+        return self.ranks.broadcast(obj, src)
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Stack the tensors of all processes along a new first dimension. One process gets its tensors back."""
@@ -419,37 +418,11 @@ class Strategy(LightningMethods):
         """Another name for `reduce`."""
         return self.reduce(tensor, group, reduce_op)
 
-    def sum_on_host(self, *numbers: float) -> list[float]:
-        """Sum a few Python numbers over all processes, without waiting for the device."""
-        return list(numbers)
-
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         """Whether all processes say yes, or with `all=False` whether any does."""
-        if not self.is_distributed:
-            return bool(decision)
-        (ayes,) = self.sum_on_host(bool(decision))
-        return ayes == self.world_size if all else ayes > 0
-
-    def all_arrive(self, place: str, seconds: float, count: int | None = None) -> bool:
-        """Whether all processes, or `count`, call this for `place` in time. Unlike a collective, it is safe if not."""
-        return True
-
-    def stay_away(self, place: str) -> None:
-        """Say that this process will not come to `place`, so that none waits for it in `all_arrive`."""
-
-    def on_rank_zero(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank zero. Every process gets its result, or raises its error."""
-        return action()
+        return self.ranks.all(decision) if all else self.ranks.any(decision)
 
     # State
-
-    def whole_state(self) -> AbstractContextManager[Any]:
-        """The context in which rank zero gets whole state dicts, even if checkpoints are sharded."""
-        return nullcontext()
-
-    def for_saving(self, tensor: Tensor) -> Tensor:
-        """A tensor as it goes into this rank's checkpoint. Every rank has to call this."""
-        return tensor
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint has to keep of this strategy on this rank, such as counters."""
@@ -457,6 +430,28 @@ class Strategy(LightningMethods):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up what `state_dict` returned, after `setup_optimizer`."""
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        """A module's weights, whole and with plain names. Every process calls it; rank zero's result counts."""
+        self.models.reshard()
+        return self.models.of(module).state_dict()
+
+    def load_module_state_dict(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Load what `get_module_state_dict` returned under any strategy."""
+        self.models.reshard()
+        self.models.of(module).load_state_dict(state_dict, strict)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """The weights for a Trainer's checkpoint."""
+        return self.get_module_state_dict(self.lightning_module)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Load the weights of a Trainer's checkpoint."""
+        self.load_module_state_dict(self.lightning_module, checkpoint["state_dict"], strict)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """An optimizer's state for a Trainer's checkpoint."""
+        return self.get_optimizer_state(optimizer)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """The optimizer's state as one process would have it. Every process calls it; rank zero's result is saved."""
@@ -468,7 +463,7 @@ class Strategy(LightningMethods):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
         """Write a checkpoint. Every process calls it, and a failure raises in all."""
-        self.on_rank_zero(
+        self.ranks.on_rank_zero(
             lambda: self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         )
 

@@ -11,6 +11,7 @@ import torch
 
 from ..errors import MisconfigurationException, PossibleUserWarning
 from ..loggers.folder import FolderLogger
+from ..parallel.explanations import explaining
 from ..utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
 from ..utils.random_state import isolate_rng
 from ..utils.secrets import hiding_passwords
@@ -177,7 +178,7 @@ def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
     try:
         try:
             with ExitStack() as stack:
-                stack.enter_context(strategy.explaining())
+                stack.enter_context(explaining(strategy.plan))
                 strategy.setup_environment()
                 if trainer.cuda_graph and call.fn == TrainerFn.FITTING:
                     from .graphs.graphing import graphing  # a run without the flag need not import it
@@ -191,7 +192,7 @@ def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
                 if call.fn == TrainerFn.FITTING:
                     _begin_fit(run, loop, stack)
                     loop.run()
-                    strategy.on_rank_zero(strategy.checkpoint_io.teardown)
+                    strategy.ranks.on_rank_zero(strategy.checkpoint_io.teardown)
                     announce_end(run)
                 else:
                     result = _evaluate(trainer, run, call)
@@ -220,7 +221,7 @@ def _set_up(trainer: Trainer, run: Run, call: Call) -> None:
     _prepare_data(run)
     for logger in trainer.loggers:
         getattr(logger, "experiment", None)  # makes the logger's folder, which `setup` hooks write to
-    trainer._log_dir_of_rank_zero = strategy.on_rank_zero(lambda: trainer.log_dir)
+    trainer._log_dir_of_rank_zero = strategy.ranks.on_rank_zero(lambda: trainer.log_dir)
     trainer.profiler.setup(
         stage=call.fn, local_rank=trainer.local_rank if trainer.world_size > 1 else None, log_dir=trainer.log_dir
     )
@@ -250,12 +251,12 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
         and call.ckpt_path == "last"
         and any(isinstance(each, ModelCheckpoint) for each in run.settings.callbacks)
     ):
-        strategy.on_rank_zero(lambda: [logger.mark_start() for logger in _folder_loggers(run)])
-    if found and not strategy.restores_after_prepare and strategy.precision_plugin.precision == "64-true":
+        strategy.ranks.on_rank_zero(lambda: [logger.mark_start() for logger in _folder_loggers(run)])
+    if found and not strategy.restore_checkpoint_after_setup and strategy.precision_plugin.precision == "64-true":
         strategy.precision_plugin.convert_module(run.module)  # float32 weights would round what is loaded into them
-    with restoring(run.module, strategy, checkpoint):
-        if strategy.restores_after_prepare:
-            strategy.prepare(run.module, trains)
+    with restoring(run.module, strategy.ranks, checkpoint, not strategy.restore_checkpoint_after_setup):
+        if strategy.restore_checkpoint_after_setup:
+            _place(run, trains)
         if found:
             with contents.trained_weights_in(run, checkpoint) if trains else nullcontext():
                 contents.restore_module(run, checkpoint, path)
@@ -264,14 +265,19 @@ def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
     if found and trains:  # before the optimizers are built, which may ask for the data as it was saved
         loop.saved = SavedRun(run, loop.resume_point, checkpoint, untouched)
         loop.resume_point.is_newest = call.ckpt_path != "best" and os.fspath(call.ckpt_path or "") != path
-    if not strategy.restores_after_prepare:
-        strategy.prepare(run.module, trains)
+    if not strategy.restore_checkpoint_after_setup:
+        _place(run, trains)
     if trains:
         strategy.setup_optimizers(run.settings)
-        trained_only.note_base(run.module, strategy.all_gather_object)
+        trained_only.note_base(run.module, strategy.ranks.all_gather_object)
     if trains and loop.saved is not None:
         contents.restore_optimizers(run, checkpoint, path)
         loop.saved.restore_progress()
+
+
+def _place(run: Run, trains: bool) -> None:
+    run.strategy.connect(run.module)  # anew, as hooks may have changed the strategy's plan
+    run.strategy.placed.prepare(trains)
 
 
 def _folder_loggers(run: Run) -> list[FolderLogger]:
@@ -326,7 +332,7 @@ def _tear_down(run: Run, fn: TrainerFn) -> None:
         if fn == TrainerFn.FITTING:
             run.hooks.on_fit_end()
         _call_stage_hook(run, "teardown", fn)
-        run.strategy.on_rank_zero(run.strategy.checkpoint_io.teardown)
+        run.strategy.ranks.on_rank_zero(run.strategy.checkpoint_io.teardown)
     except BaseException as error:
         _fail(run, error)
         raise

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
+from ..plugins.transfer import move_data_to_device
 from ..utils import splitting
-from ..utils.transfer import move_data_to_device
 
 
 class DataHooks:

@@ -321,7 +321,7 @@ class Trainer(TrainerProperties):
         if not is_running:
             self._current_run.forget_hooks()
         self._saves += 1
-        if not self.strategy.all_arrive(f"save/{self._saves}", _SAVE_WAIT_SECONDS):
+        if not self.strategy.ranks.all_arrive(f"save/{self._saves}", _SAVE_WAIT_SECONDS):
             warnings.warn(
                 f"Rank {self.global_rank} has waited {_SAVE_WAIT_SECONDS} s in save_checkpoint for the other ranks. "
                 "Every rank has to call it, so take it out of any `if trainer.is_global_zero`.",
@@ -331,7 +331,7 @@ class Trainer(TrainerProperties):
         with hiding_passwords():
             self.strategy.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         if not is_running:
-            self.strategy.on_rank_zero(self.strategy.checkpoint_io.teardown)
+            self.strategy.ranks.on_rank_zero(self.strategy.checkpoint_io.teardown)
 
     @contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:

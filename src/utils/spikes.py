@@ -67,13 +67,13 @@ class SpikeWatch:
 
     def judge(self, strategy: Any, own: Any, batch_idx: int, is_warm: bool, folder: Path) -> None:
         """Take this rank's loss, or `None`, and raise on all ranks if that of any is a spike."""
-        losses = strategy.all_gather_object(
+        losses = strategy.ranks.all_gather_object(
             None if own is None else float(own.detach() if isinstance(own, Tensor) else own)
         )
         if is_warm and any(self._is_spike(loss, rank) for rank, loss in enumerate(losses)):
             self.bad_batches += [index for index in (batch_idx - 1, batch_idx) if index >= 0]
             path = self.exclude_batches_path or os.path.join(folder, "skip_batches.json")
-            strategy.on_rank_zero(lambda: self._write(path))
+            strategy.ranks.on_rank_zero(lambda: self._write(path))
             raise TrainingSpikeException(batch_idx, f"The suspect batches are listed in {path}.")
         self._recent.append([math.nan if loss is None else loss for loss in losses])
 

@@ -48,7 +48,7 @@ def module_in(given: Any, function: str) -> nn.Module:
     """The module itself, out of a placed model or the wrappers of Fabric, DDP and `torch.compile`."""
     while True:
         is_wrapper = isinstance(given, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        is_ours = type(given).__module__.startswith(("fulmen.strategies.", "fulmen.fabric."))
+        is_ours = type(given).__module__.startswith(("fulmen.parallel.", "fulmen.fabric."))
         inner = (
             getattr(given, "module", None) if is_wrapper or is_ours else getattr(given, "_modules", {}).get("_orig_mod")
         )

@@ -6,12 +6,13 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..distributed.ranks import Ranks
 from ..errors import MisconfigurationException
 from ..utils.libraries import check_built_empty
 from ..utils.shards import as_part_of, broadcast_part, is_sharded, local_part, shard_like
@@ -19,9 +20,6 @@ from .adapters import empty_adapters
 from .built_buffers import take_built
 from .plan import all_planned, planned_for, set_planned
 from .recipes import Recipe, follow, take_recipes
-
-if TYPE_CHECKING:
-    from ..strategies.strategy import Strategy
 
 
 def direct_tensors(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
@@ -63,19 +61,19 @@ class Materialiser:
 
     @classmethod
     def agreed(
-        cls, module: nn.Module, strategy: Strategy, initialise: Callable[..., Any] | None = None, sends: bool = True
+        cls, module: nn.Module, ranks: Ranks, initialise: Callable[..., Any] | None = None, sends: bool = True
     ) -> Materialiser:
         """One with which the ranks act alike, whatever each has on the meta device. Rank zero `sends` its values."""
         check_built_empty(module)
-        self = cls(strategy.root_device, initialise)
+        self = cls(ranks.device, initialise)
         uses = Counter(tensor for each in module.modules() for _, _, tensor in direct_tensors(each) if tensor.is_meta)
         self._untied = {tensor for tensor, count in uses.items() if count == 1}
         self._is_pretrained, self._of_library = any(all_planned(module)), _library_initialisers(module)
         for owners, initialise_adapter in empty_adapters(module) if initialise is None else ():
             self._fill_together(owners, initialise_adapter)
         empty = {path for path, each in children_first(module) if any(t.is_meta for _, _, t in direct_tensors(each))}
-        self._empty_on_rank_zero, self._on_rank_zero = strategy.broadcast(empty), strategy.on_rank_zero
-        if not sends and strategy.reduce_boolean_decision(bool(empty - self._empty_on_rank_zero), all=False):
+        self._empty_on_rank_zero, self._on_rank_zero = ranks.broadcast(empty), ranks.on_rank_zero
+        if not sends and ranks.any(bool(empty - self._empty_on_rank_zero)):
             raise MisconfigurationException(
                 "Some ranks have built the module on the meta device, and sync_module_states=False keeps rank zero's "
                 "weights from them. Remove that argument."

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, MisconfigurationException
 from ..utils.shards import is_sharded
 from .meta_init import Materialiser, children_first, direct_tensors
@@ -16,14 +17,11 @@ from .plan import all_planned, read_share, set_planned
 from .state_dicts import clean_name
 from .unfilled import fill_skipped
 
-if TYPE_CHECKING:
-    from ..strategies.strategy import Strategy
-
 
 @contextmanager
-def loading_planned(module: nn.Module, strategy: Strategy) -> Iterator[None]:
+def loading_planned(module: nn.Module, ranks: Ranks) -> Iterator[None]:
     """The context of the stages. Weights are read after them, so that no initialisation can overwrite any."""
-    of_ranks = strategy.all_gather_object({name for name, *_ in all_planned(module)})
+    of_ranks = ranks.all_gather_object({name for name, *_ in all_planned(module)})
     for rank, names in enumerate(of_ranks):
         if differing := names ^ of_ranks[0]:
             raise MisconfigurationException(
@@ -32,15 +30,15 @@ def loading_planned(module: nn.Module, strategy: Strategy) -> Iterator[None]:
             )
     fill_skipped(module)
     yield
-    _read_planned(module, strategy)
+    _read_planned(module, ranks)
 
 
-def fill_whole(module: nn.Module, strategy: Strategy) -> None:
+def fill_whole(module: nn.Module, ranks: Ranks) -> None:
     """For a strategy that shards nothing: give a module with planned weights all its memory and values."""
     slots = [slot for owner in module.modules() for slot in direct_tensors(owner) if slot[2].is_meta]
     if not slots or not any(all_planned(module)):
         return
-    materialise = Materialiser.agreed(module, strategy)
+    materialise = Materialiser.agreed(module, ranks)
     for path, each in children_first(module):
         materialise(path, each)
     for holder, name, old in slots:
@@ -48,10 +46,10 @@ def fill_whole(module: nn.Module, strategy: Strategy) -> None:
             if old.is_meta:
                 torch.utils.swap_tensors(old, holder[name])
             holder[name] = old
-    _read_planned(module, strategy)
+    _read_planned(module, ranks)
 
 
-def _read_planned(module: nn.Module, strategy: Strategy) -> None:
+def _read_planned(module: nn.Module, ranks: Ranks) -> None:
     due = [entry for entry in all_planned(module) if not entry[3].awaits_checkpoint]
     if not due:
         return
@@ -63,27 +61,26 @@ def _read_planned(module: nn.Module, strategy: Strategy) -> None:
             tensor = next((each for _, slot, each in direct_tensors(owner) if slot == name), None)
             if tensor is None or tensor.is_meta:
                 raise CheckpointError(
-                    f"{path} has been replaced since load_weights, or {type(strategy).__name__} gave it no memory."
+                    f"{path} has been replaced since load_weights, or the strategy gave it no memory."
                 )
             if tensor not in done:
                 read_share(planned.stored, tensor)
                 done.add(tensor)
     except (CheckpointError, OSError) as error:
         fault = error
-    if first := next(filter(None, strategy.all_gather_object(fault)), None):  # a node may lack a file
-        raise fault or first
+    ranks.raise_together(fault)  # a node may lack a file
     for _, owner, name, _ in due:
         set_planned(owner, name, None)
 
 
 @contextmanager
-def restoring(module: nn.Module, strategy: Strategy, checkpoint: dict[str, Any]) -> Iterator[None]:
+def restoring(module: nn.Module, ranks: Ranks, checkpoint: dict[str, Any], is_before_placing: bool) -> Iterator[None]:
     """The context in which a checkpoint is loaded. Planned weights that it holds are not read from their source."""
     for _, _, planned in _planned_among(module, checkpoint.get("state_dict", ())):
         planned.awaits_checkpoint = True
     try:
-        if checkpoint and not strategy.restores_after_prepare:
-            fill_whole(module, strategy)
+        if checkpoint and is_before_placing:
+            fill_whole(module, ranks)
         yield
     finally:
         for *_, planned in all_planned(module):
@@ -91,7 +88,7 @@ def restoring(module: nn.Module, strategy: Strategy, checkpoint: dict[str, Any])
     if checkpoint:
         for owner, name, _ in _planned_among(module, checkpoint["state_dict"]):
             set_planned(owner, name, None)
-        _read_planned(module, strategy)  # those that a hook has taken out of the checkpoint
+        _read_planned(module, ranks)  # those that a hook has taken out of the checkpoint
 
 
 def _planned_among(module: nn.Module, keys: Iterable[str]) -> list[Any]:

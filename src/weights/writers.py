@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 
+from ..distributed import rendezvous
 from ..errors import MisconfigurationException, RankError
-from ..strategies import roll_call
 from ..utils.storage import Path
 
 
@@ -36,10 +36,8 @@ class Writers:
         if self._store is None:
             return
         store, needed = self._store, dist.get_world_size() if must_all_come else 1
-        key, deadline = (
-            f"{self._key}/arrived",
-            time.monotonic() + roll_call.PATIENCE_SECONDS * (30 if self._rank else 1),
-        )
+        key = f"{self._key}/arrived"
+        deadline = time.monotonic() + rendezvous.patience_of(self._rank)
         arrived = store.add(key, int(must_all_come or self._rank == 0))
         while arrived < needed and time.monotonic() < deadline:
             time.sleep(0.002)

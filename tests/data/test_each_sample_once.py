@@ -94,7 +94,7 @@ def test_a_stream_that_ignores_its_rank():
     for stream, total in [(SplitAfter(1, 2, 3), 612), (SplitAfter(*[7] * 40, own=0), 560)]:
         assert validation_sum(DataLoader(stream), **ddp) == total
         model = run(lambda stream=stream: DataLoader(stream), max_epochs=1)
-        assert model.trainer.strategy.sum_on_host(sum(model.of_epoch(0))) == [total]
+        assert model.trainer.strategy.ranks.sum_on_host(sum(model.of_epoch(0))) == [total]
 
 
 @ranks(2)

@@ -110,7 +110,7 @@ def test_draws_with_replacement_go_on_under_another_batch_size(samples):
 def everyones(model, epoch=0):
     return [
         sample
-        for turn in zip(*model.trainer.strategy.all_gather_object(model.of_epoch(epoch)), strict=True)
+        for turn in zip(*model.trainer.strategy.ranks.all_gather_object(model.of_epoch(epoch)), strict=True)
         for sample in turn
     ]
 

@@ -33,10 +33,10 @@ def check(share_done, **kind):
     unbroken = run(make_loader, save_at=step)
     strategy = unbroken.trainer.strategy
     for epoch in range(3):
-        samples = [each for of_rank in strategy.all_gather_object(unbroken.of_epoch(epoch)) for each in of_rank]
+        samples = [each for of_rank in strategy.ranks.all_gather_object(unbroken.of_epoch(epoch)) for each in of_rank]
         assert sorted(samples) == sorted(SAMPLES * passes), f"epoch {epoch}"
     resumed = run(make_loader, seed=50, ckpt_path="saved.ckpt")
-    assert all(strategy.all_gather_object(resumed.seen == unbroken.seen[step:])), f"resumed after {step} steps"
+    assert all(strategy.ranks.all_gather_object(resumed.seen == unbroken.seen[step:])), f"resumed after {step} steps"
 
 
 def check_all(ranks):

@@ -74,7 +74,7 @@ class Peak(L.Callback):
         torch.cuda.reset_peak_memory_stats()
 
     def on_train_end(self, trainer, module):
-        self.bytes = max(trainer.strategy.all_gather_object(torch.cuda.max_memory_allocated()))
+        self.bytes = max(trainer.strategy.ranks.all_gather_object(torch.cuda.max_memory_allocated()))
 
 
 def set_up(name):

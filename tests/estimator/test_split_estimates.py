@@ -86,7 +86,7 @@ class Peaks(L.Callback):
         torch.cuda.reset_peak_memory_stats()
 
     def on_train_end(self, trainer, module):
-        self.of_ranks = trainer.strategy.all_gather_object(torch.cuda.max_memory_allocated())
+        self.of_ranks = trainer.strategy.ranks.all_gather_object(torch.cuda.max_memory_allocated())
 
 
 def measured(kind, sizes, devices, rows, flags):

@@ -26,7 +26,7 @@ def rows_in(folder):
 
 def trained_and_logged(fabric, name):
     fabric.log(name, torch.tensor(fabric.world_size), step=2)
-    assert len(set(fabric.strategy.all_gather_object(fabric.logger.log_dir))) == 1
+    assert len(set(fabric.strategy.ranks.all_gather_object(fabric.logger.log_dir))) == 1
     return weights(train(fabric)[0])
 
 

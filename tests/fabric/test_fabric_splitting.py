@@ -104,4 +104,4 @@ def test_the_stages_of_a_pipeline_draw_the_same_numbers_before_the_model():
         return model(**piece).loss
 
     fabric.forward_backward(model, loss_fn, make_batches(1, pads=False)[0], 2)
-    assert len(set(drawn)) == 5 and fabric.strategy.all_gather_object(drawn) == [drawn, drawn]
+    assert len(set(drawn)) == 5 and fabric.strategy.ranks.all_gather_object(drawn) == [drawn, drawn]

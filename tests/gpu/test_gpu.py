@@ -16,8 +16,8 @@ import fulmen as L
 from fulmen.callbacks import ModelCheckpoint
 from fulmen.errors import CudaGraphError
 from fulmen.plugins import AsyncCheckpointIO
+from fulmen.plugins.transfer import move_batch
 from fulmen.strategies import DataParallelStrategy, DDPShardedStrategy, DDPStrategy, ModelParallelStrategy
-from fulmen.utils.transfer import move_batch
 
 pytestmark = pytest.mark.gpu
 

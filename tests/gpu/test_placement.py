@@ -151,8 +151,8 @@ def test_objects_and_background_writes_stay_on_the_ranks_gpu():
     sent = {"rank": torch.tensor([rank], device=own)}
     everyones = [{"rank": torch.tensor([each], device=own)} for each in range(2)]
     torch.testing.assert_close(strategy.broadcast(sent), everyones[0])
-    torch.testing.assert_close(strategy.all_gather_object(sent), everyones)
-    torch.testing.assert_close(strategy.gather_object(sent), everyones[rank:])
+    torch.testing.assert_close(strategy.ranks.all_gather_object(sent), everyones)
+    torch.testing.assert_close(strategy.ranks.gather_object(sent), everyones[rank:])
     assert opened_gpus() == [rank]
 
 

@@ -171,7 +171,7 @@ def test_dropout_does_not_keep_a_batch_whole():
     for block in model.blocks:
         block.dropout.p = 0.5
     run.fit(model, make_batches())
-    assert run.global_step == 3 and not run.strategy.runs_batches_whole
+    assert run.global_step == 3 and not run.strategy.ranks.pipeline.runs_batches_whole
 
 
 class Meter:
@@ -256,7 +256,7 @@ def test_under_fabric():
             with warnings.catch_warnings(record=True):
                 fabric.forward_backward(model, lambda part: (CUT | WHOLE)[kind](model(part[0]), *part), batch)  # noqa: B023
             optimizer.step()
-        assert fabric.strategy.runs_batches_whole == (kind != "tokens")
+        assert fabric.strategy.ranks.pipeline.runs_batches_whole == (kind != "tokens")
         for own, reference in zip(module.parameters(), expected.parameters(), strict=True):
             if L.strategies.is_on_this_rank(own):
                 torch.testing.assert_close(own, reference)

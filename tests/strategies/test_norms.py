@@ -10,9 +10,10 @@ from strategy_kit import ROWS, Net, assert_same_weights, fit, on_ranks, ranks
 from torch import nn
 
 import fulmen as L
+from fulmen.distributed import rendezvous
 from fulmen.errors import MisconfigurationException, RankError
 from fulmen.parallel.coupling import couples_parameters
-from fulmen.strategies import build_strategy, is_on_this_rank, roll_call
+from fulmen.strategies import build_strategy, is_on_this_rank
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 FEW_ROWS = ROWS[:24]
@@ -204,7 +205,7 @@ def _read_in_a_loop_of_ones_own():
         clip_by_items(placed)
         optimizer.step()
     assert_same_weights(model, expected)
-    roll_call.PATIENCE_SECONDS = 0.2
+    rendezvous.PATIENCE_SECONDS = 0.2
     if fabric.is_global_zero:
         clip_by_items(placed)  # the same lines as before, but called from another
 

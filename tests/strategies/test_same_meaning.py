@@ -12,8 +12,9 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecision
 
 import fulmen as L
+from fulmen.distributed import rendezvous
 from fulmen.errors import MisconfigurationException, RankError
-from fulmen.strategies import DDPStrategy, FSDPStrategy, roll_call
+from fulmen.strategies import DDPStrategy, FSDPStrategy
 
 
 @ranks(2)
@@ -130,7 +131,7 @@ def test_save_pretrained_sees_whole_weights():
 
 @ranks(2)
 def _export_alone():
-    roll_call.PATIENCE_SECONDS, Exporting.exporters = 0.2, (0,)
+    rendezvous.PATIENCE_SECONDS, Exporting.exporters = 0.2, (0,)
     fit(Exporting(), "fsdp", 2, ROWS[:12])
 
 
@@ -167,7 +168,7 @@ def test_ranks_may_change_their_units_together_but_not_apart():
 
 @ranks(2)
 def _part_late():
-    roll_call.PATIENCE_SECONDS = 0.2
+    rendezvous.PATIENCE_SECONDS = 0.2
     fit(Routed(11, (1,)), "fsdp", 2, max_epochs=3)
 
 

@@ -35,7 +35,7 @@ def test_zero_keeps_each_state_on_one_rank_also_for_groups_added_later():
     model = Growing()
     trainer = fit(model, "ddp_sharded", 3, gradient_clip_val=0.3)
     assert_same_weights(model, plain_loop(Reference(), clip=("norm", 0.3)))
-    held = trainer.strategy.all_gather_object(sum(p.numel() for p in trainer.optimizers[0].state))
+    held = trainer.strategy.ranks.all_gather_object(sum(p.numel() for p in trainer.optimizers[0].state))
     assert sum(held) == sum(p.numel() for p in model.parameters())
     assert max(held) < 0.45 * sum(held)
 

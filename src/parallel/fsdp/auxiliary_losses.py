@@ -1,4 +1,4 @@
-"""Gathering a unit for the backward pass of what it computed but did not return, such as a side loss.
+"""Gathering a unit for the backward pass of what it computed but did not return, such as an auxiliary loss.
 
 FSDP gathers a unit when a gradient reaches its output. Autograd runs the newest node first, so that is early enough
 if the output is the last thing that the unit computed, and takes part in the loss.
@@ -19,7 +19,7 @@ from .lockstep import own_modules, parameter_groups
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
-def follow_side_results(unit: Any, stack: ExitStack) -> None:
+def follow_auxiliary_losses(unit: Any, stack: ExitStack) -> None:
     """Do so for one unit, until the stack is closed."""
     state, next_number, first = unit._get_fsdp_state(), torch._C._autograd._get_sequence_nr, 0
     owners = [each for each in own_modules(unit) if not type(each).__module__.startswith("torch.nn.")]

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
+from ...distributed.ranks import Ranks
 from ...errors import MisconfigurationException
-from ...strategies.roll_call import do_all_call
-from ...strategies.strategy import Strategy
 from ...utils.shards import as_part_of, gather_whole, local_part
 
 _READ = torch.ops.aten._local_scalar_dense.default  # every way to read a number ends here
@@ -22,12 +21,12 @@ _READ = torch.ops.aten._local_scalar_dense.default  # every way to read a number
 class ReducedNumbers:
     """Makes those give the number of the full tensor, until the stack is closed."""
 
-    def __init__(self, strategy: Strategy, stack: ExitStack) -> None:
+    def __init__(self, ranks: Ranks, stack: ExitStack) -> None:
         from torch.distributed.tensor import DTensor
 
-        self._strategy = strategy
+        self._ranks = ranks
         self._shared_calls: set[Any] = set()
-        self._roll_calls: Counter[str] = Counter()
+        self._reads: Counter[str] = Counter()
         handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
         if _READ in handlers:
             stack.callback(handlers.update, {_READ: handlers[_READ]})
@@ -50,8 +49,8 @@ class ReducedNumbers:
         function, line = callers[0]
         ranks = mesh.mesh.flatten().tolist()
         place = f"number/{function}/{line}/{hash(tuple(ranks))}"
-        self._roll_calls[place] += 1
-        if not do_all_call(self._strategy, f"{place}/{self._roll_calls[place]}", len(ranks)):
+        self._reads[place] += 1
+        if not self._ranks.all_call(f"{place}/{self._reads[place]}", len(ranks)):
             raise MisconfigurationException(
                 f"Line {line}, in {function}, reads a number that was computed from a sharded weight or gradient, but "
                 "not all ranks that hold a shard do. Read it on all ranks, and then use it on one."

@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ...distributed import rendezvous
+from ...distributed.ranks import Ranks
 from ...errors import MisconfigurationException
-from ...strategies import roll_call
 from ...utils.replacing import replacing
 from .lockstep import is_unit, parameter_groups
 
@@ -28,8 +29,10 @@ _names = itertools.count()
 class CollectiveOrder:
     """Watches the units, which come with their names, until the stack is closed. Every rank has to make one."""
 
-    def __init__(self, units: dict[nn.Module, str], strategy: Any, stack: ExitStack) -> None:
-        self._strategy, self._group, self._name = strategy, strategy.side_group("order"), next(_names)
+    def __init__(self, units: dict[nn.Module, str], ranks: Ranks, stack: ExitStack) -> None:
+        self._ranks = ranks
+        self._group = ranks.side_group("order")
+        self._name = next(_names)
         self._store = self._group.get_group_store()
         self._actions = ["is at the end"]
         self._expected: dict[str, list[int]] = {}
@@ -104,13 +107,13 @@ class CollectiveOrder:
             raise self._refusal({f"rank {everyone.index(action)}": action for action in everyone})
 
     def _do_all_leave_the_order(self) -> bool:
-        deadline = time.monotonic() + (self._strategy.timeout or dist.default_pg_timeout).total_seconds()
+        deadline = time.monotonic() + (self._ranks.timeout or dist.default_pg_timeout).total_seconds()
         for key in (f"{self._name}/pass/{rank}" for rank in range(self._group.size())):
             # A rank may be late for the pass by any time, as when it waits for data.
             while int(self._store.get(key)) < self._passes and time.monotonic() < deadline:
                 time.sleep(0.002)
         place = f"order/{self._name}/{self._passes}/{len(self._seen)}"
-        return bool(self._strategy.all_arrive(place, roll_call.PATIENCE_SECONDS))
+        return self._ranks.all_arrive(place, rendezvous.PATIENCE_SECONDS)
 
     def _describe(self) -> str:
         names = {self._actions[action] for action in self._seen} - {"gathers the root"}

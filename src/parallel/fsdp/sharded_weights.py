@@ -4,24 +4,24 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_map_only
 
+from ...distributed.ranks import Ranks
 from ...errors import MisconfigurationException
 from ...plugins.precision import cast_floats
-from ...strategies.strategy import Strategy
 from ...utils.shards import broadcast_part, gather_whole, is_sharded
 from ...weights.meta_init import Materialiser, children_first, direct_tensors
 from ...weights.plan import planned_for
-from ..model import call_or_forward, runs_own_backward
+from ..plan import FSDPPlan, ParallelPlan
 from ..sparse import sparse_parameters
+from ..wrappers import call_or_forward, runs_own_backward
 from .gather_streams import are_neighbours
 from .lockstep import is_unit, own_modules, reshard_unit
-from .options import ShardingOptions
 from .recurrent import allow_flattening
 from .units import repeated_blocks, select, shared_between
 
@@ -66,25 +66,42 @@ class Entry(nn.Module):
         return not self.depth and torch._C._current_graph_task_id() == -1  # backward may run layers again
 
 
-class ShardedModel:
-    """A module while it is sharded.
+class WeightCuts(Protocol):
+    """Tensor and pipeline parallelism leave a rank with only a part of the weights, before FSDP shards that."""
+
+    units: set[nn.Module]
+
+    def cut_layer(self, path: str, layer: nn.Module) -> None: ...
+    def absent_parameters(self) -> list[tuple[nn.Module, str]]: ...
+    def attach(self) -> None: ...
+    def mark_holders(self) -> None: ...
+    def detach(self) -> None: ...
+
+
+class ShardedWeights:
+    """A module's weights while they are sharded or split. It stays with the module for as long as they are.
 
     Attributes:
         root: What steps are entered through.
         successors: The sharded parameter that took the place of each whole one.
+        was_whole: Whether the module came with all its values, and so is given back with them.
     """
 
-    def __init__(self, module: nn.Module, options: ShardingOptions, strategy: Strategy) -> None:
-        self.module, self.options = module, options
-        tensors = [*module.parameters(), *module.buffers()]
+    def __init__(self, module: nn.Module, plan: ParallelPlan, ranks: Ranks, mesh: Any, cuts: WeightCuts | None) -> None:
+        self.module = module
+        self.plan = plan
+        self.mesh = mesh
+        self.cuts = cuts
         self.successors: dict[Tensor, Tensor] = {}
+        self._options = plan.fsdp or FSDPPlan()
+        self._device = ranks.device
         self._check(module)
-        is_whole = not any(tensor.is_meta or is_sharded(tensor) for tensor in tensors)
-        self.was_whole = strategy.reduce_boolean_decision(is_whole)
-        self._materialise: Any = Materialiser.agreed(module, strategy, options.initialise, options.synchronises)
+        tensors = [*module.parameters(), *module.buffers()]
+        self.was_whole = ranks.all(not any(tensor.is_meta or is_sharded(tensor) for tensor in tensors))
+        self._materialise = Materialiser.agreed(module, ranks, self._options.initialise, self._options.synchronises)
         self._before = {each: (type(each), _attributes(each)) for each in module.modules()}
         self._buffer_dtypes: list[tuple[dict[str, Any], str, torch.dtype]] = []
-        self.root: Any = module if is_unit(module) else Entry(module)
+        self.root: Any = module if plan.fsdp is None or is_unit(module) else Entry(module)
 
     def shard(self) -> None:
         """Apply `fully_shard` to the units. Those on the meta device get their values one by one on the way."""
@@ -94,15 +111,18 @@ class ShardedModel:
         for holder, name, old in slots:
             if holder[name] is not old and not old.is_meta and not is_sharded(old):
                 self.successors[old] = holder[name]
-                old.data, old.grad = old.new_empty(0), None  # others may still refer to it
+                old.data = old.new_empty(0)  # others may still refer to it
+                old.grad = None
         self._cast_buffers()
         self._cast_layer_inputs()
         self._start()
         vars(module)[_ATTRIBUTE] = self
+        if self.cuts is not None:
+            self.cuts.attach()
 
     @staticmethod
-    def of(module: nn.Module) -> "ShardedModel | None":
-        """The sharding that an earlier run has left on the module."""
+    def of(module: nn.Module) -> "ShardedWeights | None":
+        """Those that a run has put on the module."""
         return vars(module).get(_ATTRIBUTE)
 
     @staticmethod
@@ -122,7 +142,7 @@ class ShardedModel:
 
     def _ignored_slots(self) -> list[tuple[nn.Module, str]]:
         """The owner and name of each parameter that stays whole on every rank."""
-        options, modules = self.options, list(self.module.modules())
+        options, modules = self._options, list(self.module.modules())
         known = {*modules, *self.module.parameters()}
         if not known.issuperset(options.ignored):
             raise MisconfigurationException(
@@ -143,27 +163,35 @@ class ShardedModel:
         ]
 
     def _is_exempt(self, module: nn.Module) -> bool:
-        dtypes = self.options.dtypes
+        dtypes = self.plan.dtypes
         if not (dtypes.parameters or dtypes.buffers):
             return False
         return isinstance(module, dtypes.exempt_classes) or (not dtypes.buffers and _mixes_weights_and_buffers(module))
 
+    def _choose_units(self) -> set[nn.Module]:
+        if self.cuts is not None:
+            return self.cuts.units
+        policy = self._options.units
+        existing = set(filter(is_unit, self.module.modules()))
+        if policy is None:
+            return set() if existing else repeated_blocks(self.module)
+        units = select(self.module, policy)
+        if policy and isinstance(policy, set | list) and not units:
+            raise MisconfigurationException(f"auto_wrap_policy={policy!r} matches no submodule.")
+        return units - {inner for outer in existing for inner in outer.modules()}
+
     def _shard_units(self) -> None:
-        module, options = self.module, self.options
-        existing = set(filter(is_unit, module.modules()))
-        if options.policy is None:
-            units = set() if existing else repeated_blocks(module)
-        elif (
-            not (units := select(module, options.policy)) and isinstance(options.policy, set | list) and options.policy
-        ):
-            raise MisconfigurationException(f"auto_wrap_policy={options.policy!r} matches no submodule.")
-        units -= {inner for outer in existing for inner in outer.modules()}
-        ignored, shared = self._ignored_slots(), shared_between(module, units)
-        materialise = vars(self).pop("_materialise")  # it holds whole tensors
+        module, options = self.module, self._options
+        units = self._choose_units()
+        ignored = self._ignored_slots() + ([] if self.cuts is None else self.cuts.absent_parameters())
+        shared = shared_between(module, units)
         for path, each in children_first(module):
-            materialise(path, each)
+            self._materialise(path, each)
+            if self.cuts is not None:
+                self.cuts.cut_layer(path, each)
             if each in units:
                 self._shard_unit(each, _parameters_at(ignored + shared))
+        del self._materialise  # it holds full tensors
         if self.root is module:
             self._bring_in(module)
         else:
@@ -175,44 +203,47 @@ class ShardedModel:
         for parameter in filter(is_sharded, module.parameters()) if options.synchronises else ():
             mesh = parameter.device_mesh  # type: ignore[attr-defined]
             if mesh.ndim == 2 and parameter.placements[0].is_replicate() and not self.was_whole:  # type: ignore[attr-defined]
-                broadcast_part(parameter, options.device, mesh.get_group(0))
+                broadcast_part(parameter, self._device, mesh.get_group(0))
 
     def place(self) -> None:
         """Bring all but offloaded shards to the device, from where the end of a run takes them."""
-        if not self.options.offloads:
-            self.root.to(self.options.device)
+        if not self._options.offloads:
+            self.root.to(self._device)
+            if self.cuts is not None:
+                self.cuts.mark_holders()
             return
         for each in self.module.modules():
             if not any(map(is_sharded, each.parameters())):
-                each.to(self.options.device)
+                each.to(self._device)
                 continue
             for _, _, tensor in direct_tensors(each):
                 if not is_sharded(tensor):
-                    tensor.data = tensor.data.to(self.options.device)
+                    tensor.data = tensor.data.to(self._device)
             if "_device" in vars(each):
-                vars(each)["_device"] = self.options.device
+                vars(each)["_device"] = self._device
 
     def _bring_in(self, unit: nn.Module) -> list[Tensor]:
         """Bring a unit's whole tensors to the device, with rank zero's values. Returns its parameters."""
         for owner in own_modules(unit):
             for _, name, tensor in direct_tensors(owner):
-                if not is_sharded(tensor):
-                    tensor.data = tensor.data.to(self.options.device).contiguous()
-                    if self.options.synchronises and name not in planned_for(owner):
-                        broadcast_part(tensor, self.options.device)
+                if not is_sharded(tensor) and self.cuts is None:  # cutting has done so
+                    tensor.data = tensor.data.to(self._device).contiguous()
+                    if self._options.synchronises and name not in planned_for(owner):
+                        broadcast_part(tensor, self._device)
         return [parameter for owner in own_modules(unit) for parameter in owner.parameters(recurse=False)]
 
     def _shard_unit(self, unit: nn.Module, ignored: Any) -> None:
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-        options, dtypes, is_root = self.options, self.options.dtypes, unit is self.root
+        options, dtypes = self._options, self.plan.dtypes
+        is_root = unit is self.root
         if all(parameter in ignored for parameter in self._bring_in(unit)) and not is_root:
             return
-        pins = options.pins_memory and options.device.type == "cuda"
+        pins = options.pins_memory and self._device.type == "cuda"
         unit.register_forward_hook(_without_views)
         fully_shard(
             unit,
-            mesh=options.mesh,
+            mesh=self.mesh,
             reshard_after_forward=options.reshards_after_forward and not is_root,
             mp_policy=MixedPrecisionPolicy(
                 dtypes.parameters, dtypes.reduction, dtypes.outputs, dtypes.casts_unit_inputs and not is_root
@@ -222,8 +253,8 @@ class ShardedModel:
         )
 
     def _cast_buffers(self) -> None:
-        dtype = self.options.dtypes.buffers
-        ignored = {each for item in self.options.ignored if isinstance(item, nn.Module) for each in item.modules()}
+        dtype = self.plan.dtypes.buffers
+        ignored = {each for item in self._options.ignored if isinstance(item, nn.Module) for each in item.modules()}
         for owner in self.module.modules() if dtype else ():
             for name, buffer in list(owner._buffers.items()):
                 if (
@@ -236,15 +267,15 @@ class ShardedModel:
 
     def _cast_layer_inputs(self) -> None:
         """A float32 batch or buffer can reach a layer that autocast leaves alone, and that takes only one dtype."""
-        dtype = self.options.dtypes.parameters
-        for layer in self.module.modules() if dtype and not self.options.dtypes.casts_batch else ():
+        dtype = self.plan.dtypes.parameters
+        for layer in self.module.modules() if dtype and not self.plan.dtypes.casts_batch else ():
             is_strict = "Norm" in type(layer).__name__ or isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Bilinear)
             if is_strict and any(map(is_sharded, layer.parameters(recurse=False))):
                 layer.register_forward_pre_hook(_CastInputs(dtype))
 
     def _start(self) -> None:
         units: list[Any] = [each for each in self.root.modules() if is_unit(each)]
-        if self.options.prefetches:
+        if self._options.prefetches:
             names = {each: name for name, each in self.root.named_modules()}
             for unit, following in itertools.pairwise(units):
                 # A step may change a teacher's weights just before it runs them.
@@ -267,13 +298,15 @@ class ShardedModel:
         """Give the module back as it came, on the host and with its present values. Every rank has to call this."""
         from torch.distributed._composable_state import _module_state_mapping
 
+        if self.cuts is not None:
+            self.cuts.detach()
         for unit in filter(is_unit, self.root.modules()):
             reshard_unit(unit)
         originals: dict[Any, Any] = {new: old for old, new in self.successors.items()}
         for new, old in originals.items():
             old.data = gather_whole(new).cpu()
             old.requires_grad_(new.requires_grad)
-        if self.options.device.type != "cpu":
+        if self._device.type != "cpu":
             self.root.cpu()  # the optimizers keep the shards
         for module, (kind, before) in self._before.items():
             module.__class__ = kind

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...distributed.ranks import Ranks
 from ...distributed.topology import PIPELINE
 from ...utils.elsewhere import Elsewhere, is_on_this_rank
 from ...utils.nesting import map_nested
@@ -16,9 +17,9 @@ class _Described:
         self.shape, self.dtype = tensor.shape, tensor.dtype
 
 
-def states_of_all_stages(optimizer: Optimizer, strategy: Any) -> dict[str, Any]:
+def states_of_all_stages(optimizer: Optimizer, ranks: Ranks) -> dict[str, Any]:
     """The optimizer's state dict, with stand-ins for the tensors of other stages. Every rank has to call this."""
-    saved, topology, parameters = optimizer.state_dict(), strategy.topology, _parameters(optimizer)
+    saved, topology, parameters = optimizer.state_dict(), ranks.topology, _parameters(optimizer)
     firsts = [topology.first_rank(PIPELINE, stage) for stage in range(topology.size(PIPELINE))]
 
     def describe(tensor: Tensor) -> Any:
@@ -26,13 +27,13 @@ def states_of_all_stages(optimizer: Optimizer, strategy: Any) -> dict[str, Any]:
 
     of_parameters = {index: state for index, state in saved["state"].items() if isinstance(index, int)}
     own = {index: state for index, state in of_parameters.items() if state and is_on_this_rank(parameters[index])}
-    everyones = strategy.all_gather_object(map_nested(own, Tensor, describe) if strategy.global_rank in firsts else {})
+    everyones: list[Any] = ranks.all_gather_object(map_nested(own, Tensor, describe) if ranks.rank in firsts else {})
     states = {key: value for key, value in saved["state"].items() if key not in of_parameters}
     for index, rank in sorted((at, first) for first in firsts for at in everyones[first]):
 
         def mark(each: Any, rank: int = rank) -> Tensor:
             if isinstance(each, _Described):
-                return held_by(rank, Elsewhere(each.shape, each.dtype, strategy.root_device, "an optimizer's state"))
+                return held_by(rank, Elsewhere(each.shape, each.dtype, ranks.device, "an optimizer's state"))
             return (
                 held_by(rank, (each.to_dense() if each.is_sparse else each).detach())
                 if each.ndim or is_sharded(each)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...distributed.ranks import Ranks
 from ...distributed.topology import PIPELINE
 from ...errors import MisconfigurationException, RankError
 from ...integrations.loss_graph import next_node_number, node_number, nodes_behind
@@ -73,16 +74,16 @@ class Pipeline:
         keeps_results: Whether a block has kept a tensor with a graph in that batch, such as a side loss.
     """
 
-    def __init__(self, root: nn.Module, stages: Stages, strategy: Any) -> None:
-        self._stages, self._device = stages, strategy.root_device
+    def __init__(self, root: nn.Module, stages: Stages, ranks: Ranks) -> None:
+        self._stages, self._device = stages, ranks.device
         self._names = {module: name for name, module in root.named_modules()}
         self._indices = {block: index for index, block in enumerate(stages.blocks)}
-        self._stage, self._count = strategy.topology.index(PIPELINE), strategy.topology.size(PIPELINE)
+        self._stage, self._count = ranks.topology.index(PIPELINE), ranks.topology.size(PIPELINE)
         self._start, self._stop = [*stages.starts, len(stages.blocks)][self._stage : self._stage + 2]
         self.is_last = self._stage == self._count - 1
         inside = {each for layer in stages.layers for each in layer.modules()}
         self._outside = [each for each in root.modules() if each not in inside]
-        self._host_group, group = strategy.group_along((PIPELINE,), "gloo"), strategy.group_along((PIPELINE,))
+        self._host_group, group = ranks.group_along((PIPELINE,), "gloo"), ranks.group_along((PIPELINE,))
         self._forth = Wire(self._host_group, group, self._device)
         self._back = Wire(self._host_group, group, self._device)
         self._root, self._batches = root, 0
@@ -208,27 +209,28 @@ class Pipeline:
 
     # A batch
 
-    def run_trial(self, step: Callable[[], Tensor | None], placed: Any) -> TrialResult:
+    def run_trial(self, step: Callable[[], Tensor | None], reshard: Callable[[], None]) -> TrialResult:
         """Run the step once on all stages together. It returns the loss."""
         self._trial = Trial(self._stages, self._names, self._stage, self._host_group)
-        weights = WeightWatch(placed.module)
+        weights = WeightWatch(self._root)
         try:
             trial = self._trial.run(step)
         finally:
             self._trial = None
-            placed.reshard()
+            reshard()
         if fault := weights.fault():
             trial.faults.append(fault)
         return trial
 
     @contextmanager
-    def batch(self, micro_batches: int, strategy: Any) -> Iterator[None]:
+    def batch(self, micro_batches: int, ranks: Ranks) -> Iterator[None]:
         """The context of a batch's passes. The stages draw different amounts in it, so they use other streams."""
         shared = RandomState(device=self._device)
-        strategy.pipelined_batches += 1
-        self._seed = zlib.crc32(torch.get_rng_state().numpy().data, strategy.pipelined_batches)
+        ranks.pipeline.batches += 1
+        self._seed = zlib.crc32(torch.get_rng_state().numpy().data, ranks.pipeline.batches)
         self._left, self._mirror, self.is_under_way = micro_batches, Mirror(self._outside), True
         self._batches += 1
+        ranks.pipeline.is_under_way = True
         self.ways = set()
         blocks = Mirror(self._inside_blocks)
         weights = WeightWatch(self._root) if self._batches <= _WATCHED_BATCHES else None
@@ -237,10 +239,11 @@ class Pipeline:
             self._forth.wait()
             self._back.wait()
             if weights is not None:
-                refuse_together(weights.fault(), strategy.host_group)
+                refuse_together(weights.fault(), ranks.host_group)
             self._note_changes_in(blocks)
         finally:
             self.is_under_way, self._awaits_backward, self.due = False, False, None
+            ranks.pipeline.is_under_way = False
             self._next_input = None
             self._waiting.clear()
             shared.restore(device=self._device)

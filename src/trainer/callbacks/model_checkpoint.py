@@ -200,7 +200,9 @@ class ModelCheckpoint(Checkpoint):
     # When to save
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._dirpath, self._default_dirpath = trainer.strategy.on_rank_zero(partial(self._settle_folder, trainer))
+        self._dirpath, self._default_dirpath = trainer.strategy.ranks.on_rank_zero(
+            partial(self._settle_folder, trainer)
+        )
         if self.save_last == "link" and not storage.is_local(self._folder):
             raise MisconfigurationException(f"save_last='link' needs a local folder, not {self.dirpath}. Use True.")
 
@@ -217,7 +219,7 @@ class ModelCheckpoint(Checkpoint):
         self._last_time_checked, self._steps_written = time.monotonic(), {}
         self._non_finite_at_start = tuple(non_finite_weights(pl_module))
         self._has_finite_file = bool(self.best_model_path or self.last_model_path or self._outdated)
-        trainer.strategy.on_rank_zero(lambda: list(map(storage.remove_abandoned_writes, self._folders)))
+        trainer.strategy.ranks.on_rank_zero(lambda: list(map(storage.remove_abandoned_writes, self._folders)))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -262,7 +264,7 @@ class ModelCheckpoint(Checkpoint):
         was_preempted = trainer._current_run.agreement.signal is not None
         if was_preempted or not self._should_save_on_exception(trainer):
             return
-        if not trainer.strategy.all_arrive(f"exception/{self.state_key}", seconds=2):
+        if not trainer.strategy.ranks.all_arrive(f"exception/{self.state_key}", seconds=2):
             rank_zero_warn("Only some ranks raised the exception, so no checkpoint could be saved for it.")
             return
         if self._sets_aside(trainer):
@@ -283,7 +285,7 @@ class ModelCheckpoint(Checkpoint):
             endings = itertools.chain([""], (f"-v{version}" for version in itertools.count(self.STARTING_VERSION)))
             paths = (os.path.join(self._folder, f"interrupted{ending}{self.FILE_EXTENSION}") for ending in endings)
             own = {*self._outdated, trainer.ckpt_path}
-            path = trainer.strategy.on_rank_zero(
+            path = trainer.strategy.ranks.on_rank_zero(
                 lambda: next(each for each in paths if each in own or self._claim(each))
             )
             if not self.save_weights_only and path not in self._outdated:
@@ -328,7 +330,7 @@ class ModelCheckpoint(Checkpoint):
     def _sets_aside(self, trainer: Trainer) -> bool:
         """Whether the weights are not finite and must leave the files as they are. They then get one of their own."""
         own = [name for name in non_finite_weights(trainer.lightning_module) if name not in self._non_finite_at_start]
-        spoiled = [name for names in trainer.strategy.all_gather_object(own[:1]) for name in names]
+        spoiled = [name for names in trainer.strategy.ranks.all_gather_object(own[:1]) for name in names]
         if not spoiled:
             self._has_finite_file = True
             return False
@@ -421,7 +423,7 @@ class ModelCheckpoint(Checkpoint):
             return
         self._steps_written[path] = trainer.global_step
         after_writes = trainer.strategy.checkpoint_io.after_writes
-        trainer.strategy.on_rank_zero(partial(after_writes, partial(link, path, twins[-1])))
+        trainer.strategy.ranks.on_rank_zero(partial(after_writes, partial(link, path, twins[-1])))
 
     def _outdate(self, trainer: Trainer, previous: str, current: str) -> None:
         if self._should_remove_checkpoint(trainer, previous, current):
@@ -472,7 +474,7 @@ class ModelCheckpoint(Checkpoint):
 
     def file_exists(self, filepath: Path, trainer: Trainer) -> bool:
         """Whether rank zero sees the file. Every rank has to call this."""
-        return trainer.strategy.on_rank_zero(partial(storage.exists, filepath))
+        return trainer.strategy.ranks.on_rank_zero(partial(storage.exists, filepath))
 
     def _free_path(
         self, trainer: Trainer, metrics: Mapping[str, Any], filename: str | None = None, replaces: str | None = None
@@ -484,7 +486,7 @@ class ModelCheckpoint(Checkpoint):
 
         versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
         paths = (self.format_checkpoint_name(metrics, filename, version) for version in versions)
-        return trainer.strategy.on_rank_zero(lambda: next(filter(is_free, paths)))
+        return trainer.strategy.ranks.on_rank_zero(lambda: next(filter(is_free, paths)))
 
     @cached_property
     def _claims(self) -> dict[str, bool]:

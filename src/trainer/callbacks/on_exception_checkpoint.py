@@ -47,11 +47,11 @@ class OnExceptionCheckpoint(Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         strategy = trainer.strategy
-        if strategy.all_arrive(f"exception/{trainer.fit_loop.progress.total_batches}", _SECONDS_TO_MEET):
+        if strategy.ranks.all_arrive(f"exception/{trainer.fit_loop.progress.total_batches}", _SECONDS_TO_MEET):
             path = self.ckpt_path
             is_spoiled = bool(set(non_finite_weights(pl_module)).difference(self._non_finite_at_start))
             if strategy.reduce_boolean_decision(is_spoiled, all=False):
-                path = strategy.on_rank_zero(lambda: self._beside_earlier(f"{NON_FINITE}-{self.filename}"))
+                path = strategy.ranks.on_rank_zero(lambda: self._beside_earlier(f"{NON_FINITE}-{self.filename}"))
             trainer.save_checkpoint(path)
         elif is_sharded(pl_module):
             path = without_passwords(self.ckpt_path)

@@ -74,7 +74,7 @@ def for_saving(trainer: Trainer, tensors: Any) -> Any:
     strategy = trainer.strategy
     if not isinstance(strategy, MeshStrategy):
         return tensors
-    return apply_to_collection(tensors, Tensor, strategy.for_saving)
+    return apply_to_collection(tensors, Tensor, strategy.models.for_saving)
 
 
 def require_whole_weights(user: object, module: LightningModule) -> None:

@@ -213,5 +213,5 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
         for layer, momentum in momenta.items():
             layer.momentum = momentum
     for statistic in (each for layer in momenta for each in (layer.running_mean, layer.running_var)):
-        if statistic is not None and strategy.syncs_buffers:
+        if statistic is not None and strategy.plan.syncs_buffers:
             statistic.copy_(strategy.reduce(statistic.clone()))

@@ -88,7 +88,7 @@ class ThroughputMonitor(Callback):
                 trainer.strategy.root_device, torch.half if is_half else trainer.lightning_module.dtype
             )
             ranks = trainer.world_size
-            peers = ranks // len(trainer.strategy.data_ranks)
+            peers = ranks // len(trainer.strategy.ranks.data_ranks)
             defaults: dict[str, Any] = {"available_flops": peak, "world_size": ranks, "devices_per_batch": peers}
             self._rates[stage] = Throughput(**defaults | self.kwargs)
             empty: dict[str, Any] = {"time": 0.0, "batches": 0, "samples": 0, "lengths": 0 if self.length_fn else None}

@@ -11,10 +11,10 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_swa_avg_fn
 
 from ...errors import MisconfigurationException
+from ...plugins.transfer import move_data_to_device
 from ...utils.keywords import takes_keywords
 from ...utils.messages import rank_zero_warn
 from ...utils.shards import local_part
-from ...utils.transfer import move_data_to_device
 from ...weights.state_dicts import clean_state_dict, load_clean_state_dict
 from .callback import Callback
 from .situation import copy_of, for_saving, is_sharded, require_known_sharding
@@ -144,7 +144,11 @@ class WeightAveraging(Callback):
         average = self._average_model
         if average is not None and average.count and self._set_aside is None:
             strategy = module.trainer.strategy
-            if strategy.is_distributed and strategy.syncs_buffers and (buffers := list(average.module.buffers())):
+            if (
+                strategy.ranks.is_distributed
+                and strategy.plan.syncs_buffers
+                and (buffers := list(average.module.buffers()))
+            ):
                 # Each rank has statistics of its own. Rank zero's are the ones that are saved, so they are judged.
                 of_rank_zero = strategy.broadcast([buffer.cpu() for buffer in buffers])
                 for buffer, values in zip(buffers, of_rank_zero, strict=True):

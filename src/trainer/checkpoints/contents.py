@@ -40,7 +40,7 @@ def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
     """
     module, datamodule, strategy = run.module, run.settings.datamodule, run.strategy
     own = {"format": FORMAT_VERSION, "release": __version__, "module": type(module).__qualname__}
-    with trained_only.leaving_out_base(module, strategy.all_gather_object) as base:
+    with trained_only.leaving_out_base(module, strategy.ranks.all_gather_object) as base:
         state_dict = strategy.lightning_module_state_dict()
     optional = {trained_only.BASE_KEY: base, LAYOUTS_KEY: layouts_in(module)}
     own |= {key: value for key, value in optional.items() if value}
@@ -167,7 +167,7 @@ def trained_weights_in(run: Run, checkpoint: dict[str, Any]) -> Iterator[None]:
 def restore_module(run: Run, checkpoint: dict[str, Any], path: str) -> None:
     """Load the weights and the data module's state."""
     module, datamodule = run.module, run.settings.datamodule
-    trained_only.complete(module, checkpoint, path, run.strategy.all_gather_object)
+    trained_only.complete(module, checkpoint, path, run.strategy.ranks.all_gather_object)
     run.hooks.only_module("on_load_checkpoint")(checkpoint)
     try:
         run.strategy.load_model_state_dict(checkpoint, strict=module._loads_strictly)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from ...plugins.transfer import move_data_to_device
 from ...utils.messages import serves_lightning
 from ...utils.random_state import RandomState, generators_in
-from ...utils.transfer import move_data_to_device
 from ..callbacks.callback import Checkpoint
 from ..run.run import Run
 from . import contents, switches
@@ -71,7 +71,7 @@ class ResumePoint:
         try:
             yield
         except BaseException:
-            if not self._run.strategy.is_distributed:  # else the other ranks may not come
+            if not self._run.strategy.ranks.is_distributed:  # else the other ranks may not come
                 self.freeze()
             raise
         finally:
@@ -101,10 +101,10 @@ class ResumePoint:
             "random_at_epoch_start": self.at_epoch_start and self.at_epoch_start.state_dict(),
             "window_absent": progress.window.absent,
             "window_surplus": move_data_to_device(progress.window.surplus, "cpu"),
-            "gradients": move_data_to_device(strategy.get_gradients(module), "cpu") if keeps_gradients else {},
+            "gradients": move_data_to_device(strategy.placed.get_gradients(), "cpu") if keeps_gradients else {},
             "strategy": move_data_to_device(strategy.state_dict(), "cpu"),
             "buffers": own_buffers(strategy, module),
-            "host_state": strategy.host_state if progress.window.batches else None,
+            "host_state": strategy.placed.sync.host_state if progress.window.batches else None,
         }
         if is_inside_batch(rank):
             counters["is_last_batch"] = False
@@ -118,10 +118,10 @@ class ResumePoint:
             "progress": move_data_to_device(counters, "cpu"),
             "cut": self.cut,
             "logs": logs,
-            "strategy": strategy.gradient_layout,
-            "data_ranks": strategy.data_ranks if strategy.is_distributed else [0],
+            "strategy": strategy.placed.sync.layout,
+            "data_ranks": strategy.ranks.data_ranks if strategy.ranks.is_distributed else [0],
             "ranks": gather_states(strategy, rank),
-            "finished_with_seeds": strategy.gather_object(torch.initial_seed())
+            "finished_with_seeds": strategy.ranks.gather_object(torch.initial_seed())
             if has_finished and serves_lightning()
             else [],
         }

@@ -25,15 +25,15 @@ def restore_positions(run: Run, point: dict[str, Any], saved: Any, of_validation
     if saved is None:
         return _skip_batches(run, feed) if progress.in_epoch else []
     _check_same_split(run, saved.get("subsets", []))
-    has_other_ranks = len(point["ranks"]) != run.strategy.world_size or point["data_ranks"] != strategy.data_ranks
-    has_other_shares = len(point["data_ranks"]) != len(strategy.data_ranks)
+    has_other_ranks = len(point["ranks"]) != run.strategy.world_size or point["data_ranks"] != strategy.ranks.data_ranks
+    has_other_shares = len(point["data_ranks"]) != len(strategy.ranks.data_ranks)
     of_ranks = [f"the world size was {len(point['ranks'])} and is {strategy.world_size}"] if has_other_ranks else []
     if has_other_ranks and not has_other_shares:  # the model is split otherwise, but the data is not
         saved = point["ranks"][point["data_ranks"][strategy.topology.index(DATA)]]["train"]
     changes = _differences(feed, saved["feeds"][0])
     if has_other_shares:
         changes = [change for change in changes if "number of batches" not in change]
-    changes = max(strategy.all_gather_object(changes), key=len)
+    changes = max(strategy.ranks.all_gather_object(changes), key=len)
     is_in_other_order = False
     if not changes and not has_other_shares:
         if strategy.reduce_boolean_decision(feed.load_state_dict(saved["feeds"][0])):
@@ -110,7 +110,9 @@ def _skip_batches(run: Run, feed: Feed) -> list[str]:
     progress = run.progress
     source: dict[str, Any] = {"consumed": progress.batches, "seen": None, "moments": {}}
     position = {"is_open": True, "is_complete": progress.is_last_batch, "sources": [source]}
-    feed.load_state_dict(feed.state_for_new_layout([position] * len(run.strategy.data_ranks), progress.batches)[0])
+    feed.load_state_dict(
+        feed.state_for_new_layout([position] * len(run.strategy.ranks.data_ranks), progress.batches)[0]
+    )
     if progress.is_last_batch:
         return []
     return [

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ...plugins.transfer import move_data_to_device
 from ...utils.messages import rank_zero_warn, serves_lightning
 from ...utils.random_state import RandomState, generators_in, isolate_rng
-from ...utils.transfer import move_data_to_device
 from ..run.hooks import is_ours
 from ..run.run import Run
 from ..state.format import OWN_KEY
@@ -123,9 +123,9 @@ class SavedRun:
         if own is not None and is_same:
             load_own_buffers(module, own.get("buffers", {}))
         if own is not None and gradients is not None:
-            strategy.load_gradients(module, gradients)
-            if None not in (own.get("host_state"), strategy.host_state):
-                strategy.host_state = own["host_state"]
+            strategy.placed.load_gradients(gradients)
+            if None not in (own.get("host_state"), strategy.placed.sync.host_state):
+                strategy.placed.sync.host_state = own["host_state"]
             progress.window = window_of_rank(run, point, own)
         if repeated:
             changes.append(f"its accumulation window starts again, so hooks and metrics see {repeated} batches twice")

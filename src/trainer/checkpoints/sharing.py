@@ -24,7 +24,7 @@ def _digest(tensor: Tensor) -> str | None:
 
 def gather_states(strategy: Strategy, own: dict[str, Any]) -> list[dict[str, Any]]:
     """As `gather_object`, but a tensor that rank zero has too is not sent, and is the same object in the result."""
-    if not strategy.is_distributed:
+    if not strategy.ranks.is_distributed:
         return [own]
     known = {_digest(tensor): tensor for _, tensor in tensors_by_place(own)} if strategy.is_global_zero else {}
     digests = strategy.broadcast(set(filter(None, known)))
@@ -32,7 +32,7 @@ def gather_states(strategy: Strategy, own: dict[str, Any]) -> list[dict[str, Any
     def shortened(tensor: Tensor) -> Any:
         return _AsOnRankZero(digest) if (digest := _digest(tensor)) in digests else tensor
 
-    gathered = strategy.gather_object(None if strategy.is_global_zero else map_nested(own, Tensor, shortened))
+    gathered = strategy.ranks.gather_object(None if strategy.is_global_zero else map_nested(own, Tensor, shortened))
     if not strategy.is_global_zero:
         return [own]
     states: list[dict[str, Any]] = [own, *map_nested(gathered[1:], _AsOnRankZero, known.__getitem__)]
@@ -53,7 +53,7 @@ def _join_seen_samples(states: list[dict[str, Any]]) -> None:
 
 def own_buffers(strategy: Strategy, module: torch.nn.Module) -> dict[str, Tensor]:
     """This rank's buffers that differ from rank zero's, which are the ones among the weights."""
-    if not strategy.is_distributed:
+    if not strategy.ranks.is_distributed:
         return {}
     buffers = {clean_name(name): buffer for name, buffer in module.named_buffers() if is_on_this_rank(buffer)}
     digests = {name: _digest(buffer) for name, buffer in buffers.items()}

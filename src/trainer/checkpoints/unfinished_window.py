@@ -13,7 +13,7 @@ from .point import is_inside_batch
 
 def has_same_ranks(run: Run, point: dict[str, Any]) -> bool:
     """Whether as many ranks as in the saved run share the data in the same way."""
-    return len(point["ranks"]) == run.strategy.world_size and point["data_ranks"] == run.strategy.data_ranks
+    return len(point["ranks"]) == run.strategy.world_size and point["data_ranks"] == run.strategy.ranks.data_ranks
 
 
 def usable_gradients(run: Run, point: dict[str, Any], has_same_scale: bool) -> dict[int, Tensor] | None:
@@ -22,7 +22,7 @@ def usable_gradients(run: Run, point: dict[str, Any], has_same_scale: bool) -> d
     was_in_backward = any(is_inside_batch(rank) and rank["window_absent"] == batches for rank in ranks)
     if not ranks or not has_same_scale or (batches and was_in_backward):
         return None
-    if has_same_ranks(run, point) and point["strategy"] == strategy.gradient_layout:
+    if has_same_ranks(run, point) and point["strategy"] == strategy.placed.sync.layout:
         gradients: dict[int, Tensor] = ranks[strategy.global_rank]["gradients"]
         return gradients
     if len({rank["window_absent"] for rank in ranks}) > 1:
@@ -33,7 +33,7 @@ def usable_gradients(run: Run, point: dict[str, Any], has_same_scale: bool) -> d
 def window_of_rank(run: Run, point: dict[str, Any], own: dict[str, Any]) -> Window:
     """The window that goes with what `usable_gradients` has given, with its tensors on the device."""
     surplus = own.get("window_surplus")
-    if not (has_same_ranks(run, point) and point["strategy"] == run.strategy.gradient_layout):
+    if not (has_same_ranks(run, point) and point["strategy"] == run.strategy.placed.sync.layout):
         surpluses = [rank["window_surplus"] for rank in point["ranks"] if rank.get("window_surplus") is not None]
         surplus = sum(surpluses) / len(point["ranks"]) if surpluses else None
     window = run.progress.window._replace(absent=own["window_absent"], surplus=surplus)
@@ -59,8 +59,8 @@ def back_to_first_batch(run: Run, point: dict[str, Any]) -> dict[str, Any]:
 
 
 def _obstacle(run: Run, point: dict[str, Any], count: int) -> str | None:
-    if len(point["data_ranks"]) != len(run.strategy.data_ranks):
-        return f"the data was split in {len(point['data_ranks'])} and is split in {len(run.strategy.data_ranks)}"
+    if len(point["data_ranks"]) != len(run.strategy.ranks.data_ranks):
+        return f"the data was split in {len(point['data_ranks'])} and is split in {len(run.strategy.ranks.data_ranks)}"
     sources = [source for rank in point["ranks"] for source in rank["train"]["feeds"][0]["sources"]]
     if any(source["own"] is not None for source in sources):
         return "the loader's own state is from after them"

@@ -66,13 +66,13 @@ class CapturedStep:
             except Exception as error:
                 failures.append(error)
 
-        host_state, gradients = self._placed.host_state, dict(self._gradients_in)
+        host_state, gradients = self._placed.sync.host_state, dict(self._gradients_in)
         try:
             self._replay = capture(run)
         except Exception as error:
             raise error from next(iter(failures), None)
         finally:
-            self._host_state, self._placed.host_state = self._placed.host_state, host_state
+            self._host_state, self._placed.sync.host_state = self._placed.sync.host_state, host_state
             self._gradients_out = [(parameter, parameter.grad) for parameter in parameters]
             for parameter in parameters:
                 parameter.grad = gradients.get(parameter)
@@ -92,7 +92,7 @@ class CapturedStep:
         for parameter, result in self._gradients_out:
             if parameter.grad is not result:
                 parameter.grad = result
-        self._placed.host_state = self._host_state
+        self._placed.sync.host_state = self._host_state
         self._calls.repeat(self._held)
         # The next replay overwrites these, and hooks and an open window keep them.
         outputs = {name: each.clone() if type(each) is Tensor else copied(each) for name, each in self._outputs.items()}

@@ -97,7 +97,7 @@ class GraphedStep(AutomaticStep):
         if is_refused:
             self._give_up()
         case = None if is_refused or batch is NO_BATCH else self._cases.find(key, self._explain_kinds)
-        return case if case is not None and (case.is_trusted or self.strategy.is_warm) else None, inputs
+        return case if case is not None and (case.is_trusted or self.strategy.placed.sync.is_warm) else None, inputs
 
     def _follow_host_state(self) -> None:
         if self._analysis is None:
@@ -139,7 +139,14 @@ class GraphedStep(AutomaticStep):
         layout = self._layouts.checked(batch)
         weights = None if window.divisor is None and window.tokens is None else Layout(window, self._device)
         has_gradients = tuple([parameter.grad is not None for parameter in self._incoming])
-        key = (layout.key, weights.key if weights else window, planned, closes, has_gradients, self.strategy.host_state)
+        key = (
+            layout.key,
+            weights.key if weights else window,
+            planned,
+            closes,
+            has_gradients,
+            self.strategy.placed.sync.host_state,
+        )
         return key, layout.tensors + weights.tensors if weights else layout.tensors
 
     def _explain_kinds(self) -> str:
@@ -148,7 +155,7 @@ class GraphedStep(AutomaticStep):
     def _joint_key(self, key: Hashable, is_refused: bool) -> tuple[Hashable, bool]:
         """One key for the steps of all ranks, and whether any is refused. NCCL needs all to replay one capture."""
         digest = hashlib.blake2b(repr((self.strategy.global_rank, key)).encode(), digest_size=8).digest()
-        refusals, changes, *joint = self.strategy.sum_on_host(
+        refusals, changes, *joint = self.strategy.ranks.sum_on_host(
             is_refused, self._has_started_over, *struct.unpack("2I", digest)
         )
         self._has_started_over = False
@@ -160,7 +167,7 @@ class GraphedStep(AutomaticStep):
         return self.strategy.reduce_boolean_decision(case is not None and case.is_trusted and case.graph is None)
 
     def _give_up(self) -> None:
-        self._graphing.give_up(self.strategy.all_gather_object(self._graphing.obstacle))
+        self._graphing.give_up(self.strategy.ranks.all_gather_object(self._graphing.obstacle))
 
     # The step
 

@@ -30,7 +30,7 @@ def _devices(run: Run) -> str:
 def _batch(run: Run) -> str | None:
     """What one optimizer step sees. The first loader counts, if it tells its batch size."""
     size = run.train_feed.sources[0].layout["batch size"]
-    ranks = len(run.strategy.data_ranks) if run.strategy.is_distributed else 1
+    ranks = len(run.strategy.ranks.data_ranks) if run.strategy.ranks.is_distributed else 1
     accumulated, pieces = run.settings.accumulate_grad_batches, run.settings.micro_batch_size
     factors = [f"{count} {name}" for count, name in ((ranks, "ranks"), (accumulated, "accumulated")) if count > 1]
     if isinstance(size, int):

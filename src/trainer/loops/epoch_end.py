@@ -46,10 +46,10 @@ class EpochEnd:
         """Compare the ranks' lengths for the coming pass."""
         split, feed, strategy = self._run.data["train"], self._run.train_feed, self._run.strategy
         self.agrees_from = None
-        if strategy.is_distributed:
+        if strategy.ranks.is_distributed:
             feed.longest = None
             feed.set_limit(split.batch_limit(feed))
-            lengths, are_sure = zip(*strategy.all_gather_object((feed.length, feed.has_sure_length)), strict=True)
+            lengths, are_sure = zip(*strategy.ranks.all_gather_object((feed.length, feed.has_sure_length)), strict=True)
             if None not in lengths:
                 feed.longest = max(lengths)
             if not all(are_sure):
@@ -61,11 +61,11 @@ class EpochEnd:
     def agree(self, batch: Any, is_last: bool) -> Turn:
         """This rank's turn, given what it has fetched. Every rank has to call this."""
         strategy = self._run.strategy
-        ended, ending = strategy.sum_on_host(batch is END, is_last)
+        ended, ending = strategy.ranks.sum_on_host(batch is END, is_last)
         is_last = ending == strategy.world_size
         if ended in (0, strategy.world_size):
             return Turn(batch, is_last)
-        lender = strategy.all_gather_object(batch is END).index(False)
+        lender = strategy.ranks.all_gather_object(batch is END).index(False)
         lent = strategy.broadcast(batch if strategy.global_rank == lender else None, src=lender)
         share = 1 - ended / strategy.world_size
         if batch is END:

@@ -346,7 +346,7 @@ class FitLoop(LightningNames):
         )
 
     def _skip_rest_of_epoch(self) -> None:
-        if not self._run.strategy.all_arrive(f"skip/{self.progress.epoch}", seconds=8):
+        if not self._run.strategy.ranks.all_arrive(f"skip/{self.progress.epoch}", seconds=8):
             raise MisconfigurationException(
                 "on_train_batch_start returned -1 on some ranks only. Decide together, for example with "
                 "self.trainer.strategy.reduce_boolean_decision."

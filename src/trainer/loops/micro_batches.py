@@ -80,7 +80,7 @@ class MicroBatchStep(AutomaticStep):
         return Pieces(batch, samples, spans, max(1, *self._of_all_ranks(len(spans))), PieceLogs(self.metrics))
 
     def _of_all_ranks(self, number: int) -> list[int]:
-        return self.strategy.all_gather_object(number) if self.agreement.is_shared else [number]
+        return self.strategy.ranks.all_gather_object(number) if self.agreement.is_shared else [number]
 
     def _run_pieces(self, pieces: Pieces, batch_idx: int, window: Window, planned: int, closes: bool) -> None:
         # The window has begun, and `_count_over_ranks` rather than the step flags tells what is absent from it.
@@ -132,7 +132,7 @@ class MicroBatchStep(AutomaticStep):
 
     def _count_over_ranks(self, window: Window) -> tuple[float, bool]:
         self.agreement.read_flags()
-        absent, surpluses = self.strategy.sum_on_host(window.absent, window.surplus is not None)
+        absent, surpluses = self.strategy.ranks.sum_on_host(window.absent, window.surplus is not None)
         return absent / self.strategy.world_size, bool(surpluses)
 
 

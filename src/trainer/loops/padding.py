@@ -19,7 +19,7 @@ def padding_batch(run: Run, mutes: bool = True, undoes_counters: bool = True) ->
     """
     shared = Gathered()
     undo = attribute_undo(run, shared) if undoes_counters else metric_undo(run)
-    was_muted, was_filling = run.metrics.is_muted, run.strategy.filling
+    was_muted, was_filling = run.metrics.is_muted, run.strategy.ranks.on_padding_gather
     with ExitStack() as stack:
 
         def note(gathered: Any) -> None:
@@ -27,11 +27,11 @@ def padding_batch(run: Run, mutes: bool = True, undoes_counters: bool = True) ->
                 stack.enter_context(shared)
             shared.add(gathered)
 
-        run.metrics.is_muted, run.strategy.filling = mutes or was_muted, note
+        run.metrics.is_muted, run.strategy.ranks.on_padding_gather = mutes or was_muted, note
         try:
             yield
         finally:
-            run.metrics.is_muted, run.strategy.filling = was_muted, was_filling
+            run.metrics.is_muted, run.strategy.ranks.on_padding_gather = was_muted, was_filling
             undo()
 
 

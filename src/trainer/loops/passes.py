@@ -11,6 +11,7 @@ from ...data.feed import Feed
 from ...data.repeats import once_for_ranks
 from ...data.sampling import is_map_style
 from ...data.source import END
+from ...strategies.overrides import step_function
 from ...utils.modes import restoring_modes
 from ..profilers.profiler import timed
 from ..run.hooks import positional_range
@@ -41,7 +42,7 @@ class Pass:
             run.settings.num_sanity_val_steps if stage == RunningStage.SANITY_CHECKING else float("inf")
         )
         self._transfer = batch_transfer(run)
-        self._step = timed(run.settings.profiler, f"{self.word}_step", run.strategy.step_function(f"{self.word}_step"))
+        self._step = timed(run.settings.profiler, f"{self.word}_step", step_function(run.strategy, f"{self.word}_step"))
         self._step_range = positional_range(getattr(run.module, f"{self.word}_step"))
 
     def hook(self, moment: str) -> Any:
@@ -69,12 +70,12 @@ class Pass:
         # Tensors made under inference mode cannot be trained on afterwards.
         infers = (
             run.settings.inference_mode
-            and run.strategy.allows_inference_mode
+            and run.strategy.plan.allows_inference_mode
             and run.settings.state.fn != TrainerFn.FITTING
         )
         back_to_training = self.hook("model_train")
         modes = nullcontext() if back_to_training else restoring_modes(run.module)
-        with run.strategy.evaluating(), torch.inference_mode() if infers else torch.no_grad(), modes:
+        with run.strategy.placed.sync.evaluating(), torch.inference_mode() if infers else torch.no_grad(), modes:
             run.hooks.always(f"on_{self.word}_model_eval")()
             yield
             back_to_training()
@@ -121,7 +122,7 @@ class Pass:
     def _batches(self, feed: Feed) -> Iterator[tuple[Any, bool]]:
         """Each batch, and whether it is another rank's."""
         strategy = self._run.strategy
-        lengths = strategy.all_gather_object(feed.length if feed.has_sure_length else 0)
+        lengths = strategy.ranks.all_gather_object(feed.length if feed.has_sure_length else 0)
         common = min(length or 0 for length in lengths)
         batches = feed.batches()
         if self.split.may_repeat and not any(is_map_style(source.loader) for source in feed.sources):
@@ -131,7 +132,7 @@ class Pass:
             if count >= self._most_batches:
                 return
             batch = next(batches, END)
-            holders = [batch is not END] if count < common else strategy.all_gather_object(batch is not END)
+            holders = [batch is not END] if count < common else strategy.ranks.all_gather_object(batch is not END)
             if not any(holders):
                 return
             if all(holders):

@@ -74,7 +74,7 @@ class PipelinedStep(MicroBatchStep):
         given: Any = self.settings.micro_batch_size  # "auto" is refused
         size = self._batches.micro_batch_size(None if batch is NO_BATCH else batch, given, step)
         pieces = self._cut(batch, size)
-        with self.strategy.placed.in_pieces(batch, pieces.count if pieces.spans else 0):
+        with self.strategy.placed.sync.in_micro_batches(batch, pieces.count if pieces.spans else 0):
             self._run_pieces(pieces, batch_idx, window, planned, closes)
         return pieces
 

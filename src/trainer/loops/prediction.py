@@ -11,7 +11,7 @@ from torch import Tensor
 from ...data.indices import plain_indices
 from ...data.sampling import deals_out_samples
 from ...errors import MisconfigurationException
-from ...utils.transfer import move_data_to_device
+from ...plugins.transfer import move_data_to_device
 from ..run.run import Run
 from ..state.states import RunningStage
 from .lightning_names import PassNames
@@ -65,8 +65,8 @@ class PredictionPass(Pass, PassNames):
     def _joined(self, index: int) -> list[Any]:
         """The batches that one process would have returned."""
         strategy = self._run.strategy
-        gathered = strategy.all_gather_object((self.predictions[index], self.batch_indices[index]))
-        shares = [gathered[rank] for rank in strategy.data_ranks] if strategy.is_distributed else gathered
+        gathered = strategy.ranks.all_gather_object((self.predictions[index], self.batch_indices[index]))
+        shares = [gathered[rank] for rank in strategy.ranks.data_ranks] if strategy.ranks.is_distributed else gathered
         if len(shares) == 1:
             return shares[0][0]
         if not deals_out_samples(self.feeds[index].sources[0].loader):

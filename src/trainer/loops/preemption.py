@@ -23,7 +23,7 @@ def preempt(run: Run, resume_point: ResumePoint, number: int) -> NoReturn:
     resume_point.freeze()
     if requeues:
         assert isinstance(strategy.cluster_environment, SLURMEnvironment)
-        strategy.on_rank_zero(strategy.cluster_environment.requeue)
+        strategy.ranks.on_rank_zero(strategy.cluster_environment.requeue)
     raise stop_exception(number)
 
 
@@ -37,5 +37,5 @@ def save_for_resuming(run: Run, requeues: bool = False) -> str:
     else:  # the job would start over for ever
         path = os.path.join(run.settings.default_root_dir, f"hpc_ckpt_{run.identity.job}.ckpt")
         run.hooks.trainer.save_checkpoint(path)
-    run.strategy.on_rank_zero(run.strategy.checkpoint_io.teardown)
+    run.strategy.ranks.on_rank_zero(run.strategy.checkpoint_io.teardown)
     return f"To go on, pass ckpt_path='last' or {path!r}."

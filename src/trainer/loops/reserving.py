@@ -13,7 +13,7 @@ def reserve_snapshot(run: Run) -> None:
     Frozen weights are left out: they may be far more than the host can spare, and may never be saved.
     """
     strategy, plugin = run.strategy, run.strategy.checkpoint_io
-    saves_shards = getattr(strategy, "saves_shards", False)
+    saves_shards = strategy.plan.saves_shards
     if not isinstance(plugin, AsyncCheckpointIO) or not (saves_shards or strategy.is_global_zero):
         return
     states = (state for optimizer in run.optimizers for state in optimizer.state.values() if isinstance(state, dict))

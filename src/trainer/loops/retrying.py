@@ -24,7 +24,7 @@ class RetryingStep(MicroBatchStep):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        if reason := self.strategy.placed.retry_obstacle():
+        if reason := self.strategy.placed.sync.retry_obstacle():
             raise MisconfigurationException(
                 f"micro_batch_size='auto' cannot work under {type(self.strategy).__name__}, as {reason}. "
                 "Give a number of samples."
@@ -51,14 +51,14 @@ class RetryingStep(MicroBatchStep):
 
     def _undo(self) -> Callable[[], None]:
         strategy, own = self.strategy, generators_in(*self.module.modules())
-        host_state, random_state = strategy.host_state, RandomState(own, strategy.root_device)
+        host_state, random_state = strategy.placed.sync.host_state, RandomState(own, strategy.root_device)
         undo_attributes = attribute_undo(self._run)
 
         def undo() -> None:
             undo_attributes()
             random_state.restore(own, strategy.root_device)
             if host_state is not None:
-                strategy.host_state = host_state
+                strategy.placed.sync.host_state = host_state
 
         return undo
 
@@ -95,7 +95,7 @@ class RetryingStep(MicroBatchStep):
 
     def _sync_gradients(self) -> None:
         self.agreement.set_flags()
-        zero: Tensor | None = self.strategy.join_backward(self.strategy.placed.loss_for_sync(), True)
+        zero: Tensor | None = self.strategy.placed.sync.join_backward(self.strategy.placed.sync.loss_for_sync(), True)
         if zero is not None:
             self._backward(self.precision.pre_backward(zero, self.module), self.module, None)
 

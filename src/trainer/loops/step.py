@@ -20,7 +20,7 @@ from ...step.loss_group import LossGroup, mean_of_all_ranks
 from ...step.loss_weights import LossWeights, invalid_weight
 from ...step.window import EMPTY, Window
 from ...step.zero_weight import UpdateSkipper
-from ...utils.replacing import replacing
+from ...strategies.overrides import overrides, step_function
 from ..optimizers import JointOptimizer, LightningOptimizer
 from ..profilers.profiler import timed
 from ..run.hooks import positional_range
@@ -46,13 +46,14 @@ class Step:
         self.weights = LossWeights(LossGroup(self.strategy, is_pipelined=self.strategy.placed.pipeline is not None))
         self.optimizers = [LightningOptimizer(optimizer, self) for optimizer in run.optimizers]
         self.takes_index = positional_range(self.module.training_step)[1] > 1
-        self._training_step = timed(profiler, "forward", self.strategy.step_function("training_step"))
+        self._training_step = timed(profiler, "forward", step_function(self.strategy, "training_step"))
         self._backward = timed(profiler, "backward", self.precision.backward)
         self._optimizer_step = timed(profiler, "optimizer_step", self.precision.optimizer_step)
-        self._has_own_backward = self.strategy.overrides("backward")
+        self._has_own_backward = overrides(self.strategy, "backward")
         if self._has_own_backward:
+            self.strategy.placed.own_backward = self.hooks.backward or None
             self._backward = timed(profiler, "backward", self._backward_of_strategy)
-        if self.strategy.overrides("optimizer_step"):
+        if overrides(self.strategy, "optimizer_step"):
             self._optimizer_step = timed(profiler, "optimizer_step", self._update_of_strategy)
 
     def _backward_of_strategy(self, loss: Tensor, module: Any, _: None, *args: Any, **kwargs: Any) -> None:
@@ -71,11 +72,8 @@ class Step:
         loss = self.precision.pre_backward(loss, self.module)
         if hooks.on_before_backward:
             hooks.on_before_backward(loss)
-        joined = self.strategy.join_backward(loss, sends_flags) if self.agreement.is_shared else loss
-        if hooks.backward and self._has_own_backward:
-            with replacing(vars(self.strategy), module_backward=hooks.backward):
-                self._backward(joined, self.module, None, *args, **kwargs)
-        elif hooks.backward:
+        joined = self.strategy.placed.sync.join_backward(loss, sends_flags) if self.agreement.is_shared else loss
+        if hooks.backward and not self._has_own_backward:
             hooks.backward(joined, *args, **kwargs)
         else:
             self._backward(joined, self.module, None, *args, **kwargs)
@@ -111,14 +109,17 @@ class AutomaticStep(Step):
         self.has_stock_zero_grad = getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
         stock_updates = (Precision.optimizer_step, ScaledPrecision.optimizer_step)
         self.has_stock_update = type(self.precision).optimizer_step in stock_updates
-        self.has_stock_update &= not self.strategy.overrides("optimizer_step")
+        self.has_stock_update &= not overrides(self.strategy, "optimizer_step")
         # torch's own optimizers, LBFGS aside, call a closure once before all else, so they can do without.
         is_torchs = has_several or type(self.optimizer).step.__module__.startswith("torch.optim.")
         can_do_without = is_torchs and not isinstance(self.optimizer, LBFGS) and self.has_stock_update
         self._needs_closure = bool(self.hooks.optimizer_step) or not can_do_without
         if not self._needs_closure and getattr(self._optimizer_step, "__func__", None) is Precision.optimizer_step:
             self._optimizer_step = direct_update(self.optimizer, self._optimizer_step)
-        is_sharded, has_scaler = self.strategy.placed.is_sharded, getattr(self.precision, "scaler", None) is not None
+        is_sharded, has_scaler = (
+            self.strategy.placed.plan.is_sharded,
+            getattr(self.precision, "scaler", None) is not None,
+        )
         self._skippers = [UpdateSkipper(each, is_sharded, self._needs_closure, has_scaler) for each in run.optimizers]
         self._skipping: ExitStack | None = None
 
@@ -174,7 +175,7 @@ class AutomaticStep(Step):
             expected = planned * micro_batches / fraction
             has_company = is_shared or expected != 1 or window.batches  # other losses go into the update too
             if piece is NO_BATCH:
-                output = strategy.skip_training_step()  # type: ignore[func-returns-value]
+                output = strategy.placed.sync.skip_forward()  # type: ignore[func-returns-value]
             else:
                 outer, metrics.hook = metrics.hook, "training_step"
                 arguments = (piece, batch_idx) if self.takes_index else (piece,)
@@ -192,7 +193,7 @@ class AutomaticStep(Step):
             # A rank without a loss weighs too, as that can be a collective.
             given = None if loss is None else outputs.get("loss_weight")
             if has_company or given is not None or weights.are_given is not False:
-                if isinstance(given, Tensor) and strategy.synced_gathers.waiting:
+                if isinstance(given, Tensor) and strategy.ranks.synced_gathers.waiting:
                     given = given.cpu()  # other ranks' gradients pass through this one, so they cannot all be dropped
                 loss, weighed = weights.weigh(loss, given, window.plus(part), planned, fraction * share, expected)
                 if weighed is not EMPTY:
@@ -212,7 +213,7 @@ class AutomaticStep(Step):
                     self.backward(loss, sends_flags=sends_flags)
             elif loss is not None:
                 self.backward(loss, sends_flags=sends_flags)
-            elif is_shared and (zero := strategy.join_backward(None, sends_flags)) is not None:
+            elif is_shared and (zero := strategy.placed.sync.join_backward(None, sends_flags)) is not None:
                 # The other ranks wait for this one's gradients, so it sends zeros.
                 self._backward(self.precision.pre_backward(zero, self.module), self.module, None)
 
@@ -285,7 +286,7 @@ class AutomaticStep(Step):
 
     def _join_ranks(self, window: Window) -> tuple[float, Any]:
         """Wait for the other ranks' gradients and step flags. Returns the ranks' means of `absent` and `surplus`."""
-        self.strategy.placed.finish_backward()  # first, as the step flags may come in with the gradients
+        self.strategy.placed.sync.finish_backward()  # first, as the step flags may come in with the gradients
         self.weights.tokens.finish()
         absent, has_surplus = self._count_over_ranks(window)
         if not has_surplus:
@@ -350,7 +351,7 @@ class ManualStep(Step):
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         super().backward(loss, *args, **kwargs)
         if self.agreement.is_shared and self.strategy.placed.syncs:
-            self.strategy.placed.finish_backward()
+            self.strategy.placed.sync.finish_backward()
 
     def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
         def with_hooks() -> Any:

@@ -162,7 +162,7 @@ class Metrics:
             elif series.is_new and self._is_epoch_over and series.on_epoch:
                 if self._metric_of(series) is None and series.total is not None:
                     self._epoch_values[key] = series, self._show(series, "epoch", series.epoch_value())
-                elif series.metric is not None and not self._settings.strategy.is_distributed:
+                elif series.metric is not None and not self._settings.strategy.ranks.is_distributed:
                     self._epoch_values[key] = series, self._show(series, "epoch", self._compute(series))
                     series.is_new = False
 
@@ -212,7 +212,7 @@ class Metrics:
         strategy = self._settings.strategy
         states = gather_without_waiting(strategy, own)
         gathered: dict[_Key, dict[int, Series]] = {}
-        for rank in strategy.data_ranks if strategy.is_distributed else [0]:
+        for rank in strategy.ranks.data_ranks if strategy.ranks.is_distributed else [0]:
             for key, state in states[rank].items():
                 if state["ranks"] is None or strategy.global_rank in state["ranks"]:
                     gathered.setdefault(key, {})[rank] = Series(**state)
@@ -236,7 +236,7 @@ class Metrics:
             self._is_epoch_over, self.batch, self.dataloader_idx = True, None, None
             for series in self._series.values():
                 series.is_new = True
-        if not self._settings.strategy.is_distributed:
+        if not self._settings.strategy.ranks.is_distributed:
             self.publish()
         else:
             own = {key: series.state_dict() for key, series in self._series.items() if series.on_epoch}
@@ -289,7 +289,7 @@ class Metrics:
         """A metric to decide on, the same on every rank. All ranks have to call this."""
         self.publish()
         own = self.for_callbacks.get(name)
-        everyones = self._settings.strategy.all_gather_object(
+        everyones = self._settings.strategy.ranks.all_gather_object(
             None if own is None else torch.as_tensor(own).detach().cpu()
         )
         values = [value for value in everyones if value is not None]

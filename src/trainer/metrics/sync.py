@@ -18,7 +18,7 @@ def gather_without_waiting(strategy: Strategy, own: Mapping[Any, dict[str, Any]]
     places = [(key, name) for key, state in own.items() for name, value in state.items() if isinstance(value, Tensor)]
     on_host = {key: {**state} for key, state in own.items()}
     tensors = [on_host[key].pop(name).detach() for key, name in places]
-    everyones = strategy.all_gather_object((on_host, places))
+    everyones = strategy.ranks.all_gather_object((on_host, places))
     if most := max(len(of_rank) for _, of_rank in everyones):
         table = torch.zeros(len(everyones), most, dtype=torch.float64, device=strategy.root_device)
         if tensors:
@@ -32,7 +32,7 @@ def gather_without_waiting(strategy: Strategy, own: Mapping[Any, dict[str, Any]]
 @contextmanager
 def uneven_metrics(settings: Settings) -> Iterator[None]:
     """Inside the block, the metrics of the module and the callbacks cope with evaluation shares that are not padded."""
-    metrics = _list_metrics(settings) if settings.strategy.is_distributed else []
+    metrics = _list_metrics(settings) if settings.strategy.ranks.is_distributed else []
     for metric in metrics:
         vars(metric)["_sync_dist"] = _PaddedSync(metric)
     try:

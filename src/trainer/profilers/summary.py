@@ -98,7 +98,7 @@ class ModelSummary:
 
         with ExitStack() as stack:
             if trainer is not None:
-                stack.enter_context(trainer.strategy.evaluating())
+                stack.enter_context(trainer.strategy.placed.sync.evaluating())
                 stack.enter_context(trainer.precision_plugin.forward_context())
                 args, kwargs = trainer.precision_plugin.convert_input((args, kwargs))
             stack.enter_context(undisturbed(model))

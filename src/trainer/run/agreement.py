@@ -28,7 +28,7 @@ class Agreement:
 
     def __init__(self, settings: Settings, metrics: Metrics, signals: Signals) -> None:
         self._settings, self._strategy, self._metrics, self._signals = settings, settings.strategy, metrics, signals
-        self.is_shared = self._strategy.is_distributed
+        self.is_shared = self._strategy.ranks.is_distributed
         self._has_agreed_to_stop = False
         self._has_asked_to_stop = False
         self._signal: int | None = None
@@ -47,7 +47,7 @@ class Agreement:
 
     def set_flags(self, absent: int = 0, has_surplus: bool = False) -> None:
         """Set this rank's step flags, just before they leave. The arguments are about its accumulation `Window`."""
-        add = self._strategy.step_flags.add
+        add = self._strategy.ranks.step_flags.add
         add(Flag.ABSENT, absent)
         add(Flag.SURPLUS, has_surplus)
         add(Flag.STOP, bool(self._settings.should_stop))
@@ -59,11 +59,11 @@ class Agreement:
     def send_flags(self) -> None:
         """For a step that has no backward pass to take the flags along."""
         self.set_flags()
-        self._strategy.step_flags.start_all_reduce()
+        self._strategy.ranks.step_flags.start_all_reduce()
 
     def read_flags(self) -> tuple[float, bool]:
         """Act on the summed flags. Returns the ranks' mean of `absent`, and whether any has a surplus."""
-        counts = self._strategy.step_flags.collect()
+        counts = self._strategy.ranks.step_flags.collect()
         self._was_clock_heard = bool(counts[Flag.CLOCK])
         if counts[Flag.STEP_METRICS]:
             self._syncs_metrics.clear()
@@ -74,7 +74,7 @@ class Agreement:
     def agree_on_stopping(self) -> None:
         """Do so now, at the price of a blocking collective."""
         if self.is_shared:
-            wishes = self._strategy.all_gather_object((bool(self._settings.should_stop), self._signals.received))
+            wishes = self._strategy.ranks.all_gather_object((bool(self._settings.should_stop), self._signals.received))
             self._has_agreed_to_stop = any(stops for stops, _ in wishes)
             if self._has_agreed_to_stop and not self._settings.should_stop:
                 self._settings.should_stop = True
@@ -85,7 +85,7 @@ class Agreement:
         """If every rank has just set `should_stop`, stop now as one process would. Else it takes a step more."""
         if self._settings.should_stop and not self._has_agreed_to_stop and not self._has_asked_to_stop:
             self._has_asked_to_stop = True
-            self._has_agreed_to_stop = self._strategy.all_arrive(f"stop/{batch_number}", _UNANIMITY_SECONDS)
+            self._has_agreed_to_stop = self._strategy.ranks.all_arrive(f"stop/{batch_number}", _UNANIMITY_SECONDS)
 
     def is_time(self, by_own_clock: bool) -> bool:
         """Whether a timed event is due. Rank zero's clock decides, and all ranks hear of it a step later."""

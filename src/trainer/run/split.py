@@ -95,8 +95,8 @@ class DataSplit:
         # Ranks that were seeded differently must still deal out the same order.
         self._seeds = list(islice(chain(seeds, run.strategy.broadcast(list(map(order_seed, loaders)))), len(loaders)))
         combined.flattened = list(map(run.strategy.process_dataloader, map(self._prepare, loaders, self._seeds)))
-        splits = run.settings.use_distributed_sampler and run.strategy.is_distributed
-        self.may_repeat = splits and len(run.strategy.data_ranks) > 1
+        splits = run.settings.use_distributed_sampler and run.strategy.ranks.is_distributed
+        self.may_repeat = splits and len(run.strategy.ranks.data_ranks) > 1
         # One list on all ranks gives one process's updates, and is how small scripts try several ranks out.
         are_streams = not any(is_map_style(loader) or isinstance(loader, Sequence) for loader in loaders)
         self.repeats = RankRepeats(run.strategy, self.may_repeat and trains and are_streams)
@@ -180,7 +180,7 @@ class DataSplit:
             raise MisconfigurationException(
                 f"{flag}={limit} is a fraction, but the {self.kind} loader has no length. Give a number of batches."
             )
-        longest = max(self._run.strategy.all_gather_object(feed.full_length))
+        longest = max(self._run.strategy.ranks.all_gather_object(feed.full_length))
         if longest and not int(longest * limit):
             raise MisconfigurationException(
                 f"{flag}={limit} of {longest} batches is less than one batch. Use at least {flag}={1 / longest:.3g}, "

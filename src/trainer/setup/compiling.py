@@ -29,7 +29,7 @@ def compile_options(given: object, strategy: Strategy) -> dict[str, Any] | None:
         )
     if given is None or given is False:
         return None
-    if not strategy.allows_compiling:
+    if not strategy.plan.allows_compiling:
         raise MisconfigurationException(f"{type(strategy).__name__} cannot run compiled. Use 'ddp', or compile=False.")
     options, known = {} if given is True else dict(given), list(inspect.signature(torch.compile).parameters)[1:]
     for name in options.keys() - known:
@@ -58,7 +58,7 @@ def compiled(run: Run, model: Any) -> Iterator[None]:
             replace(module, "_compiled_call_impl", model.dynamo_ctx(module._call_impl))
         if options is None:
             pass
-        elif blocks := strategy.blocks_to_compile():
+        elif blocks := strategy.placed.blocks_to_compile():
             for block in blocks:  # only `forward`, so that the hooks that gather its parameters stay outside
                 replace(block, "forward", torch.compile(block.forward, **options))
         elif not module.automatic_optimization:  # the step itself calls backward and the optimizers

@@ -60,7 +60,7 @@ def collect(run: Run, resume_point: ResumePoint, result: Any, signal: int | None
         callbacks=contents.callback_states(run),
         datamodule=run.settings.datamodule.state_dict() if run.settings.datamodule is not None else {},
     )
-    with strategy.whole_state():
+    with strategy.models.saving_full_tensors():
         if trains or run.ckpt_path is not None:
             outcome.weights = strategy.get_module_state_dict(module)
         if trains:

@@ -44,7 +44,7 @@ def find_checkpoint(run: Run, ckpt_path: Path | None) -> Found | None:
     """The path and the contents of what a call has to load, if anything."""
     strategy, trains = run.strategy, run.settings.state.fn == TrainerFn.FITTING
     if trains and run.identity.requeues and not run.settings.fast_dev_run:  # it has come further than `ckpt_path`
-        earlier = strategy.on_rank_zero(lambda: _before_requeue(run.identity, _candidates(run)))
+        earlier = strategy.ranks.on_rank_zero(lambda: _before_requeue(run.identity, _candidates(run)))
         if found := _first_whole(run, earlier, must_resume=True):
             return found
         rank_zero_info("This job was requeued, but has saved nothing for this call of fit.")
@@ -184,7 +184,7 @@ def _time_and_identity(path: str) -> tuple[float, Identity]:
 
 def _newest(run: Run, must_resume: bool, with_requeue_files: bool = False) -> Found | None:
     with_requeue_files = with_requeue_files or not _savers(run)
-    candidates = run.strategy.on_rank_zero(lambda: _of_this_run(run, _candidates(run, with_requeue_files)))
+    candidates = run.strategy.ranks.on_rank_zero(lambda: _of_this_run(run, _candidates(run, with_requeue_files)))
     return _first_whole(run, candidates, must_resume)
 
 
@@ -201,7 +201,7 @@ def _first_whole(run: Run, candidates: list[_Candidate], must_resume: bool) -> F
             checkpoint = read(run, path)
         except (DamagedCheckpointError, FileNotFoundError) as error:
             fault = str(error)
-        if fault := next(filter(None, strategy.all_gather_object(fault)), None):
+        if fault := next(filter(None, strategy.ranks.all_gather_object(fault)), None):
             rank_zero_warn(f"{fault} The checkpoint before it is tried.")
         elif must_resume and "optimizer_states" not in checkpoint:
             rank_zero_warn(

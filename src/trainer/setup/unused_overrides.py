@@ -17,7 +17,7 @@ NEVER_CALLED = {
         "_apply_batch_transfer_handler _on_before_batch_transfer",
     },
     "Strategy": {
-        "Override prepare, setup_module or module_to_device.": "setup _setup_model _setup_model_and_optimizers "
+        "Override setup_module or module_to_device.": "setup _setup_model _setup_model_and_optimizers "
         "setup_precision_plugin configure_ddp determine_ddp_device_ids _register_ddp_hooks "
         "_enable_model_averaging",
         "Override setup_environment.": "setup_distributed set_world_ranks _get_process_group_backend",

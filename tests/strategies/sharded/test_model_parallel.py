@@ -49,15 +49,15 @@ def test_peers_read_the_same_data_and_draw_the_same_numbers():
     model.count = SumMetric()
     trainer.fit(model, loader_for(trainer, ROWS[:12]))
     assert trainer.callback_metrics["count"] == 12
-    seen = trainer.strategy.all_gather_object(model.seen)
+    seen = trainer.strategy.ranks.all_gather_object(model.seen)
     assert seen[0] == seen[1] != seen[2] == seen[3]
     assert seen[0][0] + seen[2][0] == pytest.approx(ROWS[:12].sum().item(), abs=1e-5)
     assert_same_weights(model, plain_loop(Net(), rows=ROWS[:12:2]))
 
 
 def test_sizes():
-    assert make_trainer(ModelParallelStrategy(), 4).strategy.data_ranks == [0]
-    assert make_trainer(ModelParallelStrategy(data_parallel_size=2), 4).strategy.data_ranks == [0, 2]
+    assert make_trainer(ModelParallelStrategy(), 4).strategy.ranks.data_ranks == [0]
+    assert make_trainer(ModelParallelStrategy(data_parallel_size=2), 4).strategy.ranks.data_ranks == [0, 2]
     with pytest.raises(MisconfigurationException, match="must be the number of ranks, 4"):
         make_trainer(ModelParallelStrategy(3, 2), 4)
     with pytest.raises(MisconfigurationException, match="tensor_parallel_size=0 is not valid"):

@@ -76,7 +76,7 @@ def check_exact_resume(name, devices, precision, folder):
             callbacks=list(callbacks),
         )  # fmt: skip
         trainer.fit(model, DataLoader(ROWS[:36], 12 // parts_of(trainer), shuffle=True), ckpt_path=ckpt_path)
-        with trainer.strategy.whole_state():
+        with trainer.strategy.models.saving_full_tensors():
             weights = trainer.strategy.get_module_state_dict(model)
             optimizer = trainer.strategy.get_optimizer_state(trainer.optimizers[0])
         return weights, optimizer, trainer.precision_plugin.state_dict(), trainer.is_global_zero

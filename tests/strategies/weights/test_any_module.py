@@ -16,8 +16,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import fulmen as L
+from fulmen.distributed import rendezvous
 from fulmen.errors import CheckpointError, MisconfigurationException
-from fulmen.strategies import build_strategy, roll_call
+from fulmen.strategies import build_strategy
 from fulmen.weights.checksums import checksums
 
 
@@ -43,13 +44,13 @@ def test_property_any_placement_is_read_written_and_summed_by_shares():
             mesh, choices = draw.choice(meshes), [Replicate(), *map(Shard, range(len(shape)))]
             placements = [draw.choice(choices) for _ in range(mesh.ndim)]
             module[name] = nn.Parameter(distribute_tensor(torch.zeros(shape), mesh, placements))
-        strategy.on_rank_zero(lambda: save_file(values, "in.safetensors"))  # noqa: B023
+        strategy.ranks.on_rank_zero(lambda: save_file(values, "in.safetensors"))  # noqa: B023
         L.load_weights(module, "in.safetensors")
         expected = {name: value.float() for name, value in values.items()}
         torch.testing.assert_close(whole(module.state_dict()), expected, rtol=0, atol=0)
         L.save_weights(module, "out", max_file_size=draw.choice([1, 200, 10**6]))
         torch.testing.assert_close(in_folder("out"), expected, rtol=0, atol=0)
-        assert checksums(dict(module), strategy.all_gather_object) == checksums(expected)
+        assert checksums(dict(module), strategy.ranks.all_gather_object) == checksums(expected)
 
 
 def test_checksums_tell_values_and_their_order():
@@ -120,14 +121,14 @@ class Exporting(Net):
 
 @ranks(2)
 def test_saving_in_a_hook_and_on_too_few_ranks():
-    roll_call.PATIENCE_SECONDS = 0.2
+    rendezvous.PATIENCE_SECONDS = 0.2
     trainer = make_trainer("fsdp", 2)
     with trainer.init_module(empty_init=True):
         model = Exporting()
     with pytest.raises(MisconfigurationException, match=r"first\.weight has no values yet"):
         L.save_weights(model, "early")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(roll_call, "PATIENCE_SECONDS", 20)
+        patch.setattr(rendezvous, "PATIENCE_SECONDS", 20)
         save_file(Net(seed=1).state_dict(), source := f"{trainer.global_rank}.safetensors")
         L.load_weights(model, source)
         trainer.fit(model, batches_for(trainer))

@@ -156,7 +156,7 @@ def test_a_resume_does_not_read_the_source():
         with torch.device("meta"):
             runs["ddp on meta"] = make_trainer("ddp", 2), Tuned(source)
         trainer.strategy.barrier()
-        trainer.strategy.on_rank_zero(lambda: shutil.move(source, "gone"))
+        trainer.strategy.ranks.on_rank_zero(lambda: shutil.move(source, "gone"))
         for name, (trainer, module) in runs.items():
             trainer.fit(module, own_batches(trainer.strategy), ckpt_path="half.ckpt")
             L.save_weights(module.lm, name)

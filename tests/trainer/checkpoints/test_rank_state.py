@@ -68,7 +68,7 @@ def test_local_sgd_keeps_its_rhythm_and_each_ranks_weights():
 
     unbroken, resumed = unbroken_and_resumed(Noted, strategy, [[1] * 9, [3] * 9], 4)
     assert resumed.after_steps == unbroken.after_steps[4:]
-    of_ranks = unbroken.trainer.strategy.all_gather_object(unbroken.after_steps)
+    of_ranks = unbroken.trainer.strategy.ranks.all_gather_object(unbroken.after_steps)
     assert [step for step, (one, other) in enumerate(zip(*of_ranks, strict=True)) if one == other] == [0, 1, 4, 7]
 
 

@@ -65,7 +65,7 @@ def test_what_happens_on_one_rank_counts_for_all():
 
     def counts_of(kind, **flags):
         graphed, _ = replayed_like_eager(kind, **under_ddp(**flags))
-        own, other = graphed.trainer.strategy.all_gather_object(graphed.counts)
+        own, other = graphed.trainer.strategy.ranks.all_gather_object(graphed.counts)
         assert own == other
         return own | {"steps": graphed.trainer.global_step}
 

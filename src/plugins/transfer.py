@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plugins.cuda_graphs import capturing_streams, take_over
-from .nesting import map_nested
+from ..utils.nesting import map_nested
+from .cuda_graphs import capturing_streams, take_over
 
 _AHEAD_BYTES = 1 << 20  # a smaller copy takes about as long as switching streams
 

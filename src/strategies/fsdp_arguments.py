@@ -1,7 +1,6 @@
-"""The options of `FSDPStrategy`, with FSDP1's objects translated for `fully_shard`."""
+"""Reading the arguments of `FSDPStrategy`, which may be objects of FSDP1 or of FSDP2."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -9,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ...distributed.groups import new_mesh
-from ...errors import MisconfigurationException
-from ...plugins.precision import MixedPrecision, Precision
-from ...utils.messages import nearest, unknown_choice
+from ..distributed.groups import new_mesh
+from ..errors import MisconfigurationException
+from ..utils.messages import nearest, unknown_choice
 
 SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
 
@@ -27,90 +25,6 @@ KEYWORD_TYPES = {
     **dict.fromkeys(["forward_prefetch", "sync_module_states"], bool),
     "param_init_fn": Callable[..., Any] | None,
 }
-
-
-@dataclass(frozen=True)
-class Dtypes:
-    """The dtypes of gathered parameters, reduced gradients, buffers, outputs and shards. `None` leaves one as it is."""
-
-    parameters: torch.dtype | None = None
-    reduction: torch.dtype | None = None
-    buffers: torch.dtype | None = None
-    outputs: torch.dtype | None = None
-    casts_unit_inputs: bool = False
-    casts_batch: bool = False
-    exempt_classes: tuple[type, ...] = (nn.modules.batchnorm._BatchNorm,)
-    shards: torch.dtype | None = None
-
-    @classmethod
-    def under(cls, precision: Precision, config: Any) -> "Dtypes":
-        """Those for a precision and for a strategy's `mixed_precision`, which may be `None`."""
-        dtype = getattr(precision, "dtype", None)
-        is_mixed = precision.precision.endswith("-mixed")
-        if config is not None:
-            dtypes = cls.of(config)
-        elif is_mixed and hasattr(precision, "mixed_precision_config"):
-            dtypes = replace(cls.of(precision.mixed_precision_config), buffers=None)
-        elif isinstance(precision, MixedPrecision):
-            dtypes = cls(parameters=dtype, reduction=torch.float32)
-        else:
-            dtypes = cls()
-        if is_mixed:  # under autocast, targets need not be rounded
-            return replace(dtypes, casts_batch=False)
-        if dtype == torch.float32:
-            return dtypes
-        return replace(dtypes, shards=dtype)
-
-    @classmethod
-    def of(cls, config: Any) -> "Dtypes":
-        """Translate FSDP1's `MixedPrecision` or FSDP2's `MixedPrecisionPolicy`."""
-        if not hasattr(config, "param_dtype"):
-            raise MisconfigurationException(
-                f"mixed_precision={config!r} is not valid. Give a MixedPrecision or a MixedPrecisionPolicy of "
-                "torch.distributed.fsdp, or use the Trainer's precision flag."
-            )
-        if getattr(config, "keep_low_precision_grads", False):
-            raise MisconfigurationException(
-                "keep_low_precision_grads=True has no counterpart in FSDP2, where a gradient has its shard's dtype. "
-                "Remove it, or use precision='bf16-true'."
-            )
-        return cls(
-            config.param_dtype,
-            config.reduce_dtype,
-            getattr(config, "buffer_dtype", None),
-            getattr(config, "output_dtype", None),
-            config.cast_forward_inputs,
-            getattr(config, "cast_root_forward_inputs", config.cast_forward_inputs),
-            tuple(getattr(config, "_module_classes_to_ignore", cls.exempt_classes)),
-        )
-
-
-@dataclass(frozen=True)
-class ShardingOptions:
-    """How one module is sharded."""
-
-    mesh: Any
-    device: torch.device
-    policy: Any
-    checkpointing_policy: Any
-    reshards_after_forward: bool
-    offloads: bool
-    pins_memory: bool
-    dtypes: Dtypes
-    ignored: tuple[Any, ...]
-    prefetches: bool
-    synchronises: bool
-    initialise: Callable[[nn.Module], Any] | None
-
-
-def check_same_dtypes(earlier: Dtypes, wanted: Dtypes) -> None:
-    """Raise unless a module that an earlier run has left sharded computes as this run would have it."""
-    if earlier != wanted:
-        raise MisconfigurationException(
-            "The module is still sharded from an earlier run, which computed in "
-            f"{earlier.parameters or earlier.shards or torch.float32}, and this run's precision or mixed_precision is "
-            "another. Use those of that run, or build the module anew and load a checkpoint."
-        )
 
 
 def read_keywords(given: dict[str, Any], named: Iterable[str]) -> dict[str, Any]:

@@ -1,0 +1,36 @@
+"""Which transforms a plan asks for, in the order in which they are applied."""
+
+from ..distributed.topology import CONTEXT, PIPELINE, TENSOR
+from .by_hand import CallParallelizeFn, FillUsersShards, is_split_by_hand
+from .ddp import DDP
+from .model_parallel_group import KeepGroupAlike
+from .replicas import Replicas
+from .sharded_sync import ShardedSync
+from .sharding import ContextParallel, DecideShards, PipelineParallel, ShardWeights, TakeOverShards, TensorParallel
+from .split_sync import SplitSync
+from .transform import Placement, Transform
+from .whole import Convert, PlaceWhole, Recompute
+
+
+def transforms_for(model: Placement) -> list[type[Transform]]:
+    """They are undone in the opposite order. At most one is also a `GradientSync`."""
+    plan, split = model.plan, model.plan.model_parallel
+    if plan.replica_devices is not None:
+        return [Convert, Recompute, Replicas, PlaceWhole]
+    if plan.ddp is not None:
+        return [Convert, Recompute, DDP]
+    if not plan.is_sharded:
+        return [Convert, Recompute, PlaceWhole]
+    if split is None:
+        return [TakeOverShards, Convert, DecideShards, Recompute, ShardWeights, ShardedSync]
+    if is_split_by_hand(model.module, split):
+        return [Convert, CallParallelizeFn, Recompute, FillUsersShards, KeepGroupAlike, ShardedSync]
+
+    transforms: list[type[Transform]] = [TakeOverShards, Convert, DecideShards]
+    if split.size(TENSOR) > 1:
+        transforms.append(TensorParallel)
+    if split.size(CONTEXT) > 1:
+        transforms.append(ContextParallel)
+    if split.size(PIPELINE) > 1:
+        transforms.append(PipelineParallel)
+    return [*transforms, Recompute, ShardWeights, KeepGroupAlike, SplitSync]
