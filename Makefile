@@ -54,7 +54,7 @@ VERSIONS ?= oldest newest
 
 .venv-torch-%/.ready: pyproject.toml | .venv/.installed
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) "$(TORCH_$*)" $(shell grep ^lightning constraints.txt) --editable ".[dev]"
 	touch $@
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import MisconfigurationException
+from ..integrations.compiled_losses import counting_compiled_tokens
 from ..integrations.gradient_masks import dropping_without_weight
 from ..integrations.loss_graph import leaves_behind
 from ..parallel.pipeline.stage import StageEnd
@@ -78,7 +79,13 @@ class PiecewiseStep:
             with placed.sync.in_micro_batches(batch, len(this.micro_batches)):
                 if may_be_corrected:
                     this.earlier = EarlierGradients(self._parameters())
-                self._run_micro_batches(this)
+                try:
+                    self._run_micro_batches(this)
+                except BaseException:
+                    if this.earlier is not None:
+                        this.earlier.drop_new_gradients()
+                        this.earlier.add_back()
+                    raise
             loss = self._whole_loss(this)
             if pipeline is not None:
                 loss, this.window = pipeline.from_last_stage((loss, this.window))
@@ -89,7 +96,8 @@ class PiecewiseStep:
 
     def _set_up(self) -> None:
         placed = self._placed
-        self._tokens = TokenWeights(LossGroup(self._strategy, is_pipelined=placed.pipeline is not None))
+        group = LossGroup(self._strategy, is_pipelined=placed.pipeline is not None)
+        self._tokens = TokenWeights(group, str(self._strategy.precision_plugin.precision).startswith("16"))
         if placed.pipeline is not None:
             self._pipelined = PipelineBatches(
                 placed,
@@ -141,7 +149,9 @@ class PiecewiseStep:
         if self._placed.pipeline is not None:
             self._placed.pipeline.seed_step()
         try:
-            loss: Any = _checked(this.loss_fn(micro_batch))
+            with counting_compiled_tokens():
+                loss: Any = this.loss_fn(micro_batch)
+            loss = _checked(loss)
         except StageEnd:
             return None
         share = this.shares[index]

@@ -13,7 +13,7 @@ Edge = tuple[Any, int]
 """A node of the graph, and which of its outputs is meant."""
 
 _MEAN, _SUM = 1, 2  # torch's numbers for `reduction`
-_SAME_VALUE = ("ToCopy", "Clone", "View", "Alias", "ReshapeAlias", "Squeeze", "Unsqueeze")
+_SAME_VALUE = ("ToCopy", "Clone", "View", "Alias", "ReshapeAlias", "Squeeze", "Unsqueeze", "NanToNum")
 _OF_WRAPPERS = ("_DDPSinkBackward", "RegisterPreBackwardFunctionBackward")  # each output is the input in its place
 
 
@@ -78,20 +78,38 @@ def tokens_of_mean(loss: Tensor) -> Tensor | None:
     return local_part(counts[0]) if len(counts) == 1 else None
 
 
+def positions_of_mean(loss: Tensor) -> int:
+    """How many tokens its cross-entropy could have had at most, or 0 if the graph does not tell."""
+
+    def is_mean(node: Any) -> bool:
+        return bool(node.name().startswith("NllLoss"))
+
+    def is_end(node: Any) -> bool:
+        return is_mean(node) or node.name().partition("Backward")[0] not in (*_SAME_VALUE, "Add", "Mul", "_DDPSink")
+
+    return max((node._saved_target.numel() for node in nodes_behind([loss], is_end) if is_mean(node)), default=0)
+
+
 def is_mean_over_tokens(loss: Tensor) -> bool:
     """Whether the loss is one mean cross-entropy and nothing else."""
     node, output = _origin((loss.grad_fn, loss.output_nr))
     return node is not None and _count_of(node, output) is not None
 
 
-def _origin(edge: Edge) -> Edge:
-    """Where a scalar was computed, before it was only copied, reshaped or handed on."""
+def _origin(edge: Edge, is_one_sample: bool = False) -> Edge:
+    """Where a scalar was computed, before it was only copied, reshaped, shifted or handed on."""
     node, output = edge
     while node is not None and ("tokens", output) not in node.metadata:
         name = node.name()
         if name in _OF_WRAPPERS:
             node, output = node.next_functions[output]
-        elif name.partition("Backward")[0] in _SAME_VALUE or _reduced_count(node) == 1:
+        elif is_one_sample and _reduced_count(node) == 1 and node._saved_self_sym_sizes:  # a mean over the samples
+            break
+        elif (
+            name.partition("Backward")[0] in _SAME_VALUE
+            or _reduced_count(node) == 1
+            or (name == "AddBackward0" and node.next_functions[1][0] is None)
+        ):
             node, output = node.next_functions[0]
         else:
             break
@@ -123,13 +141,13 @@ class Term(NamedTuple):
     size: int
 
 
-def terms_of(loss: Tensor) -> list[Term] | None:
+def terms_of(loss: Tensor, samples: int) -> list[Term] | None:
     """The loss as means and sums, scaled by Python numbers and added up. It is `None` if it is anything else."""
     terms = []
     edges: list[tuple[Edge, float]] = [((loss.grad_fn, loss.output_nr), 1.0)]
     while edges:
         edge, factor = edges.pop()
-        node, _ = _origin(edge)
+        node, _ = _origin(edge, is_one_sample=samples == 1)
         if node is None:
             continue
         term = _term_of(node)

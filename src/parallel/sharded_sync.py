@@ -80,9 +80,9 @@ class ShardedSync(Transform, GradientSync):
             lockstep.check_last_step()
 
     def release(self) -> None:
+        self._hooks.close()  # first, as they were put on top of the lockstep's
         if self._lockstep is not None:
             self._lockstep.release()
-        self._hooks.close()
         self._lockstep = self._order = self._edits = None
         self.model.units = ()
 

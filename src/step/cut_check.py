@@ -16,6 +16,7 @@ from ..parallel.pipeline.mirror import Mirror
 from ..parallel.pipeline.trial import TrialResult, isolated
 from ..utils.metric_objects import is_metric
 from ..utils.replacing import replacing
+from .batch_statistics import Recording
 
 StepFunction = Callable[[Any], tuple[Tensor | None, Any]]
 """Runs the user's step on a batch. Returns its loss, and its `loss_weight` or `None`."""
@@ -40,7 +41,7 @@ class LossForm:
     def of(cls, loss: Tensor, weight: Any, samples: int) -> "LossForm":
         if weight is not None or is_mean_over_tokens(loss):
             return cls(samples, has_count=True)
-        return cls(samples, terms=terms_of(loss))
+        return cls(samples, terms=terms_of(loss, samples))
 
     def goes_with(self, other: "LossForm") -> bool:
         """Whether the weights of the two are known: their counts, or else their numbers of samples."""
@@ -61,6 +62,7 @@ class _Pass:
     """What the last stage has seen of one run of the step.
 
     Attributes:
+        recording: Its operations, if the loss has no `loss_weight` to account for a statistic of the batch.
         output: The model's last output, with its features summed up.
         gradient: In the same way, the loss's gradient there.
     """
@@ -69,6 +71,7 @@ class _Pass:
     loss: float
     weight: float
     selects: bool
+    recording: Recording | None
     output: Tensor | None = None
     gradient: Tensor | None = None
 
@@ -81,11 +84,13 @@ class Finding:
         difference: Why micro-batches would not give the whole batch's result.
         faults: Why the model cannot be cut into stages at all.
         has_failed: Whether the step has raised, so that `faults` may be incomplete.
+        shows_nothing: Whether a part had no loss or no weight, so that it could not have shown a difference.
     """
 
     difference: str | None = None
     faults: list[str] = field(default_factory=list)
     has_failed: bool = False
+    shows_nothing: bool = False
 
 
 class CutCheck:
@@ -113,7 +118,10 @@ class CutCheck:
             return Finding(f"the step fails on a part of a batch ({error})", has_failed=True)
         finding = self._finding
         if self._placed.pipeline.is_last and finding.difference is None:
-            finding.difference = self._difference(expected, [each for each in found if each is not None])
+            counted = [each for each in found if each is not None and each.weight]
+            finding.shows_nothing = expected is None or len(counted) < len(found)
+            if expected is not None and not finding.shows_nothing:
+                finding.difference = self._difference(expected, counted)
         for name, value in changes.items():  # what only the first run has changed is a cache
             if finding.difference is None and not self._are_close(value, expected_changes.get(name)):
                 finding.difference = f"the step would leave {name} with another value"
@@ -121,7 +129,7 @@ class CutCheck:
 
     def _run(self, batches: list[tuple[Any, int]]) -> tuple[list[_Pass | None], dict[str, Any]]:
         root = self._placed.module
-        of_metrics = {part for each in root.modules() if is_metric(each) for part in each.modules()}
+        of_metrics = {part for each in root.modules() if _is_of_torchmetrics(each) for part in each.modules()}
         names = {each: name for name, each in root.named_modules(prefix="self") if each not in of_metrics}
         with self._undoing(), isolated(root), _without_dropout(root):
             mirror = Mirror(list(names))
@@ -130,9 +138,12 @@ class CutCheck:
 
     def _run_one(self, batch: Any, samples: int) -> _Pass | None:
         weights = []
+        recording = Recording()
 
         def step() -> Tensor | None:
-            loss, weight = self._step(batch)
+            with recording:
+                loss, weight = self._step(batch)
+            recording.end_with(loss)
             weights.append(weight)
             return loss
 
@@ -141,19 +152,26 @@ class CutCheck:
         if not self._placed.pipeline.is_last or trial.faults or trial.loss is None:
             return None
         try:
-            return self._read(trial, weights[0], samples)
+            return self._read(trial, weights[0], samples, recording)
         except Exception as error:  # the other stages go on to the next run, so this one must too
             self._finding.difference = f"its loss cannot be compared ({error})"
             return None
 
-    def _read(self, trial: TrialResult, weight: Any, samples: int) -> _Pass:
+    def _read(self, trial: TrialResult, weight: Any, samples: int, recording: Recording) -> _Pass:
         loss, output = trial.loss, trial.last_output
         assert loss is not None
         form = LossForm.of(loss, weight, samples)
-        if weight is None and form.has_count:
+        has_weight = weight is not None
+        if not has_weight and form.has_count:
             weight = tokens_of_mean(loss)
         selects = not form.has_count and any(map(selects_by_mask, nodes_behind([loss])))
-        seen = _Pass(form, float(loss.detach()), float(samples if weight is None else weight), selects)
+        seen = _Pass(
+            form,
+            float(loss.detach()),
+            float(samples if weight is None else weight),
+            selects,
+            None if has_weight else recording,
+        )
         if output is not None and loss.requires_grad:
             self._is_half |= output.element_size() < 4
             with self._placed.sync.without_reducing():
@@ -162,20 +180,21 @@ class CutCheck:
             seen.gradient = None if gradient is None else _summed_features(gradient)
         return seen
 
-    def _difference(self, whole: _Pass | None, parts: list[_Pass]) -> str | None:
-        if whole is None or len(parts) < 2:
-            return "the step returns no loss for a part of a batch"
+    def _difference(self, whole: _Pass, parts: list[_Pass]) -> str | None:
         if whole.selects or not all(whole.form.goes_with(each.form) for each in parts):
             return UNKNOWN_WEIGHTS
+        if whole.recording is not None and parts[0].recording is not None:
+            statistic = whole.recording.statistic_in_loss(parts[0].recording)
+            if statistic is not None:
+                return f"the loss depends on a statistic of the batch, from {statistic}()"
         outputs = [each.output for each in parts]
         if whole.output is not None and not self._are_close(_joined(outputs, whole.output), whole.output):
             return "the model's output for a sample depends on the other samples, or on chance"
         total = sum(each.weight for each in parts)
-        counted = [each for each in parts if each.weight]  # a mean over nothing is NaN
-        loss = sum(each.loss * each.weight / total for each in counted)
-        if not self._are_close(total, whole.weight) or (counted and not self._are_close(loss, whole.loss)):
+        loss = sum(each.loss * each.weight / total for each in parts)
+        if not self._are_close(total, whole.weight) or not self._are_close(loss, whole.loss):
             return "their losses do not add up to the whole batch's"
-        if whole.gradient is not None and counted:
+        if whole.gradient is not None:
             gradients = [None if each.gradient is None else each.gradient * each.weight / total for each in parts]
             if not self._are_close(_joined(gradients, whole.gradient), whole.gradient):
                 return "the loss relates the samples of a batch to each other"
@@ -197,6 +216,11 @@ class CutCheck:
             return torch.equal(found, expected)
         found, expected = (each.double().nan_to_num(0, 0, 0) for each in (found, expected))
         return bool((found - expected).norm() <= (5e-2 if self._is_half else 2e-3) * expected.norm() + 1e-12)
+
+
+def _is_of_torchmetrics(module: nn.Module) -> bool:
+    """Their results do not depend on how their input is divided, though their state may."""
+    return is_metric(module) or type(module).__name__ == "MetricCollection"
 
 
 def _summed_features(tensor: Tensor) -> Tensor:

@@ -23,9 +23,9 @@ class LossWeights:
         weight_on_device: The latest loss's `loss_weight`, if it is on a device. It may be zero, and the loss NaN.
     """
 
-    def __init__(self, group: LossGroup) -> None:
+    def __init__(self, group: LossGroup, may_overflow: bool) -> None:
         self.group = group
-        self.tokens = TokenWeights(group)
+        self.tokens = TokenWeights(group, may_overflow)
         self.are_given: bool | None = None
         self.calls = 0
         self.weight_on_device: Tensor | None = None

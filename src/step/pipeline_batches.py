@@ -16,13 +16,14 @@ from .cut_check import UNKNOWN_WEIGHTS, CutCheck, Finding, LossForm, StepFunctio
 
 _MICRO_BATCHES_A_STAGE = 4
 """With these, a stage is idle for under a fifth of a batch's time."""
+_MOST_TRIES = 8  # to find samples that have weight
 
 
 class PipelineBatches:
     """All ranks call `micro_batch_size` before each batch, and `check_batch` after it and before the update.
 
-    The first batch is tried out. After that, a step in which the code has taken a way that it has not taken before,
-    as when a side loss is switched on, is tried out again.
+    The first batch is tried out, and so are the second, fourth, eighth and so on. A step in which the code has taken a
+    way that it has not taken before, as when a side loss is switched on, is tried out afterwards.
 
     Args:
         placed: The pipelined model.
@@ -51,24 +52,28 @@ class PipelineBatches:
         self._known_ways: set[Hashable] = set()
         self._forms: list[LossForm] = []
         self._size: int | None = None
-        self._has_chosen = False
+        self._has_chosen = self._has_dropped = False
 
     def micro_batch_size(self, batch: Any, given: int | None, step: StepFunction) -> int | None:
         """The size to cut this batch to, or `None` to run it whole. `batch` is `None` where this rank has none."""
         samples = 0 if batch is None else self._count_samples(batch)
         chooses = given is None and not self._strategy.ranks.pipeline.runs_batches_whole
         self._has_just_tried = False
-        if chooses and not self._may_cut:
+        if chooses and (not self._may_cut or (self._strategy.ranks.pipeline.batches + 1).bit_count() == 1):
             self._choose(batch, samples, step)
         self._has_chosen = chooses and self._may_cut
         self._size = self._default_size(samples) if self._has_chosen else given
         if not self._has_just_tried and (not self._is_tried or self._tries_each_batch):
             self._try_out(batch, samples, step)
         self._forms = []
+        self._has_dropped = False
         return self._size
 
-    def note_loss(self, loss: Tensor, weight: Any, samples: int) -> None:
+    def note_loss(self, loss: Tensor | None, weight: Any, samples: int) -> None:
         """On the last stage, for each micro-batch."""
+        if loss is None:
+            self._has_dropped = True
+            return
         self._pipeline.note_loss(loss)
         if self._has_chosen:
             form = LossForm.of(loss, weight, samples)
@@ -82,6 +87,8 @@ class PipelineBatches:
         is_new = not (self._has_just_tried or ways <= self._known_ways)
         self._known_ways |= ways
         is_uneven = len(forms) > 1 and not all(forms[0].goes_with(each) for each in forms[1:])
+        # The step has left out a part of the batch. With counts, it may be a part without any.
+        is_uneven |= self._has_dropped and any(not each.has_count for each in forms)
         is_new, is_uneven, keeps_results = self._strategy.ranks.sum_on_host(
             is_new, is_uneven, self._pipeline.keeps_results
         )
@@ -93,6 +100,8 @@ class PipelineBatches:
         finding = self._compare(batch, samples, step) if self._has_chosen else None
         if finding is None or finding.has_failed:
             self._try_out(batch, samples, step)
+        if finding is None:  # the next batch is checked beforehand
+            self._may_cut = False
         difference = UNKNOWN_WEIGHTS if is_uneven else finding and finding.difference
         if difference:
             raise MisconfigurationException(
@@ -122,15 +131,24 @@ class PipelineBatches:
             )
 
     def _compare(self, batch: Any, samples: int, step: StepFunction) -> Finding | None:
-        """What all ranks have found together, or `None` if one has too few samples."""
+        """What all ranks have found together, or `None` if one has too few samples that count."""
         fewest = min(self._strategy.ranks.all_gather_object(samples))
         if fewest < 2:
             return None
         # Parts of unequal sizes show most. Together they must take little more memory than a micro-batch.
         size = self._default_size(fewest)
         first, second = (1, 1) if size == 1 else (2, 2) if size == 2 else (2, 3)
-        spans = [(0, first + second), (0, first), (first, first + second)]
-        whole, *parts = [(self._slice_batch(batch, start, stop), stop - start) for start, stop in spans]
+        starts = range(0, fewest - first - second + 1, first + second)
+        for start in starts[:: math.ceil(len(starts) / _MOST_TRIES)]:
+            finding = self._compare_at(batch, start, first, second, step)
+            if finding.difference is not None or not finding.shows_nothing:
+                return finding
+        return None
+
+    def _compare_at(self, batch: Any, start: int, first: int, second: int, step: StepFunction) -> Finding:
+        middle, stop = start + first, start + first + second
+        spans = [(start, stop), (start, middle), (middle, stop)]
+        whole, *parts = [(self._slice_batch(batch, begin, end), end - begin) for begin, end in spans]
         own = CutCheck(self._placed, step, self._undoing).compare(whole, parts)
         findings: list[Finding] = self._strategy.ranks.all_gather_object(own)
         has_failed = any(each.has_failed for each in findings)
@@ -140,7 +158,7 @@ class PipelineBatches:
         self._is_tried |= not has_failed
         self._has_just_tried = not has_failed
         difference = next((each.difference for each in findings if each.difference), None)
-        return Finding(difference, [], has_failed)
+        return Finding(difference, [], has_failed, any(each.shows_nothing for each in findings))
 
     def _try_out(self, batch: Any, samples: int, step: StepFunction) -> None:
         """Run a micro-batch on all stages together, and raise on all ranks if the model cannot be cut."""

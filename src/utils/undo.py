@@ -26,6 +26,11 @@ def is_users_record(value: Any) -> bool:
     return not isinstance(value, nn.Module | Tensor | type | torch.utils.data.Dataset) and not hasattr(value, "trainer")
 
 
+def holds_records(value: Any) -> bool:
+    """Whether it is a list of such objects."""
+    return isinstance(value, list) and bool(value) and is_users_record(value[0])
+
+
 @contextmanager
 def undoing_attributes(module: nn.Module) -> Iterator[None]:
     """Afterwards, the module and its submodules have counted and collected nothing."""
@@ -94,11 +99,15 @@ def _undoing_changes_in(value: Any, shared: Gathered, depth: int, any_size: bool
     elif isinstance(value, list | deque | set | dict):
         before = dict(value) if isinstance(value, dict) else list(value)
         yield lambda: _put_back(value, before, shared)
-        for item in value.values() if depth and isinstance(value, dict) else ():
-            yield from _undoing_changes_in(item, shared, depth - 1, any_size)
+        if depth and isinstance(value, dict):
+            for item in value.values():
+                yield from _undoing_changes_in(item, shared, depth - 1, any_size)
+        elif depth and holds_records(value):
+            for item in value:
+                yield from _undoing_changes_in(item, shared, depth - 1, any_size)
     elif is_metric(value):  # held by a callback or in a plain dict, so not among the submodules
         yield from _undoing(value, shared)
-    elif depth == _NESTING and is_users_record(value):
+    elif depth and is_users_record(value):
         yield from _undoing(value, shared, depth=0)
 
 

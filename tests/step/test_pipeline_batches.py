@@ -5,7 +5,7 @@ import itertools
 import random
 import sys
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 
 import pytest
 import torch
@@ -75,6 +75,8 @@ CUT = {
     "mean": lambda hidden, inputs, mask: F.mse_loss(hidden, inputs.flip(-1)),
     "means": lambda hidden, inputs, mask: 1 - squares(hidden, inputs).mean() / -2 + 0.1 * hidden.abs().mean(),
     "batch mean": lambda hidden, inputs, mask: squares(hidden, inputs).sum() / len(inputs),
+    "mean of rows": lambda hidden, inputs, mask: squares(hidden, inputs).mean(1).mean(),
+    "listed tokens": lambda *args: sum([CUT["tokens"](*args)]),
     "tokens": lambda hidden, inputs, mask: F.cross_entropy(hidden.mT, labels_of(inputs, mask)),
     "masked, with its weight": lambda *args: {"loss": masked(*args), "loss_weight": args[2].sum()},
 }
@@ -88,6 +90,10 @@ WHOLE = {
     "pairs, with a weight": lambda *args: {"loss": pairs(*args), "loss_weight": len(args[0])},
     "scaled tokens": lambda *args: 2 * CUT["tokens"](*args),
     "normalised": normalised,
+    "rescaled mask": lambda hidden, inputs, mask: (squares(hidden, inputs) * mask / mask.float().mean()).mean(),
+    "balanced classes": lambda hidden, inputs, mask: F.cross_entropy(
+        hidden.mT, inputs.argmax(-1), 1 / (1 + F.one_hot(inputs.argmax(-1), WIDTH).sum((0, 1)))
+    ),
     "fixed size": lambda hidden, inputs, mask: hidden.view(-1, 16, 4, WIDTH).square().mean(),
 }
 
@@ -153,6 +159,7 @@ def check(model, name="pipeline_parallel", devices=2, accelerator="cpu", rows=16
 def test_each_kind_of_loss_gives_one_processs_update(accelerator):
     for kind, rows in itertools.product(CUT, breadth([24], [8, 16, 24])):
         assert check(Stack(kind), accelerator=accelerator, rows=rows) is None, kind
+    assert check(Stack("mean of rows"), accelerator=accelerator, rows=8) is None
     for kind in WHOLE:
         assert "micro_batch_size" in str(check(Stack(kind), accelerator=accelerator)), kind
     assert "self.blocks.0.norm.running_mean" in check(Stack(has_batch_norm=True), accelerator=accelerator)
@@ -183,11 +190,13 @@ class Collecting(Stack):
     def __init__(self, counts_calls=False):
         super().__init__()
         self.recent, self.meter, self.calls, self.counts_calls = deque(maxlen=20), Meter(), 0, counts_calls
+        self.by_name, self.listed = defaultdict(Meter), [Meter()]
 
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)
         self.recent.extend(batch[0][:, 0, 0].tolist())
-        self.meter.total += len(batch[0])
+        for meter in (self.meter, self.by_name["rows"], self.listed[0]):
+            meter.total += len(batch[0])
         self.calls += self.counts_calls
         return loss
 
@@ -198,6 +207,7 @@ def test_what_the_step_counts_and_collects_is_one_processs():
         expected = plain_loop(model := Collecting(counts_calls), make_batches())
         said = check(model)
         assert (model.recent, model.meter.total, model.calls) == (expected.recent, 48, 3 * counts_calls)
+        assert model.by_name["rows"].total == model.listed[0].total == 48
         assert "self.calls" in said if counts_calls else said is None
 
 
@@ -213,8 +223,11 @@ class Changing(Stack):
         for block in self.blocks[:-1] if is_later and self.kind == "layer drop" else self.blocks:
             hidden = block(hidden)
         loss = hidden.square().mean()
-        if self.kind == "contrastive":
-            loss = loss + batch_idx * (hidden.mean(1) @ hidden.mean(1).T).logsumexp(1).mean()
+        if self.kind == "contrastive":  # in a batch that is not checked beforehand
+            loss = loss + int(batch_idx == 2) * (hidden.mean(1) @ hidden.mean(1).T).logsumexp(1).mean()
+        if self.kind == "centred":
+            scores = batch[0].sum((1, 2))
+            loss = (hidden.square().mean((1, 2)) * (scores - scores.mean() if is_later else scores)).mean()
         if is_later and self.kind == "another mean":
             loss = loss + hidden.abs().mean()
         if is_later:
@@ -239,8 +252,9 @@ def test_what_begins_in_a_later_step_is_refused_before_its_update():
         noting = LambdaCallback(on_before_optimizer_step=lambda *_, updates=updates: updates.append(1))
         with pytest.raises(MisconfigurationException, match=message):
             trainer_for(name, callbacks=[noting]).fit(Changing(kind), make_batches())
-        assert len(updates) == 1, (name, kind)
+        assert len(updates) == (2 if kind == "contrastive" else 1), (name, kind)
     assert check(Changing("another mean")) is None
+    assert "statistic of the batch" in check(Changing("centred"))
 
 
 @in_ranks(2)

@@ -151,6 +151,29 @@ def test_equal_counts_keep_the_bits_of_a_plain_loop():
     assert_same_weights(model, expected.state_dict(), 0)
 
 
+def test_a_nearly_empty_first_batch_does_not_make_float16_overflow():
+    words = torch.randint(WORDS, (4, 256), generator=torch.Generator().manual_seed(0))
+    few = torch.full_like(words, -100).index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(1))
+    scaler = torch.amp.GradScaler("cpu", init_scale=2**11)
+    run = trainer(accumulate_grad_batches=2, plugins=[L.plugins.MixedPrecision("16-mixed", "cpu", scaler)])
+    run.fit(model := Slow(), [(words, few), (words, words)] * 2)
+    assert scaler.get_scale() == 2**11
+    assert_same_weights(model, plain_loop(Slow(), [(torch.cat([words, words]), torch.cat([few, words]))] * 2), 1e-3)
+
+
+def test_a_line_search_sees_the_whole_batchs_loss():
+    def with_lbfgs():
+        model = Tagger().double()
+        model.configure_optimizers = lambda: torch.optim.LBFGS(
+            model.parameters(), max_iter=3, line_search_fn="strong_wolfe"
+        )
+        return model
+
+    trainer(precision="64-true").fit(expected := with_lbfgs(), UPDATES[1:])
+    trainer(precision="64-true", micro_batch_size=3).fit(model := with_lbfgs(), UPDATES[1:])
+    assert_same_weights(model, expected.state_dict())
+
+
 def test_what_the_step_has_scaled_or_summed_is_left_alone():
     logits, labels = torch.randn(3, 4, requires_grad=True), torch.tensor([0, -100, 2])
     mean = F.cross_entropy(logits, labels)

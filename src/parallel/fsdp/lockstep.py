@@ -7,6 +7,7 @@ as soon as the ranks do different things.
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ...utils.elsewhere import is_on_this_rank
 from ...utils.nesting import tensors_by_place
 from ...utils.shards import as_part_of, is_sharded, local_part
 from ..sparse import average_sparse, sparse_parameters
+from .unused import reduce_unused
 
 _MODULUS = 2**61 - 1
 
@@ -81,7 +83,7 @@ class Lockstep:
         self._replicated = [index for index, whole in enumerate(is_whole) if whole]
         self._sparse = dict.fromkeys(parameter for parameter in sparse_parameters(model) if not is_sharded(parameter))
         self._tensor_parallel = [p for p in self._parameters if is_sharded(p) and "tensor_parallel" in _mesh_names(p)]
-        self._fills_unused = all(hasattr(unit, "set_reduce_scatter_unused_params") for unit in self._units)
+        self._patches = ExitStack()
         self._hooks: list[Any] = []
         self._unwatched: dict[nn.Module, list[tuple[nn.Module, str, int]]] = {}
         self._used: set[int] = set()
@@ -103,13 +105,13 @@ class Lockstep:
                 unit.register_forward_pre_hook(self._after_gather),
                 unit.register_forward_hook(self._after_forward),
             ]
-            if self._fills_unused:
-                unit.set_reduce_scatter_unused_params(True, recurse=False)
+            reduce_unused(unit, parameter_groups(unit), self._patches)
 
     def release(self) -> None:
         """Stop watching."""
         for hook in self._hooks:
             hook.remove()
+        self._patches.close()
 
     # Forward
 
@@ -200,8 +202,6 @@ class Lockstep:
         used, self._used = self._used, set()
         self._is_muted = self._is_joined = False
         self.check_last_step()
-        for index in () if self._fills_unused else sorted(used.difference(self._replicated)):
-            self._note(index)
         flags = [index in used for index in range(len(self._parameters))]
         self._message = message, _ = self._send([*flags, self._trace, -self._trace])
         if any(p.requires_grad and not flag for p, flag in zip(self._parameters, flags, strict=True)):
@@ -246,12 +246,9 @@ class Lockstep:
 
     def _check_traces(self, highest: int, negated_lowest: int) -> None:
         if highest != -negated_lowest:
-            what = (
-                "sharded units" if self._fills_unused else "sharded units or parameters (torch 2.13 allows the latter)"
-            )
             raise MisconfigurationException(
-                f"The ranks ran different {what}, so FSDP has mixed up their shards. Keep a branch that depends on the "
-                "batch inside one unit, by giving auto_wrap_policy the class that holds all its arms."
+                "The ranks ran different sharded units, so FSDP has mixed up their shards. Keep a branch that "
+                "depends on the batch inside one unit, by giving auto_wrap_policy the class that holds all its arms."
             )
 
 

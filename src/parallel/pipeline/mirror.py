@@ -1,6 +1,6 @@
 """What the end of a step counts and collects happens on the last stage only. This brings it to the others."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +11,7 @@ from ...utils.elsewhere import is_on_this_rank
 from ...utils.metric_objects import is_metric
 from ...utils.nesting import map_nested
 from ...utils.shards import is_partial
-from ...utils.undo import is_users_record
+from ...utils.undo import holds_records, is_users_record
 
 _OF_TORCH = set(vars(nn.Module())) - {"_buffers"}
 _VALUES = (Tensor, np.ndarray, np.generic, int, float, str, type(None))
@@ -74,8 +74,7 @@ class Mirror:
         for index, (*path, key), kept, new in changes:
             holder = vars(self._modules[index])
             for part in path:
-                inner = holder.setdefault(part, {})
-                holder = inner if isinstance(inner, dict) else vars(inner)
+                holder = _entries_of(holder[part] if isinstance(holder, defaultdict) else holder.setdefault(part, {}))
             old = holder.get(key)
             if isinstance(old, list) and isinstance(new, list):
                 old[kept or 0 :] = new
@@ -90,14 +89,18 @@ class Mirror:
 
 def _values_in(entries: dict[Any, Any], keys: Keys) -> Iterator[tuple[Keys, Any]]:
     for key, value in entries.items():
-        if isinstance(value, (*_VALUES, *_COLLECTIONS)):
+        if isinstance(value, (*_VALUES, *_COLLECTIONS)) and not holds_records(value):
             if not is_partial(value):
                 yield (*keys, key), value
-        elif isinstance(value, dict):
-            if len(keys) < _NESTING:
-                yield from _values_in(value, (*keys, key))
-        elif not keys and is_users_record(value):
-            yield from _values_in(vars(value), (key,))
+        elif len(keys) < _NESTING and (isinstance(value, dict | list) or is_users_record(value)):
+            yield from _values_in(_entries_of(value), (*keys, key))
+
+
+def _entries_of(value: Any) -> dict[Any, Any]:
+    """Those of a dict, of a list of records, or of a record."""
+    if isinstance(value, dict):
+        return value
+    return dict(enumerate(value)) if isinstance(value, list) else vars(value)
 
 
 def _mark(value: Any) -> Any:

@@ -40,8 +40,7 @@ class PipelinedStep(MicroBatchStep):
         except StageEnd:
             return None
         loss, weight = _loss_and_weight(output)
-        if loss is not None:
-            self._batches.note_loss(loss, weight, self._count_samples(args[0]))
+        self._batches.note_loss(loss, weight, self._count_samples(args[0]))
         return output
 
     def _trial_step(self, batch_idx: int, piece: Any) -> tuple[Tensor | None, Any]:

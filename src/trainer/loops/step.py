@@ -43,7 +43,8 @@ class Step:
         self.settings, self.module, self.strategy, self.hooks = run.settings, run.module, run.strategy, run.hooks
         self.precision, self.metrics = run.strategy.precision_plugin, run.metrics
         self.progress, self.agreement, profiler = run.progress, run.agreement, run.settings.profiler
-        self.weights = LossWeights(LossGroup(self.strategy, is_pipelined=self.strategy.placed.pipeline is not None))
+        group = LossGroup(self.strategy, is_pipelined=self.strategy.placed.pipeline is not None)
+        self.weights = LossWeights(group, may_overflow=str(self.precision.precision).startswith("16"))
         self.optimizers = [LightningOptimizer(optimizer, self) for optimizer in run.optimizers]
         self.takes_index = positional_range(self.module.training_step)[1] > 1
         self._training_step = timed(profiler, "forward", step_function(self.strategy, "training_step"))
@@ -249,7 +250,7 @@ class AutomaticStep(Step):
                 for parameter in group["params"]:
                     parameter.grad = None
 
-    def _finish_gradients(self, window: Window, planned: int) -> None:
+    def _finish_gradients(self, window: Window, planned: int) -> Any:
         """Turn a full window's gradients into their mean over batches and ranks, unscale them, and clip them."""
         hooks, optimizer, settings = self.hooks, self.optimizer, self.settings
         absent, surplus = self._join_ranks(window) if self.agreement.is_shared else (window.absent, window.surplus)
@@ -280,6 +281,7 @@ class AutomaticStep(Step):
             self._skipping = ExitStack()
             for skipper in self._skippers:
                 self._skipping.enter_context(skipper.unless_positive(window.weight))
+        return factor
 
     def _can_skip_on_device(self) -> bool:
         return all(each.is_possible(self.strategy.root_device) for each in self._skippers)
@@ -309,9 +311,9 @@ class AutomaticStep(Step):
                 )
             with torch.enable_grad():
                 outputs, part, loss = self._add_gradients(batch, batch_idx, window, planned, closes=True)
-            self._finish_gradients(window.plus(part), planned)
+            factor = self._finish_gradients(window.plus(part), planned)
             results.append((outputs, part))
-            return loss
+            return loss if loss is None or factor is None else loss * factor  # a line search compares it with gradients
 
         if self.hooks.optimizer_step:
             self.hooks.optimizer_step(self.progress.epoch, batch_idx, self._wrapped, closure)

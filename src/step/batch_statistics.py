@@ -1,0 +1,78 @@
+"""Finding a statistic of the batch, such as `mask.mean()`, that goes into the loss without a gradient.
+
+The autograd graph does not show one, and the first batch may hide its effect, as when it has no padding. It is known
+by its shape, which does not change with the number of samples, although that of its input does.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+_TAKE_ONLY_DTYPE_OR_DEVICE = ("new", "to", "type_as")
+
+
+class _Operation(NamedTuple):
+    """`sources` are the indices of the operations that have made its inputs."""
+
+    name: str
+    sources: list[int]
+    input_shapes: list[torch.Size]
+    output_shapes: list[torch.Size]
+    has_gradient: bool
+
+
+class Recording(torch.overrides.TorchFunctionMode):
+    """Notes the operations of one run of the step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._operations: list[_Operation] = []
+        self._made_by = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._loss: int | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        outputs = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        if outputs:
+            name = getattr(func, "__name__", "")
+            inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+            if name.partition("_")[0] in _TAKE_ONLY_DTYPE_OR_DEVICE or name in _TAKE_ONLY_DTYPE_OR_DEVICE:
+                inputs = [] if name.startswith("new") else inputs[:1]
+            operation = _Operation(
+                name,
+                sources=[self._made_by[each] for each in inputs if each in self._made_by],
+                input_shapes=[each.shape for each in inputs],
+                output_shapes=[each.shape for each in outputs],
+                has_gradient=any(each.requires_grad for each in outputs),
+            )
+            for each in outputs:
+                self._made_by[each] = len(self._operations)
+            self._operations.append(operation)
+        return result
+
+    def end_with(self, loss: Tensor | None) -> None:
+        """Say what the step has returned."""
+        self._loss = None if loss is None else self._made_by.get(loss)
+
+    def statistic_in_loss(self, other: "Recording") -> str | None:
+        """The name of the operation that computes one, given a run on another number of samples."""
+        own_way, other_way = self._way_to_loss(), other._way_to_loss()
+        if [each.name for each in own_way] != [each.name for each in other_way]:
+            return None  # nothing can be told from shapes here; the values are compared too
+        for own, others in zip(own_way, other_way, strict=True):
+            reduces_samples = own.input_shapes != others.input_shapes and own.output_shapes == others.output_shapes
+            if reduces_samples and not own.has_gradient:
+                return own.name
+        return None
+
+    def _way_to_loss(self) -> list[_Operation]:
+        needed = {self._loss}
+        way = []
+        for index in reversed(range(len(self._operations))):
+            if index in needed:
+                way.append(self._operations[index])
+                needed.update(self._operations[index].sources)
+        return way
