@@ -105,15 +105,17 @@ def _origin(edge: Edge, is_one_sample: bool = False) -> Edge:
             node, output = node.next_functions[output]
         elif is_one_sample and _reduced_count(node) == 1 and node._saved_self_sym_sizes:  # a mean over the samples
             break
-        elif (
-            name.partition("Backward")[0] in _SAME_VALUE
-            or _reduced_count(node) == 1
-            or (name == "AddBackward0" and node.next_functions[1][0] is None)
-        ):
+        elif _keeps_value(node):
             node, output = node.next_functions[0]
         else:
             break
     return node, output
+
+
+def _keeps_value(node: Any) -> bool:
+    if node.name() == "AddBackward0":  # of a constant, such as the 0 that `sum` begins with
+        return node.next_functions[1][0] is None
+    return node.name().partition("Backward")[0] in _SAME_VALUE or _reduced_count(node) == 1
 
 
 def _count_of(node: Any, output: int) -> Tensor | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..utils.replacing import replacing
-from ..utils.shards import as_part_of, gradient_entries, local_part, scale_to_norm
+from ..utils.shards import as_part_of, gradient_entries, lay_out_gradients, local_part, scale_to_norm
 from ..weights.placing import loading_planned
 from ..weights.state_dicts import clean_state_dict, load_clean_state_dict
 from . import sharded_state
@@ -175,6 +175,7 @@ class ParallelModel(Placement):
     def get_gradients(self) -> dict[int, Tensor]:
         """This rank's gradients, by the parameter's position in the module."""
         gradients = {}
+        lay_out_gradients(self.module.parameters())
         for index, parameter in enumerate(self.module.parameters()):
             if parameter.grad is not None:
                 # A shard is copied, as it is a view of all that was reduced with it.

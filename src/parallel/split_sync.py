@@ -9,7 +9,7 @@ from torch import Tensor
 from ..distributed.topology import CONTEXT, DATA, PIPELINE, TENSOR
 from ..utils.elsewhere import is_on_this_rank
 from ..utils.random_state import mix
-from ..utils.shards import broadcast_part, count_parts, local_part
+from ..utils.shards import broadcast_part, count_parts, lay_out_gradients, local_part
 from .sharded_sync import ShardedSync
 from .sparse import sparse_parameters
 from .summing import add_up
@@ -96,6 +96,8 @@ class SplitSync(ShardedSync):
     def finish_backward(self) -> None:
         super().finish_backward()
         model, ranks = self.model, self.model.ranks
+        if self._lockstep is None:
+            lay_out_gradients(model.module.parameters())
         averages = self._lockstep is None and self._copies.size() > 1
         if self._is_summed or not (averages or model.pipeline):
             return

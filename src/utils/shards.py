@@ -49,6 +49,13 @@ def local_part(tensor: Any) -> Tensor:
     return part
 
 
+def lay_out_gradients(parameters: Iterable[Any]) -> None:
+    """Give each gradient its parameter's placements. On torch 2.11, that of an uneven shard may come out replicated."""
+    for parameter in parameters:
+        if is_sharded(parameter) and parameter.grad is not None and parameter.grad.placements != parameter.placements:
+            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+
+
 def gradient_entries(parameters: Iterable[Tensor]) -> list[Tensor]:
     """The numbers that this rank holds of each gradient, as dense tensors that share their memory."""
     entries = []

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ...errors import MisconfigurationException
 from ...utils.elsewhere import is_on_this_rank
 from ...utils.nesting import tensors_by_place
-from ...utils.shards import as_part_of, is_sharded, local_part
+from ...utils.shards import as_part_of, is_sharded, lay_out_gradients, local_part
 from ..sparse import average_sparse, sparse_parameters
 from .unused import reduce_unused
 
@@ -210,9 +210,7 @@ class Lockstep:
         for parameter, is_used, had in zip(self._parameters, flags, had_gradient, strict=False):
             if not (is_used or had):
                 parameter.grad = None  # rather than zeros, on which momentum and weight decay would act
-        for parameter in self._tensor_parallel:
-            if parameter.grad is not None and parameter.grad.placements != parameter.placements:
-                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        lay_out_gradients(self._tensor_parallel)
         if self._data_group.size() > 1:
             whole = [self._parameters[index] for index in self._replicated if flags[index]]
             self._average([parameter for parameter in whole if parameter not in self._sparse])
