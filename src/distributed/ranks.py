@@ -62,6 +62,7 @@ class Ranks:
         step_flags: The counts that are summed during a step.
         synced_gathers: The calls of `all_gather` whose gradients are still to be sent back.
         on_padding_gather: Set during a padding batch. It is told what `all_gather` returns.
+        gather_refusal: Set while a rank may break off a pass. It says why `all_gather` cannot be called then.
     """
 
     def __init__(self, position: Position) -> None:
@@ -74,6 +75,7 @@ class Ranks:
         self.synced_gathers = SyncedGathers()
         self.pipeline = PipelineState()
         self.on_padding_gather: Callable[[Any], None] | None = None
+        self.gather_refusal: str | None = None
 
     @property
     def size(self) -> int:

@@ -2,7 +2,7 @@
 
 import time
 
-from torch.distributed import Store
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 PATIENCE_SECONDS = 20.0
 """How long rank zero waits for the others at a call that all ranks have to make."""

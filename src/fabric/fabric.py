@@ -251,7 +251,7 @@ class Fabric(Ranks):
             raise TypeError("forward_backward needs the model that fabric.setup returned. Pass that one.")
         self._has_run_backward = True
         self._stepped.clear()
-        return model._in_pieces(loss_fn, batch, micro_batch_size, weigh)
+        return model._in_micro_batches(loss_fn, batch, micro_batch_size, weigh)
 
     def clip_gradients(
         self,

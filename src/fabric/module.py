@@ -15,7 +15,7 @@ from ..errors import MisconfigurationException
 from ..strategies import PlacedModel, Strategy
 from ..utils.nesting import tensors_by_place
 from ..utils.shards import gather_whole, is_partial
-from .pieces import PiecewiseStep
+from .micro_batches import MicroBatchStep
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _SHARED = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
@@ -56,7 +56,7 @@ class FabricModule(nn.Module):
 
     stands_for_module = True
     _placed: PlacedModel
-    _in_pieces: PiecewiseStep
+    _in_micro_batches: MicroBatchStep
     _marked: set[str]
     _strategy: Strategy
 
@@ -71,7 +71,7 @@ class FabricModule(nn.Module):
         vars(self).update(
             _placed=placed, _claim=_Claim(placed, strategy), _strategy=strategy, _marked=marked, _own_forward=None
         )
-        vars(self).update(_name=name, _roll_calls=itertools.count(), _in_pieces=PiecewiseStep(placed, strategy))
+        vars(self).update(_name=name, _roll_calls=itertools.count(), _in_micro_batches=MicroBatchStep(placed, strategy))
         del vars(self)["training"]
 
     @property

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from ..distributed.ranks import Ranks
 from ..utils.shards import gather_whole, is_partial
 from .model import ParallelModel
-from .pipeline.stage import Pipeline
 from .transform import Placer
 from .wrappers import unwrapped
 
@@ -94,11 +93,6 @@ class Models:
             if model.module is module:
                 return model
         return self._unprepared(module)
-
-    @property
-    def pipeline_under_way(self) -> Pipeline | None:
-        """The pipeline whose stages are running a batch's micro-batches, if there is one."""
-        return next((each.pipeline for each in self if each.pipeline and each.pipeline.is_under_way), None)
 
     def reshard(self) -> None:
         """Free all gathered parameters."""

@@ -30,7 +30,7 @@ class Recording(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._operations: list[_Operation] = []
-        self._made_by = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._made_by = WeakIdKeyDictionary()
         self._loss: int | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from ..distributed.groups import new_mesh
@@ -212,12 +212,6 @@ class ModelParallelStrategy(MeshStrategy):
         if self.topology.size(PIPELINE) > 1:
             check_uncoupled(optimizer, self.models, "strategy='fsdp' or 'ddp'")
         super().setup_optimizer(optimizer)
-
-    def forward_backward(
-        self, batch: Any, forward: Callable[..., Tensor | None], backward: Callable[..., None]
-    ) -> None:
-        loss, pipeline = forward(batch), self.models.pipeline_under_way
-        backward(loss) if pipeline is None else pipeline.backward(loss, backward)
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         # As the step is written for one process, a batch counts once.

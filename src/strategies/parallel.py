@@ -160,6 +160,8 @@ class ParallelStrategy(Strategy):
         if not dist.is_initialized():
             return super().all_gather(tensor, group, sync_grads)
         ranks = self.ranks
+        if ranks.gather_refusal is not None and ranks.is_distributed:
+            raise MisconfigurationException(ranks.gather_refusal)
         synced = ranks.synced_gathers if sync_grads else None
         if synced and group is None:
             synced.group = ranks.side_group("gathers", backend=None)

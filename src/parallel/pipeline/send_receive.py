@@ -14,7 +14,7 @@ _HEADER_BYTES = 2048
 _LENGTH_BYTES = 8
 
 
-class Wire:
+class Channel:
     """The description of a message goes from host to host, and its tensors stay on the device.
 
     Args:

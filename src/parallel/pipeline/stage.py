@@ -25,7 +25,7 @@ from ...utils.random_state import RandomState, mix, seed_all
 from ..blocks import Stages
 from ..checks.probing import in_backward, is_cache, refuse_together
 from .mirror import Mirror
-from .send_receive import Wire
+from .send_receive import Channel
 from .trial import Trial, TrialResult, keeps_results, out_of_order, side_loss
 from .weight_watch import WeightWatch
 
@@ -65,7 +65,7 @@ class _MicroBatch:
 
 
 class Pipeline:
-    """One stage: its hooks in the model, and its schedule of one forward and one backward pass in turn.
+    """One stage: its hooks in the model, and what it sends to and receives from its neighbours.
 
     Attributes:
         is_under_way: Whether a batch is being run in micro-batches.
@@ -84,8 +84,8 @@ class Pipeline:
         inside = {each for layer in stages.layers for each in layer.modules()}
         self._outside = [each for each in root.modules() if each not in inside]
         self._host_group, group = ranks.group_along((PIPELINE,), "gloo"), ranks.group_along((PIPELINE,))
-        self._forth = Wire(self._host_group, group, self._device)
-        self._back = Wire(self._host_group, group, self._device)
+        self._activations = Channel(self._host_group, group, self._device)
+        self._gradients = Channel(self._host_group, group, self._device)
         self._root, self._batches = root, 0
         self._next_input: Any = None
         self._trial: Trial | None = None
@@ -98,7 +98,7 @@ class Pipeline:
         self._running: _MicroBatch | None = None
         self.due: _MicroBatch | None = None
         self._left = self._seed = 0
-        self.is_under_way = self._awaits_backward = False
+        self.is_under_way = self._has_run = False
         self._entered: nn.Module | None = None
         self._mirror: Mirror | None = None
 
@@ -145,7 +145,7 @@ class Pipeline:
         if self._indices[layer] + 1 < self._stop:
             this.shapes.append(map_nested(output, Tensor, _shape_of))
             return None
-        self._forth.send((this.shapes, output), self._stage + 1)
+        self._activations.send((this.shapes, output), self._stage + 1)
         this.outputs = _with_gradients(output)
         raise StageEnd
 
@@ -181,7 +181,7 @@ class Pipeline:
         self._entered = None
         if self._trial is not None:
             self._trial.agree()
-        output = self._forth.broadcast(output, self._stages.layers[layer])
+        output = self._activations.broadcast(output, self._stages.layers[layer])
         if isinstance(output, Exception):
             raise output
         if self._trial is not None:
@@ -199,7 +199,7 @@ class Pipeline:
         except Exception as error:
             if self._entered is not None and self._trial is None:
                 kind = MisconfigurationException if isinstance(error, MisconfigurationException) else RankError
-                self._forth.broadcast(kind(f"On stage {self._stage}: {error}"), self._stage)
+                self._activations.broadcast(kind(f"On stage {self._stage}: {error}"), self._stage)
             raise
 
     def _reseed(self, *parts: int) -> None:
@@ -236,13 +236,13 @@ class Pipeline:
         weights = WeightWatch(self._root) if self._batches <= _WATCHED_BATCHES else None
         try:
             yield
-            self._forth.wait()
-            self._back.wait()
+            self._activations.wait()
+            self._gradients.wait()
             if weights is not None:
                 refuse_together(weights.fault(), ranks.host_group)
             self._note_changes_in(blocks)
         finally:
-            self.is_under_way, self._awaits_backward, self.due = False, False, None
+            self.is_under_way, self._has_run, self.due = False, False, None
             ranks.pipeline.is_under_way = False
             self._next_input = None
             self._waiting.clear()
@@ -260,15 +260,15 @@ class Pipeline:
 
     def run_own_part(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the next micro-batch. The last stage returns what the step does, and the others a stand-in loss."""
-        if self._awaits_backward:
+        if self._has_run:
             raise out_of_order(next(iter(self._stages.blocks.values())))
         this = _MicroBatch(self._seed + self._left)
         if self._stage:
-            this.shapes, this.arrived = self._next_input or self._forth.receive(self._stage - 1)
+            this.shapes, this.arrived = self._next_input or self._activations.receive(self._stage - 1)
             self._next_input = None
             this.inputs = _with_gradients(this.arrived)
         self._reseed(this.seed, 0)
-        self._running, self._left, self._awaits_backward = this, self._left - 1, True
+        self._running, self._left, self._has_run = this, self._left - 1, True
         began = next_node_number()
         try:
             output = step(*args, **kwargs)
@@ -304,33 +304,45 @@ class Pipeline:
             "wait. Run the model on every batch, and return None after that to leave one out."
         )
 
-    def backward(self, loss: Tensor | None, backward: Callable[..., None]) -> None:
-        """After `forward`, run the passes that are due. A stage holds no more micro-batches than there are stages."""
-        if not self._awaits_backward:
+    @property
+    def later_stages(self) -> int:
+        return self._count - 1 - self._stage
+
+    def end_forward(self) -> None:
+        """After the step has run for a micro-batch."""
+        if not self._has_run:
             raise self._not_run(0)
-        self._awaits_backward = False
-        ahead = self._count - 1 - self._stage if self._left else 0
-        while len(self._waiting) > ahead:
-            this = self._waiting.popleft()
-            if not self.is_last:
-                this.gradients, self.due = self._back.receive(self._stage + 1), this
-                self._forth.wait(but_for=len(self._waiting))
-                loss = None if this.gradients is None else this.loss
-            backward(loss, is_last=bool(self._left) or not self._waiting)
-            if self._stage:
-                if self._left:
-                    # The stage before sends its next activations before it takes this gradient. A send over NCCL
-                    # holds the device until it is received, so two that crossed would wait for each other.
-                    self._next_input = self._forth.receive(self._stage - 1)
-                self._back.wait(but_for=1)
-                self._back.send(None if loss is None else [each.grad for each in this.inputs], self._stage - 1)
-            self.due = this.loss = this.outputs = this.gradients = None
+        self._has_run = False
+
+    @contextmanager
+    def oldest_backward(self, loss: Tensor | None) -> Iterator[Tensor | None]:
+        """The context of the oldest micro-batch's backward pass. It gives the loss to start from, if there is one.
+
+        That is the step's own `loss` on the last stage, and on the others a stand-in for the stages after it.
+        """
+        this = self._waiting.popleft()
+        if not self.is_last:
+            this.gradients = self._gradients.receive(self._stage + 1)
+            self.due = this
+            self._activations.wait(but_for=len(self._waiting))
+            loss = None if this.gradients is None else this.loss
+        yield loss
+        if self._stage:
+            if self._left:
+                # The stage before sends its next activations before it takes this gradient. A send over NCCL holds
+                # the device until it is received, so two that crossed would wait for each other.
+                self._next_input = self._activations.receive(self._stage - 1)
+            self._gradients.wait(but_for=1)
+            self._gradients.send(None if loss is None else [each.grad for each in this.inputs], self._stage - 1)
+        self.due = this.loss = this.outputs = this.gradients = None
 
     def from_last_stage(self, results: Any) -> Any:
         """After a batch, return the last stage's `results` on all, and bring them what it changed in the module."""
         mirror, self._mirror = self._mirror, None
         assert mirror is not None
-        changes, results = self._forth.broadcast((mirror.changes(), results) if self.is_last else None, self._count - 1)
+        changes, results = self._activations.broadcast(
+            (mirror.changes(), results) if self.is_last else None, self._count - 1
+        )
         if not self.is_last:
             mirror.apply(changes)
         self.ways.update(("outside", index, _attribute(keys)) for index, keys, *_ in changes)

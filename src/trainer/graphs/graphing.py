@@ -8,8 +8,10 @@ from ...errors import CudaGraphError
 from ...plugins.cuda_graphs import CudaGraphs
 from ...utils.messages import rank_zero_warn, unknown_choice
 from ...utils.torch_internals import require
+from ..loops.base_step import Step
 from ..loops.fit import FitLoop, new_step
-from ..loops.step import AutomaticStep, ManualStep, Step
+from ..loops.manual_step import ManualStep
+from ..loops.step import AutomaticStep
 from ..run.run import Run
 from ..state.settings import Settings
 from .cases import Cases

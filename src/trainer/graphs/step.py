@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 from ...errors import CudaGraphError
 from ...step.window import Window
 from ...utils.messages import log, rank_zero_info
-from ..loops.step import NO_BATCH, AutomaticStep, Closure
+from ..loops.base_step import NO_BATCH, Closure
+from ..loops.step import AutomaticStep
 from ..profilers.profiler import timed
 from ..run.run import Run
 from .analysis import Analysis

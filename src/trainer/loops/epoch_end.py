@@ -1,18 +1,16 @@
 """Ending a training epoch on all ranks at the same batch, however long their data is."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from ...data.source import END
 from ...errors import MisconfigurationException
-from ...utils.nesting import map_nested
-from ...utils.replacing import replacing
 from ..run.run import Run
+from .base_step import NO_BATCH, Step
 from .padding import padding_batch
-from .step import NO_BATCH, Step
+from .step import AutomaticStep
 
 
 class Turn(NamedTuple):
@@ -90,22 +88,9 @@ def step_without_weight(run: Run, step: Step, batch: Any, batch_idx: int, planne
             return step(batch, batch_idx, planned, closes)
     if run.settings.cuda_graph or run.strategy.placed.pipeline is not None:
         return step(NO_BATCH, batch_idx, planned, closes)
-    with _dropping_loss(run, step) as outputs:
-        step(batch, batch_idx, planned, closes)
-    return outputs
-
-
-@contextmanager
-def _dropping_loss(run: Run, step: Step) -> Iterator[dict[str, Any]]:
-    outputs: dict[str, Any] = {}
-    training_step = step._training_step
-
-    def without_loss(*args: Any) -> None:
-        with padding_batch(run, mutes=False):
-            output = training_step(*args)
-        if output is not None:
-            named = output if isinstance(output, Mapping) else {"loss": output}
-            outputs.update(map_nested(dict(named), Tensor, Tensor.detach))
-
-    with replacing(vars(step), _training_step=without_loss):
-        yield outputs
+    assert isinstance(step, AutomaticStep)
+    step.padding = partial(padding_batch, run, mutes=False)
+    try:
+        return step(batch, batch_idx, planned, closes)
+    finally:
+        step.padding = None

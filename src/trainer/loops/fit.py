@@ -17,9 +17,11 @@ from ..state.progress import Task
 from ..state.states import RunningStage
 from . import doubts
 from .announcing import announce_start, why_stopped
+from .base_step import NO_BATCH, Step
 from .epoch_end import EpochEnd, Turn, step_without_weight
 from .evaluation import EvaluationPass, sanity_check
 from .lightning_names import LightningNames
+from .manual_step import ManualStep
 from .micro_batches import MicroBatchStep
 from .padding import metric_undo
 from .pipelined import PipelinedStep
@@ -27,7 +29,7 @@ from .preemption import preempt, save_for_resuming
 from .reserving import reserve_snapshot
 from .retrying import RetryingStep
 from .schedulers import step_schedulers
-from .step import NO_BATCH, AutomaticStep, ManualStep, Step
+from .step import AutomaticStep
 from .transfer import batch_transfer
 from .validation_timing import ValidationTiming
 

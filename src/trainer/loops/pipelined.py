@@ -6,16 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from ...parallel.pipeline.stage import StageEnd
+from ...errors import MisconfigurationException
 from ...parallel.replica_results import loss_in
 from ...step.pipeline_batches import PipelineBatches
+from ...step.schedule import one_forward_one_backward
 from ...step.window import Window
 from ...utils.metric_objects import is_metric
 from ...utils.replacing import replacing
 from ..run.run import Run
-from .micro_batches import MicroBatchStep, Pieces
+from .base_step import NO_BATCH
+from .batch_passes import BatchPasses
+from .micro_batches import CutBatch, MicroBatchStep
 from .padding import padding_batch
-from .step import NO_BATCH
 
 
 class PipelinedStep(MicroBatchStep):
@@ -24,7 +26,11 @@ class PipelinedStep(MicroBatchStep):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._pipeline: Any = self.strategy.placed.pipeline
-        self._whole_step, self._training_step = self._training_step, self._own_part
+        if self._has_own_forward_backward:
+            raise MisconfigurationException(
+                f"{type(self.strategy).__name__} overrides forward_backward, but a pipeline has a schedule of its own. "
+                "Remove the override, and cut batches with micro_batch_size."
+            )
         self._metrics_by_place = [each for each in self.module.modules() if is_metric(each)]
         self._batches = PipelineBatches(
             self.strategy.placed,
@@ -34,20 +40,16 @@ class PipelinedStep(MicroBatchStep):
             giving_weights="return that number from training_step, as loss_weight",
         )
 
-    def _own_part(self, *args: Any) -> Any:
-        try:
-            output = self._whole_step(*args)
-        except StageEnd:
-            return None
-        loss, weight = _loss_and_weight(output)
-        self._batches.note_loss(loss, weight, self._count_samples(args[0]))
-        return output
+    def _note_output(self, cut: CutBatch, samples: int, output: Any) -> None:
+        super()._note_output(cut, samples, output)
+        if self._pipeline.is_last:
+            self._batches.note_loss(*_loss_and_weight(output), samples)
 
     def _trial_step(self, batch_idx: int, piece: Any) -> tuple[Tensor | None, Any]:
-        return _loss_and_weight(self._whole_step(piece, batch_idx) if self.takes_index else self._whole_step(piece))
+        return _loss_and_weight(self.training_step(piece, batch_idx) if self.takes_index else self.training_step(piece))
 
     def _add_gradients(
-        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool, *_: Any
+        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool
     ) -> tuple[Any, Window, Tensor | None]:
         metrics, pipeline, logged = self.metrics, self._pipeline, []
         log = metrics.log
@@ -68,14 +70,30 @@ class PipelinedStep(MicroBatchStep):
         self._batches.check_batch(None if batch is NO_BATCH else batch, partial(self._trial_step, batch_idx))
         return results  # type: ignore[no-any-return]
 
-    def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> Pieces:
+    def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> CutBatch:
         step = partial(self._trial_step, batch_idx)
         given: Any = self.settings.micro_batch_size  # "auto" is refused
         size = self._batches.micro_batch_size(None if batch is NO_BATCH else batch, given, step)
-        pieces = self._cut(batch, size)
-        with self.strategy.placed.sync.in_micro_batches(batch, pieces.count if pieces.spans else 0):
-            self._run_pieces(pieces, batch_idx, window, planned, closes)
-        return pieces
+        cut = self._cut(batch, batch_idx, size)
+        if batch is NO_BATCH:  # no stage of this pipeline has one, but other pipelines wait for their gradients
+            with self.strategy.placed.sync.in_micro_batches(batch, 0):
+                self._run_in_turn(cut, window, planned, closes)
+            return cut
+        passes: BatchPasses
+
+        def forward(index: int) -> Tensor | None:
+            nonlocal passes
+            micro_batch, passes = self._begin_micro_batch(cut, index, window, planned, closes)
+            loss = passes.forward(micro_batch)
+            self._end_micro_batch(cut, index, passes)
+            return loss
+
+        def backward(loss: Tensor | None, is_last: bool) -> None:
+            passes.backward(loss, is_last)
+
+        with self.strategy.placed.sync.in_micro_batches(batch, cut.count), cut.logs.holding():
+            one_forward_one_backward(self._pipeline, cut.count, forward, backward)
+        return cut
 
 
 def _loss_and_weight(output: Any) -> tuple[Tensor | None, Any]:

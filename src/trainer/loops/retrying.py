@@ -1,11 +1,10 @@
-"""`micro_batch_size="auto"`: when memory runs out, throw the attempt away and run the batch in smaller pieces."""
+"""`micro_batch_size="auto"`: when memory runs out, drop the attempt and run the batch in smaller micro-batches."""
 
 import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...errors import MisconfigurationException
 from ...step.gradients import EarlierGradients
@@ -13,10 +12,14 @@ from ...step.window import Window
 from ...utils.helpers import garbage_collection_cuda, is_oom_error
 from ...utils.messages import rank_zero_info
 from ...utils.random_state import RandomState, generators_in
-from ...utils.replacing import replacing
 from ..run.run import Run
-from .micro_batches import MicroBatchStep, Pieces
+from .micro_batches import CutBatch, MicroBatchStep
 from .padding import attribute_undo
+
+_NO_GATHER = (
+    "training_step calls all_gather, which would wait for ever for a rank whose memory has run out. Give "
+    "micro_batch_size a number in place of 'auto'."
+)
 
 
 class RetryingStep(MicroBatchStep):
@@ -30,24 +33,24 @@ class RetryingStep(MicroBatchStep):
                 "Give a number of samples."
             )
 
-    def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> Pieces:
+    def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> CutBatch:
         earlier = EarlierGradients([*self.module.parameters(), *self.precision.main_params(self.optimizer)])
         while True:
-            pieces, undo = self._cut(batch, self.progress.micro_batch_size), self._undo()
+            cut, undo = self._cut(batch, batch_idx, self.progress.micro_batch_size), self._undo()
             self.progress.in_backward = True  # the window's gradients are not in their place
-            failure = self._attempt(pieces, batch_idx, window, planned)
-            longest = max([stop - start for start, stop in pieces.spans] + [1])
-            if not any(too_long := self._of_all_ranks(0 if failure is None else longest)):
+            failure = self._attempt(cut, window, planned)
+            longest = max([stop - start for start, stop in cut.spans] + [1])
+            if not any(too_long := self.strategy.ranks.all_gather_object(0 if failure is None else longest)):
                 break
             self._shrink(min(filter(None, too_long)), failure)
             earlier.drop_new_gradients()
-            del pieces
+            del cut
             garbage_collection_cuda()
             undo()
         earlier.add_back()
         if closes and self.agreement.is_shared:
             self._sync_gradients()
-        return pieces
+        return cut
 
     def _undo(self) -> Callable[[], None]:
         strategy, own = self.strategy, generators_in(*self.module.modules())
@@ -62,24 +65,25 @@ class RetryingStep(MicroBatchStep):
 
         return undo
 
-    def _attempt(self, pieces: Pieces, batch_idx: int, window: Window, planned: int) -> str | None:
+    def _attempt(self, cut: CutBatch, window: Window, planned: int) -> str | None:
         """Returns the error's message if memory ran out. The error itself would keep the activations alive."""
         weights, hook, calls_before = self.weights, self.metrics.hook, self.weights.calls
-        guards = {"all_gather": _refuse_gather} if self.agreement.is_shared else {}
+        self.strategy.ranks.gather_refusal = _NO_GATHER
         try:
-            with replacing(vars(self.strategy), **guards):
-                self._run_pieces(pieces, batch_idx, window, planned, closes=False)
+            self._run_in_turn(cut, window, planned, closes=False)
             return None
         except RuntimeError as error:
             if not is_oom_error(error):
                 raise
             failure, self.metrics.hook = str(error), hook
+        finally:
+            self.strategy.ranks.gather_refusal = None
         gc.collect()
-        for index in range(weights.calls - calls_before, pieces.count):  # the other ranks wait for each piece's weight
+        for index in range(weights.calls - calls_before, cut.count):  # the other ranks wait for each weight
             known = (
                 window._replace(tokens=0.0) if index else window
             )  # only a window's first loss counts tokens together
-            weights.weigh(None, None, known, planned, 0.0, planned * pieces.count)
+            weights.weigh(None, None, known, planned, 0.0, planned * cut.count)
         return failure
 
     def _shrink(self, too_long: int, failure: str | None) -> None:
@@ -95,13 +99,4 @@ class RetryingStep(MicroBatchStep):
 
     def _sync_gradients(self) -> None:
         self.agreement.set_flags()
-        zero: Tensor | None = self.strategy.placed.sync.join_backward(self.strategy.placed.sync.loss_for_sync(), True)
-        if zero is not None:
-            self._backward(self.precision.pre_backward(zero, self.module), self.module, None)
-
-
-def _refuse_gather(*_: Any, **__: Any) -> None:
-    raise MisconfigurationException(
-        "training_step calls all_gather, which would wait for ever for a rank whose memory has run out. Give "
-        "micro_batch_size a number in place of 'auto'."
-    )
+        self.send_zeros(self.strategy.placed.sync.loss_for_sync(), sends_flags=True)

@@ -1,4 +1,4 @@
-"""Turning what the pieces of one batch log into what the whole batch would have logged."""
+"""Turning what the micro-batches of a batch log into what the whole batch would have logged."""
 
 import copy
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from .metrics import Metrics
 from .series import Series, scalar
 
 
-class _Piece:
+class _MicroBatch:
     """Its number of samples, and once it has run its loss and `loss_weight`."""
 
     def __init__(self, samples: int) -> None:
@@ -31,49 +31,51 @@ class _Logged(NamedTuple):
     value: Any
     batch_size: Any
     series: Series
-    piece: _Piece
+    micro_batch: _MicroBatch
 
 
-class PieceLogs:
-    """Holds back the calls of `self.log` while a batch runs in pieces. Without `log_whole` they are dropped."""
+class MicroBatchLogs:
+    """Holds back the calls of `self.log` while micro-batches run. Without `log_whole` they are dropped."""
 
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics, self._piece = metrics, _Piece(0)
+    def __init__(self, metrics: Metrics, metric_objects: list[nn.Module]) -> None:
+        self._metrics = metrics
+        self._metric_objects = metric_objects
+        self._micro_batch = _MicroBatch(0)
         self._calls: dict[tuple[str | None, str, int], list[_Logged]] = defaultdict(list)
         self._of_this_batch: dict[int, Any] = {}  # by id, as a metric's hash follows its state
 
     @contextmanager
-    def holding(self, metric_objects: list[nn.Module]) -> Iterator[None]:
-        """The context of all pieces. The step value of each of these torchmetrics objects will be the whole batch's."""
+    def holding(self) -> Iterator[None]:
+        """The context of all of them. The step value of each of the torchmetrics objects will be the whole batch's."""
         with ExitStack() as stack:
             stack.enter_context(replacing(vars(self._metrics), log=self._hold))
-            for metric in metric_objects:
+            for metric in self._metric_objects:
                 hook = torch.compiler.disable(lambda *call: self._update_twin(*call))
                 stack.enter_context(metric.register_forward_hook(hook, with_kwargs=True))
             yield
 
-    def begin_piece(self, samples: int) -> None:
-        self._piece = _Piece(samples)
+    def begin_micro_batch(self, samples: int) -> None:
+        self._micro_batch = _MicroBatch(samples)
 
-    def end_piece(self, loss: Tensor | None, weight: Any) -> None:
+    def note_loss(self, loss: Tensor, weight: Any) -> None:
         """Note the loss that `training_step` has returned, and its `loss_weight` or its tokens."""
-        if loss is not None and loss.numel() == 1 and weight is not None:
-            self._piece.loss, self._piece.loss_weight = scalar("loss", loss), scalar("loss_weight", weight)
+        if weight is not None:
+            self._micro_batch.loss, self._micro_batch.loss_weight = scalar("loss", loss), scalar("loss_weight", weight)
 
     def _hold(self, name: str, value: Any, batch_size: Any, arguments: tuple[Any, ...]) -> None:
-        metrics, piece = self._metrics, self._piece
+        metrics, micro_batch = self._metrics, self._micro_batch
         if metrics.is_muted or (series := metrics.find_series(name, value, arguments)) is None:
             return
         metrics.has_unsynced_steps |= series.syncs_steps  # the step flags leave before `log_whole`
         value = value if is_metric(value) else scalar(name, value, series.keeps_graph)
         batch_size = None if batch_size is None else scalar(f"{name}: batch_size", batch_size)
-        piece.repeats[metrics.hook, name] += 1
-        self._calls[metrics.hook, name, piece.repeats[metrics.hook, name]].append(
-            _Logged(value, batch_size, series, piece)
+        micro_batch.repeats[metrics.hook, name] += 1
+        self._calls[metrics.hook, name, micro_batch.repeats[metrics.hook, name]].append(
+            _Logged(value, batch_size, series, micro_batch)
         )
 
     def _update_twin(self, metric: Any, args: Any, kwargs: Any, _: Any) -> None:
-        """A score such as F1 is no mean of the pieces' scores, so a copy collects the state of this batch alone."""
+        """A score such as F1 is no mean of the parts' scores, so a copy collects the state of this batch alone."""
         if self._metrics.is_muted:
             return
         if id(metric) not in self._of_this_batch:
@@ -104,15 +106,15 @@ def _merged(calls: list[_Logged]) -> Any:
     values, reduction = [call.value for call in calls], calls[0].series.reduction
     if len(calls) == 1:
         return values[0]
-    sizes = [call.piece.samples if call.batch_size is None else call.batch_size for call in calls]
+    sizes = [call.micro_batch.samples if call.batch_size is None else call.batch_size for call in calls]
     by_samples = merge_values(values, sizes, reduction)
-    if reduction != "mean" or any(call.batch_size is not None or call.piece.loss is None for call in calls):
+    if reduction != "mean" or any(call.batch_size is not None or call.micro_batch.loss is None for call in calls):
         return by_samples
     # The step's own loss is a mean over what `loss_weight` counts. On a device, telling it must not make the host wait.
     is_loss: Any = True
     for call in calls:
-        is_loss = is_loss & ((call.piece.loss == call.value) | (call.piece.loss_weight == 0))
-    by_weight = merge_values(values, [call.piece.loss_weight for call in calls], reduction)
+        is_loss = is_loss & ((call.micro_batch.loss == call.value) | (call.micro_batch.loss_weight == 0))
+    by_weight = merge_values(values, [call.micro_batch.loss_weight for call in calls], reduction)
     if not isinstance(is_loss, Tensor):
         return by_weight if is_loss else by_samples
     zero = is_loss.new_zeros((), dtype=torch.float32 if is_loss.is_mps else torch.float64)

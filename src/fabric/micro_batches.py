@@ -19,6 +19,7 @@ from ..step.gradients import EarlierGradients
 from ..step.loss_group import LossGroup, mean_of_all_ranks
 from ..step.loss_weights import checked_weight
 from ..step.pipeline_batches import PipelineBatches
+from ..step.schedule import one_forward_one_backward
 from ..step.token_weights import TokenWeights, tokens_of
 from ..step.window import EMPTY, Number, Window, or_one
 from ..strategies import PlacedModel, Strategy
@@ -51,7 +52,7 @@ class _Batch:
     losses: list[tuple[Tensor, Number]] = field(default_factory=list)
 
 
-class PiecewiseStep:
+class MicroBatchStep:
     """Runs the batches of one model."""
 
     def __init__(self, placed: PlacedModel, strategy: Strategy) -> None:
@@ -138,6 +139,14 @@ class PiecewiseStep:
         return _Batch(loss_fn, micro_batches, shares, weights, is_alone=most == 1), has_earlier
 
     def _run_micro_batches(self, this: _Batch) -> None:
+        pipeline = self._placed.pipeline
+        if pipeline is not None:
+
+            def forward(index: int) -> Tensor | None:
+                return self._forward(this, index, this.micro_batches[index])
+
+            one_forward_one_backward(pipeline, len(this.micro_batches), forward, self._backward)
+            return
         for index, micro_batch in enumerate(this.micro_batches):
             is_last = index == len(this.micro_batches) - 1
             with nullcontext() if is_last else self._placed.no_sync():

@@ -1,0 +1,103 @@
+"""What the steps of automatic and of manual optimization share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from ...step.loss_group import LossGroup
+from ...step.loss_weights import LossWeights
+from ...strategies.overrides import overrides, step_function
+from ..optimizers import LightningOptimizer
+from ..profilers.profiler import timed
+from ..run.hooks import positional_range
+from ..run.run import Run
+
+NO_BATCH: Any = object()
+"""Closes an accumulation window whose last batch never came."""
+
+Closure = Callable[[], Any]
+
+
+class Step:
+    """All that can be looked up once a run is looked up here.
+
+    Attributes:
+        optimizer: The one that automatic optimization steps.
+        training_step: The module's, through the strategy.
+    """
+
+    optimizer: Any = None
+
+    def __init__(self, run: Run) -> None:
+        self.settings = run.settings
+        self.module = run.module
+        self.strategy = run.strategy
+        self.precision = run.strategy.precision_plugin
+        self.hooks = run.hooks
+        self.metrics = run.metrics
+        self.progress = run.progress
+        self.agreement = run.agreement
+        self.is_pipelined = self.strategy.placed.pipeline is not None
+        profiler = run.settings.profiler
+        group = LossGroup(self.strategy, self.is_pipelined)
+        self.weights = LossWeights(group, may_overflow=str(self.precision.precision).startswith("16"))
+        self.optimizers = [LightningOptimizer(optimizer, self) for optimizer in run.optimizers]
+        self.takes_index = positional_range(self.module.training_step)[1] > 1
+        self.training_step = timed(profiler, "forward", step_function(self.strategy, "training_step"))
+        self._backward = timed(profiler, "backward", self.precision.backward)
+        self._optimizer_step = timed(profiler, "optimizer_step", self.precision.optimizer_step)
+        self._has_own_backward = overrides(self.strategy, "backward")
+        if self._has_own_backward:
+            self.strategy.placed.own_backward = self.hooks.backward or None
+            self._backward = timed(profiler, "backward", self._backward_of_strategy)
+        if overrides(self.strategy, "optimizer_step"):
+            self._optimizer_step = timed(profiler, "optimizer_step", self._update_of_strategy)
+
+    def _backward_of_strategy(self, loss: Tensor, module: Any, _: None, *args: Any, **kwargs: Any) -> None:
+        self.strategy.backward(loss, self.optimizer, *args, **kwargs)
+
+    def _update_of_strategy(self, optimizer: Optimizer, model: Any, closure: Closure | None, **kwargs: Any) -> Any:
+        return self.strategy.optimizer_step(optimizer, closure or (lambda: None), **kwargs)
+
+    def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
+        """Run one batch of a window of `planned` batches. Returns the `outputs` of `on_train_batch_end`."""
+        raise NotImplementedError
+
+    def backward(self, loss: Tensor, *args: Any, sends_flags: bool = False, **kwargs: Any) -> None:
+        """Scale the loss and run its backward pass, with the hooks around that."""
+        hooks = self.hooks
+        loss = self.precision.pre_backward(loss, self.module)
+        if hooks.on_before_backward:
+            hooks.on_before_backward(loss)
+        joined = self.strategy.placed.sync.join_backward(loss, sends_flags) if self.agreement.is_shared else loss
+        if hooks.backward and not self._has_own_backward:
+            hooks.backward(joined, *args, **kwargs)
+        else:
+            self._backward(joined, self.module, None, *args, **kwargs)
+        self.precision.post_backward(loss, self.module)
+        if hooks.on_after_backward:
+            hooks.on_after_backward()
+
+    def send_zeros(self, zero: Tensor | None, sends_flags: bool) -> None:
+        """The backward pass of a rank without a loss, for whose gradients the other ranks wait."""
+        zero = self.strategy.placed.sync.join_backward(zero, sends_flags)
+        if zero is not None:
+            self._backward(self.precision.pre_backward(zero, self.module), self.module, None)
+
+    def zero_grad(self, batch_idx: int) -> None:
+        """Clear the gradients at the start of a window."""
+        raise NotImplementedError
+
+    def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
+        """Step an optimizer on behalf of user code."""
+
+        def mean_loss() -> Any:  # LBFGS branches on the loss, so ranks that saw different ones would part ways
+            loss = closure and closure()
+            own = torch.zeros((), device=self.module.device) if loss is None else loss.detach().clone()
+            return self.strategy.reduce(own)
+
+        is_shared = closure is not None and isinstance(optimizer, LBFGS) and self.agreement.is_shared
+        return self._optimizer_step(optimizer, model=self.module, closure=mean_loss if is_shared else closure, **kwargs)

@@ -1,0 +1,50 @@
+"""The step under manual optimization."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..run.run import Run
+from .base_step import Closure, Step
+from .losses import read_manual_output
+
+
+class ManualStep(Step):
+    """`training_step` calls `manual_backward` and steps the optimizers itself."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.precision.caches_casts = False
+        for optimizer in self.optimizers:
+            optimizer._on_after_step = self._count_step
+
+    def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
+        if self.agreement.is_shared:  # the step may have any number of backward passes, so the flags go apart
+            self.agreement.send_flags()
+        with self.precision.shared_scale():
+            outer, self.metrics.hook = self.metrics.hook, "training_step"
+            output = self.training_step(batch, batch_idx) if self.takes_index else self.training_step(batch)
+            self.metrics.hook = outer
+        if self.agreement.is_shared:
+            self.agreement.read_flags()
+        return read_manual_output(output)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        super().backward(loss, *args, **kwargs)
+        if self.agreement.is_shared and self.strategy.placed.syncs:
+            self.strategy.placed.sync.finish_backward()
+
+    def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
+        def with_hooks() -> Any:
+            loss = closure() if closure else None
+            self.precision.unscale_gradients(optimizer)
+            self.hooks.on_before_optimizer_step(optimizer)
+            return loss
+
+        if closure is None:
+            with_hooks()
+        return super().update(optimizer, closure and with_hooks, **kwargs)
+
+    def _count_step(self) -> None:
+        self.progress.global_step += 1
