@@ -20,8 +20,10 @@ endif
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable .
 	touch $@
 
+# uv installs the many development packages in a fifth of pip's time.
 $(READY): .venv/.installed
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 demo: .venv/.installed

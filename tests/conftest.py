@@ -47,9 +47,14 @@ def _own_folder_and_environment(tmp_path, monkeypatch):
 
 
 def pytest_collection_modifyitems(config, items):
-    left_out = [] if breadth.IS_FULL else [item for item in items if item.get_closest_marker("long")]
+    left_out = [] if breadth.IS_FULL else [item for item in items if _is_long(item)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+def _is_long(item):
+    case = "[" + item.name.partition("[")[2]
+    return any(not any(part in case for part in mark.kwargs.get("but_for", ())) for mark in item.iter_markers("long"))
 
 
 def pytest_collection_finish(session):

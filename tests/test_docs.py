@@ -45,6 +45,25 @@ def code_of(page):
     return "\n\n".join(block for block in blocks_of(page, "python") if block not in files_of(page).values())
 
 
+@pytest.mark.long(
+    but_for=[
+        "README",
+        "cuda-graphs",
+        "data",
+        "errors",
+        "estimate",
+        "extending",
+        "fabric",
+        "faster",
+        "fine-tuning",
+        "first-model",
+        "memory",
+        "moving",
+        "precision",
+        "slurm",
+        "trainer",
+    ]
+)
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs_as_one_script(page):
     Path("page.py").write_text(code := code_of(page))

@@ -27,6 +27,7 @@ NAMES = [name for name in StrategyRegistry if "find_unused" not in name or "ddp_
 ALIKE_WHEN_FORKED = re.compile("_(spawn|fork|notebook|false)$")
 
 
+@pytest.mark.long(but_for=["single_device", "pipeline_parallel"])
 @pytest.mark.parametrize(
     "strategy", [pytest.param(name, marks=[pytest.mark.long] * bool(ALIKE_WHEN_FORKED.search(name))) for name in NAMES]
 )
@@ -74,6 +75,7 @@ def test_the_digits_classifier_reaches_97_percent():
     assert digits.main() >= 0.97
 
 
+@pytest.mark.long
 def test_the_gan_learns_where_digits_have_ink():
     import gan
 

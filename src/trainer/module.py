@@ -516,6 +516,8 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         """Return the module in evaluation mode as TorchScript, by `"script"` or `"trace"`, and save it if asked."""
         if method not in ("script", "trace"):
             raise unknown_choice("method", method, ("script", "trace"))
+        if not hasattr(torch.jit, method):
+            raise MisconfigurationException(f"torch {torch.__version__} has no TorchScript. Use torch.export.export.")
         with restoring_modes(self), torch.no_grad(), self._open_to_jit():
             self.eval()
             if method == "script":

@@ -25,6 +25,7 @@ for config in ("--config=run.yaml", "--model=model.yaml"):
 """
 
 
+@pytest.mark.long
 def test_utf8_in_the_c_locale_and_a_callback_that_the_script_never_imports():
     Path("run.yaml").write_bytes("model: {note: é}".encode())
     Path("model.yaml").write_bytes("note: é".encode())

@@ -188,6 +188,7 @@ def test_a_wrong_argument_does_not_blame_the_file(capsys):
     assert capsys.readouterr().err == "error: 'model.widht' is no setting. Did you mean 'model.width'?\n"
 
 
+@pytest.mark.long
 def test_spawned_ranks_with_classes_from_the_current_folder():
     for module in (cli_models, toolbox_kit):
         shutil.copy(module.__file__, ".")
@@ -298,6 +299,7 @@ def of_subclasses():
     return saved_by(cli("fit", *choices, **SUBCLASSES))
 
 
+@pytest.mark.long
 def test_a_checkpoint_restores_its_subclasses(of_subclasses, capsys):
     def resumed(*args, **options):
         return cli("test", f"--ckpt_path={of_subclasses}", *args, **SUBCLASSES, **options)

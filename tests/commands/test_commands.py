@@ -22,6 +22,7 @@ def _keep_the_real_lightning(monkeypatch):
     monkeypatch.setattr("fulmen.compat.finder.install", lambda: None)
 
 
+@pytest.mark.long
 def test_a_config_may_name_a_module_that_imports_lightning():
     Path("project.py").write_text(Path(kit.__file__).read_text().replace("import fulmen as L", "import lightning as L"))
     Path("run.yaml").write_text(CONFIG.replace("kit.", "project."))
@@ -89,6 +90,7 @@ def test_strategies_lists_the_registry(capsys):
     assert listed["fsdp"] == StrategyRegistry["fsdp"]["description"]
 
 
+@pytest.mark.long
 def test_doctor_runs_a_collective(capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out

@@ -32,6 +32,13 @@ def in_both(path):
 # The module and the data module
 
 
+def test_a_torch_without_torchscript_is_named(monkeypatch):
+    monkeypatch.delattr(torch.jit, "script", raising=False)
+    with pytest.raises(MisconfigurationException, match=r"no TorchScript.*torch\.export"):
+        Model().to_torchscript()
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripting_before_and_after_fit():
     model = Model()
     model.inner, model.example_input_array, model.strict_loading = Model(), rows(1), False

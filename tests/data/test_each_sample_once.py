@@ -187,6 +187,7 @@ def test_the_rank_with_less_data_goes_on_with_weight_zero():
         trainer(strategy="fsdp", devices=2).fit(model, PerRank(short, long))
 
 
+@pytest.mark.long
 @pytest.mark.gpu(count=2)
 @ranks(2)
 def test_so_it_does_on_gpus():

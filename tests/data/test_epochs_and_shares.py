@@ -87,6 +87,7 @@ def test_a_save_before_the_first_batch_resumes_exactly():
     assert run(partial(loader, "shuffled"), seed=9, ckpt_path="start.ckpt", max_epochs=1).seen == unbroken.seen
 
 
+@pytest.mark.long(but_for=["none", "in buckets-one"])
 @pytest.mark.parametrize(("workers", "step"), [("none", 5), ("one", 3), ("persistent", 18)])
 @pytest.mark.parametrize("order", ["in buckets", "in lazy buckets", "in eager order", "by weight"])
 def test_a_stateful_loader_resumes_a_random_sampler_without_state(order, workers, step):

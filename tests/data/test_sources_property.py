@@ -52,6 +52,7 @@ def check_all(ranks):
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.long(but_for=["1"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_each_sample_once_and_the_same_after_a_resume(ranks):
     on_ranks(ranks, check_all, ranks) if ranks > 1 else check_all(1)

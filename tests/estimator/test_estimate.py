@@ -112,6 +112,7 @@ CASES = [
 ]
 
 
+@pytest.mark.long(but_for=["fsdp"])
 @pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("case", CASES if os.environ.get("FULMEN_FULL_MATRIX") else CASES[:3], ids=str)
 def test_matrix_of_peaks_on_gpus(case):
@@ -296,6 +297,7 @@ class Tokens(L.LightningDataModule):
         return tokens()
 
 
+@pytest.mark.long
 def test_the_command_reads_a_config_of_fit(capsys, monkeypatch):
     monkeypatch.setattr("fulmen.compat.finder.install", lambda: None)
     Path("run.yaml").write_text(

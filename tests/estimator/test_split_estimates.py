@@ -137,6 +137,7 @@ def sent_along(estimate, *dimensions):
     return sum(each.sent for each in estimate.traffic if each.dimensions == wanted)
 
 
+@pytest.mark.long
 def test_the_bytes_along_each_of_four_dimensions():
     rows, length, pieces, strategy = 2, 1024, 2, sized(data=8, tensor=4, pipeline=2, context=2)
     first, last = found = L.estimate(Transformer, tokens(rows, length), strategy=strategy, devices=128, rank="each")
@@ -158,6 +159,7 @@ def test_the_bytes_along_each_of_four_dimensions():
     assert "pipeline 2, data 8, context 2, tensor 4" in str(found).splitlines()[1]
 
 
+@pytest.mark.long
 def test_names_take_the_number_of_devices_and_a_split_that_cannot_be_made_is_a_row():
     names = ["tensor_parallel", "context_parallel", "pipeline_parallel"]
     tensor, context, pipeline = L.estimate(Transformer, tokens(1), strategy=names, devices=8)

@@ -37,6 +37,7 @@ def test_one_process_equals_a_plain_loop(name, devices, accelerator):
     check(name, devices, accelerator)
 
 
+@pytest.mark.long(but_for=["cuda"])
 @both_accelerators
 @ranks(2)
 def test_ranks_equal_a_plain_loop(accelerator):

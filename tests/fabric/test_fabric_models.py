@@ -108,6 +108,7 @@ def unfrozen_later(fabric, rows_of):
     return [model]
 
 
+@pytest.mark.long(but_for=["cuda"])
 @both_accelerators
 @ranks(2)
 def test_odd_loops_equal_torch_alone(accelerator):
@@ -145,6 +146,7 @@ def test_an_optimizer_made_before_sharding_trains_the_shards():
     assert optimizer.param_groups[0]["params"][0] is model.first.weight and not model.first.weight.is_meta
 
 
+@pytest.mark.long
 @ranks(2)
 def test_a_compiled_model_and_a_lightning_module():
     for name in ("ddp", "fsdp"):
@@ -165,6 +167,7 @@ def test_a_compiled_model_and_a_lightning_module():
         torch.testing.assert_close(whole(module.state_dict()), dict(plain_loop(Net())))
 
 
+@pytest.mark.long(but_for=["cpu"])
 @both_accelerators
 @ranks(2)
 def test_generate_works_under_every_strategy(accelerator):

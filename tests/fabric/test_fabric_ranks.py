@@ -58,6 +58,7 @@ fabric.print(fabric.logger.root_dir, type(fabric).__module__)
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
+@pytest.mark.long(but_for=["itself"])
 @pytest.mark.parametrize("starter", [[], TORCHRUN], ids=["by itself", "torchrun"])
 def test_a_script_goes_on_in_each_rank_and_its_logs_are_written_at_exit(starter):
     pathlib.Path("script.py").write_text(SCRIPT)
@@ -93,6 +94,7 @@ def test_collectives_take_nested_data(accelerator):
     collective.teardown()
 
 
+@pytest.mark.long
 @ranks(3)
 def test_some_ranks_train_in_a_group_of_their_own():
     world = TorchCollective().setup(backend="gloo")

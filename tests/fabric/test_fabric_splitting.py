@@ -64,6 +64,7 @@ def test_one_loop_under_each_name_and_a_checkpoint_from_one_to_the_next(accelera
     assert_close(model, expected.lm)
 
 
+@pytest.mark.long
 @in_ranks(4)
 def test_a_sharded_pipeline_with_accumulation():
     batches = make_batches(4, (8,), pads=False)

@@ -70,6 +70,7 @@ def test_a_loop_resumes_with_the_same_bits(data, precision):
     check_resume(lambda: fabric_for("auto", 1, precision=precision), data, (1, 4, 6, 8))
 
 
+@pytest.mark.long(but_for=["cpu"])
 @both_accelerators
 @ranks(2)
 def test_ranks_resume_with_the_same_bits(accelerator):
@@ -104,6 +105,7 @@ def save_and_load_all(expected):
             torch.testing.assert_close(two_steps(name, 2, load=source), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_checkpoint_loads_under_any_other_strategy():
     two_steps("auto", 1, save="one")
     expected = two_steps("auto", 1, load="one")

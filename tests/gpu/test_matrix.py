@@ -50,6 +50,7 @@ def test_one_gpu():
     check(cases, in_new_process(run_cases, cases))
 
 
+@pytest.mark.long(but_for=["dp]"])
 @pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("strategy", ["dp", *axes.FORKING, *axes.SPAWNING])
 def test_two_gpus_from_one_process(strategy):
@@ -57,6 +58,7 @@ def test_two_gpus_from_one_process(strategy):
     check(cases, in_new_process(run_cases, cases))
 
 
+@pytest.mark.long(but_for=["ddp", "parallel"])
 @pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("family", ["ddp", "fsdp", "parallel"])
 def test_two_gpus_in_ranks(family):
@@ -64,6 +66,7 @@ def test_two_gpus_in_ranks(family):
     check(cases, on_ranks(2, run_cases, cases))
 
 
+@pytest.mark.long(but_for=["TensorBoard"])
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", axes.LOGGERS)
 def test_loggers(name, tmp_path):

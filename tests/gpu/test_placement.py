@@ -186,6 +186,7 @@ def first_example():
     return re.search(r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "README.md").read_text())[1]
 
 
+@pytest.mark.long(but_for=["1"])
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [1, 2, *[8] * IS_FULL])
 def test_the_readmes_example_uses_the_gpus_that_there_are(count):

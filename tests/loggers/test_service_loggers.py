@@ -113,6 +113,7 @@ def test_mlflow_continues_a_run_and_notes_a_failure():
     assert (run.data.metrics, run.info.status) == ({"again-top5": 0.5}, "FAILED")
 
 
+@pytest.mark.long
 def test_comet():
     # In a process of its own, as the client takes over the streams and the exception hook.
     program = """

@@ -12,6 +12,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.nn.functional as F
+from breadth import breadth
 from strategy_kit import make_trainer, on_ranks
 from torch import nn
 
@@ -223,7 +224,7 @@ def test_in_one_process():
 
 
 def test_on_ranks():
-    on_ranks(2, check_on_ranks, 18, "cpu")
+    on_ranks(2, check_on_ranks, breadth(12, 18), "cpu")
 
 
 @pytest.mark.gpu(count=2)

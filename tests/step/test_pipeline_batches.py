@@ -154,6 +154,7 @@ def check(model, name="pipeline_parallel", devices=2, accelerator="cpu", rows=16
     return run.strategy.broadcast(said[0] if said else None)
 
 
+@pytest.mark.long(but_for=["cpu"])
 @on(2)
 @in_ranks(2)
 def test_each_kind_of_loss_gives_one_processs_update(accelerator):
@@ -165,6 +166,7 @@ def test_each_kind_of_loss_gives_one_processs_update(accelerator):
     assert "self.blocks.0.norm.running_mean" in check(Stack(has_batch_norm=True), accelerator=accelerator)
 
 
+@pytest.mark.long
 @in_ranks(4)
 def test_with_sharded_stages():
     assert check(Stack("tokens"), "pd", 4, rows=32) is None

@@ -102,6 +102,7 @@ def test_any_division_in_one_process(counts, kind, penalty, accumulate, division
     check(Tagger(kind, penalty), updates, accumulate_grad_batches=accumulate, **division)
 
 
+@pytest.mark.long(but_for=["cuda"])
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
 @ranks(2)
 def test_over_ranks(accelerator):
@@ -120,12 +121,14 @@ def test_a_hugging_face_models_own_loss(accelerator):
         check_equal(Tuned(weighs=False), name, accelerator=accelerator, accumulate=2)
 
 
+@pytest.mark.long(but_for=["pd"])
 @pytest.mark.parametrize("name", ["pd", pytest.param("pr", marks=pytest.mark.long), "td"])
 @in_ranks(4)
 def test_a_split_model_over_data_ranks(name):
     check_equal(Tuned("gpt", weighs=False), name, devices=4, accumulate=2)
 
 
+@pytest.mark.long(but_for=["submodule"])
 @pytest.mark.parametrize("what", ["the step", "a submodule"])
 def test_compiled(what):
     model = Tagger("class weights" if what == "the step" else "flat")
@@ -217,6 +220,7 @@ def test_a_cross_entropy_that_begins_later():
     assert_same_weights(model, expected.state_dict())
 
 
+@pytest.mark.long(but_for=["cuda"])
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
 @ranks(2)
 def test_resuming_inside_a_window(accelerator):
@@ -250,6 +254,7 @@ def test_the_host_does_not_wait_and_a_graph_replays_it():
         assert late_waits == [], flags
 
 
+@pytest.mark.long(but_for=["cuda"])
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
 @ranks(2)
 def test_fabrics_forward_backward(accelerator):

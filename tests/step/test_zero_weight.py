@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from breadth import breadth
 from gpu_kit import noting_waits
 from kit import trainer
 from strategy_kit import assert_same_weights, ranks
@@ -77,7 +78,7 @@ def test_an_empty_batch_is_dropped_and_an_empty_window_takes_no_step(accelerator
 @pytest.mark.gpu(count=2)
 @ranks(2)
 def test_on_ranks():
-    for name in ("ddp", "ddp_sharded", "fsdp", "fsdp_cpu_offload"):
+    for name in breadth(("ddp", "fsdp"), ("ddp", "ddp_sharded", "fsdp", "fsdp_cpu_offload")):
         for accumulate in (1, 2):
             check(Masked(), accelerator="cuda", strategy=name, devices=2, accumulate_grad_batches=accumulate)
         check(Masked("sgd"), accelerator="cuda", strategy=name, devices=2)

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from awkward_modules import BATCH, Draw, Layer, build, by_torch_alone, global_batches
+from breadth import breadth
 from strategy_kit import make_trainer, on_ranks
 
 import fulmen as L
@@ -171,13 +172,14 @@ def test_in_one_process():
 
 
 def test_on_ranks():
-    on_ranks(2, check, tuple(ON_RANKS), 12, "cpu")
+    on_ranks(2, check, tuple(ON_RANKS), breadth(4, 12), "cpu")
 
 
 def test_split():
-    on_ranks(2, check, tuple(SPLITTING), 12, "cpu")
+    on_ranks(2, check, tuple(SPLITTING), breadth(4, 12), "cpu")
 
 
+@pytest.mark.long
 @pytest.mark.gpu(count=2)
 def test_on_gpus():
     check(("single_device", "dp"), 10, "cuda")

@@ -157,6 +157,7 @@ def check_equal(model, name, accelerator, reference=None):
     assert_same_weights(model, expected, label=f"{name} {model.hook} {model.kind}")
 
 
+@pytest.mark.long(but_for=["cpu"])
 @on(2)
 @ranks(2)
 def test_numbers_from_shards_are_those_of_the_full_tensors(accelerator):
@@ -174,6 +175,7 @@ def test_numbers_from_shards_are_those_of_the_full_tensors(accelerator):
         fit(Reading(lambda module: module.head.weight.grad.tolist()), "fsdp", 2, accelerator=accelerator)
 
 
+@pytest.mark.long(but_for=["cpu"])
 @on(2)
 @ranks(2)
 def test_where_a_rank_has_only_some_gradients(accelerator):

@@ -59,6 +59,7 @@ def test_two_models_in_one_process(name, devices):
     check(name, devices)
 
 
+@pytest.mark.long(but_for=["cpu"])
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
 @ranks(2)
 def test_two_models_on_ranks(accelerator):

@@ -78,6 +78,7 @@ def check_all(name, devices):
     check_evaluation_and_second_fit(name, devices)
 
 
+@pytest.mark.long(but_for=["ddp-3", "ddp_sharded-3", "fsdp-3", "fsdp_cpu_offload"])
 @pytest.mark.parametrize(("name", "devices"), CASES)
 def test_ranks_give_the_answer_of_one_process(name, devices):
     on_ranks(devices, check_all, name, devices)

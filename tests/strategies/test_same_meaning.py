@@ -17,6 +17,7 @@ from fulmen.errors import MisconfigurationException, RankError
 from fulmen.strategies import DDPStrategy, FSDPStrategy
 
 
+@pytest.mark.long
 @ranks(2)
 def test_each_awkward_thing_alone_is_equal():
     for name, draw in [
@@ -232,6 +233,7 @@ class ScheduleFree(Net):
         self.optimizers().eval()
 
 
+@pytest.mark.long
 @ranks(2)
 def test_an_optimizer_with_methods_of_its_own_saves_and_resumes_as_in_one_process():
     expected = ScheduleFree()
@@ -317,6 +319,7 @@ def test_gradients_of_a_gather_reach_a_rank_whose_loss_does_not_need_it():
             assert_same_weights(model, expected, label=name)
 
 
+@pytest.mark.long
 @ranks(2)
 def test_compiled_blocks_keep_side_losses_and_changes_in_place():
     draw = Draw(side_loss="attribute", teacher="layer", update="data.mul_")

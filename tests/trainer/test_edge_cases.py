@@ -296,6 +296,7 @@ def test_saving_on_one_rank_is_pointed_out(monkeypatch):
 # The module on its own
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_module_without_a_trainer_can_be_traced():
     model, example = Regression(), rows(2)
 

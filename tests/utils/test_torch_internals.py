@@ -82,6 +82,7 @@ def test_a_missing_name_stops_only_its_feature_and_names_the_version(unchecked, 
     assert module.applied == 2
 
 
+@pytest.mark.long
 @ranks(1)
 def test_fsdp_does_not_run_without_a_guard_that_torch_no_longer_calls():
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup

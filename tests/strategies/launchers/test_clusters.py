@@ -25,6 +25,7 @@ def assert_each_sample_once():
     assert sorted(map(int, noted("seen"))) == list(range(24))
 
 
+@pytest.mark.long
 def test_torchrun_restarts_a_dead_rank_and_workers_end_their_group():
     options = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     code, output = finish(start("event=die", command=[*TORCHRUN, *options, SCRIPT[1]]))
@@ -35,6 +36,7 @@ def test_torchrun_restarts_a_dead_rank_and_workers_end_their_group():
     assert noted("group at exit")[:2] == ["False", "False"]
 
 
+@pytest.mark.long
 def test_torchrun_goes_on_with_one_node_fewer():
     def agent(is_host):
         settings = f"is_host={is_host},last_call_timeout=6,keep_alive_interval=1"
@@ -117,6 +119,7 @@ def test_slurm_tasks_that_each_see_only_their_own_gpu():
     assert_each_sample_once()
 
 
+@pytest.mark.long
 def test_no_rank_waits_for_a_first_rank_that_caught_its_error_and_left():
     code, output = finish(start("event=raise", "strategy=ddp", "devices=2", command=SCRIPT))
     assert code == 7, output
@@ -139,6 +142,7 @@ main()
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "folders"),
     [(["hydra.run.dir=out/${now:%S.%f}"], 1), (["hydra.sweep.dir=out/${now:%S.%f}", "+seed=1,2", "--multirun"], 2)],

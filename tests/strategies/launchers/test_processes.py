@@ -90,6 +90,7 @@ def test_slurm_tasks_find_each_other_and_only_the_requeue_signal_requeues(name, 
     assert calls.read_text().splitlines() == requeued
 
 
+@pytest.mark.long(but_for=["auto", "ddp-2-self"])
 @pytest.mark.parametrize(
     ("strategy", "devices", "event", "settings"),
     [
@@ -135,6 +136,7 @@ def test_in_a_notebook_ctrl_c_saves_and_python_lives_on(tmp_path, monkeypatch):
     assert_equals_unbroken_run(tmp_path, 1)
 
 
+@pytest.mark.long(but_for=["fork"])
 @pytest.mark.parametrize(
     ("strategy", "event", "messages"),
     [
@@ -151,6 +153,7 @@ def test_a_failed_rank_ends_all_and_is_named(strategy, event, messages, tmp_path
     assert_no_rank_is_left(tmp_path)
 
 
+@pytest.mark.long(but_for=["fork"])
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
 def test_no_rank_outlives_a_killed_parent(strategy, tmp_path):
     process = start(tmp_path, strategy, 2, "wait")
@@ -163,6 +166,7 @@ def test_no_rank_outlives_a_killed_parent(strategy, tmp_path):
     assert finish(process)[0] == -signal.SIGKILL
 
 
+@pytest.mark.long
 def test_sigkill_at_random_moments_loses_nothing():
     script = Path(job.__file__).parents[3] / "benchmarks" / "kills.py"
     code, output = finish(start("--kills", 6, command=[sys.executable, str(script)], fresh=True))

@@ -89,6 +89,7 @@ def check_exact_resume(name, devices, precision, folder):
             assert_identical(resumed, expected)
 
 
+@pytest.mark.long(but_for=["ddp_sharded", "fsdp_shards"])
 @pytest.mark.parametrize(
     ("name", "devices", "precision"),
     [
@@ -137,6 +138,7 @@ def shards(saved, tmp_path):
     return Path(shutil.copytree(saved["fsdp_shards"], tmp_path / "copy.ckpt"))
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:This run cannot be exactly")
 def test_any_checkpoint_resumes_under_any_strategy_and_world_size(saved):
     resume_with(["auto", "dp"], 1, saved.values())
@@ -192,6 +194,7 @@ def flip_a_weight(shard):
     shard.write_bytes(content)
 
 
+@pytest.mark.long(but_for=["its shard"])
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -306,6 +309,7 @@ def bucket(monkeypatch):
     server.stop()
 
 
+@pytest.mark.long
 @ranks(2)
 def test_ranks_save_to_and_resume_from_s3(bucket):
     trainer, url = make_trainer("fsdp_shards", 2, max_steps=3), f"{bucket}/run/a.ckpt"

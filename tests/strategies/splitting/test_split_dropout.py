@@ -86,6 +86,7 @@ def test_compiled_blocks_draw_the_same_masks():
     assert_same_weights(train(True), train(False).state_dict())
 
 
+@pytest.mark.long
 @on(2, long="cuda")
 @in_ranks(2)
 def test_a_language_model_resumes_exactly_and_its_copies_stay_alike(accelerator):

@@ -7,6 +7,7 @@ from split_kit import FAMILIES, NAMES, Tuned, check_equal, in_ranks, on
 PAIRS = ("tc", "pc", "td", "pr", "tp", "pd", "cd", "cr", "tr")
 
 
+@pytest.mark.long(but_for=["cuda"])
 @on(2)
 @in_ranks(2)
 def test_each_name(accelerator):
@@ -17,6 +18,7 @@ def test_each_name(accelerator):
             check_equal(Tuned("llama", lora=True, adam=True), name, 2, accelerator, accumulate=2)
 
 
+@pytest.mark.long(but_for=["cpu"])
 @on(4)
 @in_ranks(4)
 @pytest.mark.timeout(900)
@@ -26,6 +28,7 @@ def test_each_pair_of_dimensions(accelerator):
             check_equal(Tuned(family), name, 4, accelerator, accumulate=1 + turn % 2)
 
 
+@pytest.mark.long
 @on(8)
 @in_ranks(8)
 @pytest.mark.timeout(900)

@@ -46,6 +46,7 @@ class Bold(Tuned):
         return torch.optim.SGD(self.parameters(), 1.0)
 
 
+@pytest.mark.long(but_for=["cuda"])
 @on(2)
 @in_ranks(2)
 def test_every_precision(accelerator):
@@ -68,6 +69,7 @@ class Overflowing(Tuned):
             getattr(weight.grad, "_local_tensor", weight.grad).fill_(float("inf"))
 
 
+@pytest.mark.long
 @on(2, long="cpu")
 @in_ranks(2)
 def test_an_overflow_on_one_rank_skips_the_step_on_all(accelerator):
@@ -79,6 +81,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(accelerator):
         assert_alike_on_all_ranks(trainer.precision_plugin.state_dict()["scale"])
 
 
+@pytest.mark.long
 @in_ranks(2)
 def test_recomputing():
     for name in NAMES:
@@ -88,6 +91,7 @@ def test_recomputing():
         check_equal(model, name, batches=make_batches(2))
 
 
+@pytest.mark.long
 @in_ranks(2)
 def test_micro_batches_of_a_given_size():
     for name in NAMES:
@@ -158,6 +162,7 @@ class DrawingAlone(L.Callback):
         torch.rand(3 * trainer.global_rank)
 
 
+@pytest.mark.long
 @in_ranks(2)
 def test_numbers_that_one_rank_draws_alone_change_nothing():
     for name in NAMES:

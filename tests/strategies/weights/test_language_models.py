@@ -55,6 +55,7 @@ class Split(Tuned):
             fully_shard(block, mesh=self.device_mesh["data_parallel"])
 
 
+@pytest.mark.long
 def test_every_strategy_gives_the_same_folder():
     source = pretrained("source", dtype=torch.bfloat16)
     names = ["ddp", "ddp_sharded", "fsdp_hybrid", "fsdp_cpu_offload"]
@@ -194,6 +195,7 @@ def test_dtypes_are_converted_both_ways():
     assert_same(read("full"), read(source, dtype=torch.bfloat16).float(), 0)
 
 
+@pytest.mark.long
 def test_under_fabric_in_full_and_with_lora():
     source = pretrained("source", "qwen3")
     cases = list(itertools.product(("fsdp", "ddp"), (False, True)))

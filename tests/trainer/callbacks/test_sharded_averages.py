@@ -41,6 +41,7 @@ def run(model, strategy, callback, path=None, saves=(), **flags):
     return trainer
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @ranks(2)
 def test_a_moving_average_is_validated_saved_and_resumed(accelerator):
@@ -76,6 +77,7 @@ def test_a_moving_average_is_validated_saved_and_resumed(accelerator):
     assert_same_weights(resumed, averages[1].state_dict())
 
 
+@pytest.mark.long(but_for=["cpu"])
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @ranks(2)
 def test_stochastic_weight_averaging(accelerator):

@@ -47,6 +47,7 @@ def test_the_weights_are_those_that_lightning_gives(name):
     assert_same_weights(*models, exactly=False)
 
 
+@pytest.mark.long(but_for=["accumulation", "ema", "backbone"])
 @pytest.mark.parametrize("name", MAKERS)
 def test_resuming_is_exact(name):
     class Hooked(Model):
@@ -63,6 +64,7 @@ class RanksAgree(fulmen.Callback):
             assert torch.equal(one, other)
 
 
+@pytest.mark.long(but_for=["accumulation"])
 @pytest.mark.parametrize("names", [["accumulation", "ema", "rates", "spikes"], ["swa"], ["backbone"]], ids="+".join)
 def test_two_ranks_agree_and_resume_exactly(names):
     def make():
@@ -71,6 +73,7 @@ def test_two_ranks_agree_and_resume_exactly(names):
     assert_resumes_exactly(make, ["step5"], partial(Model, batch_norm=True), two_ranks, max_epochs=4)
 
 
+@pytest.mark.long(but_for=["2"])
 @pytest.mark.parametrize("thaws_at", [1, 2])
 def test_the_parent_of_ranks_that_fine_tuned_can_save_for_them(thaws_at):
     def run(epochs, ckpt_path=None):

@@ -152,6 +152,7 @@ def test_a_save_on_exception_repeats_the_batch_that_failed():
 # "last" and "best"
 
 
+@pytest.mark.long(but_for=["local", "memory", "s3-Torch"])
 @pytest.mark.parametrize("io", [TorchCheckpointIO, AsyncCheckpointIO])
 def test_the_same_command_goes_on_across_versions_on_any_file_system(root, io, caplog):
     def run(epochs):

@@ -13,12 +13,14 @@ from fulmen.callbacks import ModelCheckpoint
 from fulmen.strategies import DDPStrategy
 
 
+@pytest.mark.long(but_for=["shuffled", "stream with workers", "stateful", "several"])
 @pytest.mark.parametrize("data", LOADERS)
 def test_every_kind_of_data_from_every_point(data, tmp_path):
     every = breadth(2, 1) if "workers" in data else 1  # every other point still has each kind of point
     assert_resumes_exactly(tmp_path, lambda points: points[::every], data=data)
 
 
+@pytest.mark.long(but_for=["accumulate_grad", "16-mixed", "manual"])
 @pytest.mark.parametrize(
     "flags",
     [
@@ -39,6 +41,7 @@ def test_every_kind_of_flag_from_every_point(flags, tmp_path):
     assert_resumes_exactly(tmp_path, **flags)
 
 
+@pytest.mark.long
 @settings(max_examples=breadth(8, 100))
 @given(
     flags=st.fixed_dictionaries(
@@ -66,6 +69,7 @@ def ranks(count, **flags):
     return {"devices": count, "strategy": "ddp_fork", **flags}
 
 
+@pytest.mark.long(but_for=["accumulate", "stream"])
 @pytest.mark.parametrize(
     "flags",
     [

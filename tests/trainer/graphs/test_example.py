@@ -55,6 +55,7 @@ def test_on_one_gpu(monkeypatch):
     check(monkeypatch)
 
 
+@pytest.mark.long
 @pytest.mark.gpu(count=2)
 @ranks(2)
 def test_under_ddp():

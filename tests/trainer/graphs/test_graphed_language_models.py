@@ -118,6 +118,7 @@ def test_each_length_gets_its_graph_and_a_resumed_run_has_the_same_bits():
     kit.assert_same_weights(whole.module, resumed.module)
 
 
+@pytest.mark.long
 @pytest.mark.gpu(count=2)
 @ranks(2)
 def test_lora_under_ddp():

@@ -59,6 +59,7 @@ def on_one_rank(step, action):
     return lambda: [LambdaCallback(on_train_batch_end=hook)]
 
 
+@pytest.mark.long
 @pytest.mark.gpu(count=2)
 @ranks(2)
 def test_what_happens_on_one_rank_counts_for_all():

@@ -364,6 +364,7 @@ def test_long_runs_are_checked_again_at_growing_intervals(monkeypatch):
     assert auto.counts["replays"] == 12 and len(auto.warnings) == 1 and "may be wrong" in auto.warnings[0]
 
 
+@pytest.mark.long(but_for=["Counter"])
 @pytest.mark.parametrize("kind", [Item, GlobalStep, Counter, PythonRandom])
 @pytest.mark.gpu
 def test_compiling_hides_no_obstacle(kind):

@@ -68,6 +68,7 @@ def test_flags(flags):
     replayed_like_eager(**flags)
 
 
+@pytest.mark.long(but_for=["32-true-Adam", "16-mixed-momentum", "32-true-a tensor"])
 @pytest.mark.parametrize(
     ("optimizer", "scheduler"),
     [
@@ -140,6 +141,7 @@ class Weighted(Net):
         return {"loss": super().training_step(batch, batch_idx), "loss_weight": weight, "first": batch[0]}
 
 
+@pytest.mark.long(but_for=["[0]", "[1]", "[2]", "[3]"])
 @pytest.mark.parametrize("seed", range(12))
 def test_any_mix_of_shapes_windows_and_weights(seed):
     draw = random.Random(seed)

@@ -147,6 +147,7 @@ def test_in_one_process(accelerator):
 UNEVEN = [batches_of(8, 2, 5, 3, 4), [*batches_of(3, 7), None, *batches_of(6, 1)]]
 
 
+@pytest.mark.long(but_for=["cpu"])
 @pytest.mark.filterwarnings("ignore:A training batch is None")
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @ranks(2)
@@ -159,6 +160,7 @@ def test_on_ranks_whose_batches_differ_in_size(accelerator):
         check(model, strategy, [batches_of(4, 2)], 3, accumulate, 2, accelerator=accelerator)
 
 
+@pytest.mark.long(but_for=["cuda"])
 @pytest.mark.filterwarnings("ignore:A training batch is None")
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @ranks(2)

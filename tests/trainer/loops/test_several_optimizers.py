@@ -74,11 +74,16 @@ def test_in_one_process(accelerator):
     check(Two, "sgd", lambda: "dp", 2, accelerator)
 
 
+@pytest.mark.long(but_for=["cpu"])
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @ranks(2)
 def test_on_ranks(accelerator):
     # Muon is made to work in float32, as bfloat16 turns a gradient's last bit into hundredths of the update.
-    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+    in_float32 = mock.Mock(wraps=torch, bfloat16=torch.float32)  # newer versions of torch call `to`
+    with (
+        mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone),
+        mock.patch("torch.optim._muon.torch", in_float32),
+    ):
         for name in ("ddp", "ddp_sharded", "fsdp"):
             check(Two, "muon", lambda name=name: name, 2, accelerator)
         check(ParallelTwo, "muon", lambda: ModelParallelStrategy(1, 2), 2, accelerator)

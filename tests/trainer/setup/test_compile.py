@@ -72,6 +72,7 @@ def test_manual_optimization_compiles_the_submodules():
     assert compare(Manual, trainer, {"fullgraph": True}) == {"graphs": 2, "runs": 3 * 4 + 4 * 2}
 
 
+@pytest.mark.long(but_for=["fsdp"])
 @pytest.mark.parametrize(("strategy", "runs_a_step"), [("ddp_fork", 1), ("ddp_sharded", 1), ("fsdp", 3)])
 def test_each_strategy_compiles_at_its_own_place(strategy, runs_a_step, monkeypatch):
     monkeypatch.setattr("fulmen.strategies.launchers.launcher.Launcher.spawned_by", "fork")
