@@ -42,8 +42,8 @@ _HOMES = {
     "LightningModule": ".trainer.module",
     "Trainer": ".trainer.trainer",
     "estimate": ".estimator.estimate",
-    "load_weights": ".strategies.weights.loading",
-    "save_weights": ".strategies.weights.saving",
+    "load_weights": ".weights.loading",
+    "save_weights": ".weights.saving",
     "seed_everything": ".utils.random_state",
 }
 _MODULES = (
