@@ -5,7 +5,6 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from .compat.moved import serve_old_paths
 from .version import __version__
 
 if TYPE_CHECKING:
@@ -61,8 +60,6 @@ _MODULES = (
     "tuner",
     "utilities",
 )
-
-serve_old_paths()
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ import yaml
 
 from ..compat.modules import PATHS, Alias
 from ..errors import MisconfigurationException
+from ..utils.moved_classes import migrate_text
 
 MOST_BYTES, MOST_LEVELS, MOST_VALUES = 1_000_000, 50, 100_000
 _MOST_DIGITS = 300  # more than any float has before its point
@@ -170,7 +171,7 @@ def _add_key(level: _Level, key: str, line: str) -> None:
 
 
 def with_own_class_paths(text: str) -> str:
-    """A config or an argument in which Lightning's classes have their paths in Fulmen."""
+    """A config or an argument in which Lightning's classes, and those that have moved, have their paths in Fulmen."""
 
     def replace(match: re.Match[str]) -> str:
         module, _, name = match[2].rpartition(".")
@@ -181,6 +182,7 @@ def with_own_class_paths(text: str) -> str:
             found()  # it says what to use instead
         return f"{match[1]}{found.__module__}.{found.__name__}"
 
+    text = migrate_text(text)
     return re.sub(rf"""(^|^--[\w.+]+=|class_path["']?:\s*["']?)({_LIGHTNING_PATH})\b(?!\.)""", replace, text)
 
 

@@ -24,6 +24,7 @@ from ..trainer.trainer import Trainer
 from ..utils import storage
 from ..utils.instantiation import check_harmless, class_paths, instantiate_class, plain_settings
 from ..utils.messages import rank_zero_info, rank_zero_warn
+from ..utils.moved_classes import migrate_config
 from ..utils.random_state import seed_everything
 from ..utils.storage import SHARDED_META
 from .config_files import with_own_class_paths, with_own_classes
@@ -232,6 +233,7 @@ class LightningCLI:
                 rank_zero_warn(f"{message} This run has {chosen or 'none'}.")
         for key, kind in kinds.items():
             saved = plain_settings(drop_linked(parser, key, checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_KEY) or {}))
+            saved = migrate_config(saved)
             if not trusted:
                 check_harmless(saved)
             parser.take_as_defaults(key, config.get(key), saved)

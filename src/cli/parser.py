@@ -24,8 +24,10 @@ from ..trainer.datamodule import LightningDataModule
 from ..trainer.module import LightningModule
 from ..trainer.trainer import Trainer
 from ..utils.messages import import_extra
+from ..utils.moved_classes import migrate_text
 from .config_files import MOST_BYTES, MOST_LEVELS, ConfigError, check_text, too_large, with_own_class_paths
 from .explanations import arguments_of, explain
+from .public_paths import with_public_paths
 
 jsonargparse: Any = import_extra("jsonargparse", "cli")
 
@@ -47,8 +49,13 @@ def _load(text: str) -> Any:
         raise ConfigError(f"A value cannot be read: {error}.") from None
 
 
+def _dump(data: Any) -> str:
+    """With `multifile`, jsonargparse writes a section's own file through this, and not through the parser's `dump`."""
+    return with_public_paths(yaml.safe_dump(data, sort_keys=False, allow_unicode=True))
+
+
 jsonargparse.set_loader(_MODE, _load, (yaml.YAMLError,))
-jsonargparse.set_dumper(_MODE, lambda data: yaml.safe_dump(data, sort_keys=False, allow_unicode=True))
+jsonargparse.set_dumper(_MODE, _dump)
 
 
 def _switch_to_utf8() -> None:
@@ -235,7 +242,12 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
             self.error(str(error))
         if is_empty and self._reading is not None:
             return jsonargparse.Namespace()
-        return super().parse_string(content, *args, **kwargs)
+        # Other parser modes than ours, such as omegaconf, do not go through `_load`.
+        return super().parse_string(migrate_text(content), *args, **kwargs)
+
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        """A config as text, which names Fulmen's classes by their public paths."""
+        return with_public_paths(super().dump(*args, **kwargs))
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """End the program with exit code 2, and say what is wrong in which file."""

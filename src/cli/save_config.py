@@ -9,7 +9,9 @@ from ..errors import MisconfigurationException
 from ..plugins.environments import SLURMEnvironment
 from ..trainer.callbacks.callback import Callback
 from ..utils import storage
+from ..utils.moved_classes import migrate_text
 from ..utils.secrets import is_secret, without_secrets
+from .public_paths import with_public_paths
 
 if TYPE_CHECKING:
     from ..trainer.module import LightningModule
@@ -59,9 +61,9 @@ class SaveConfigCallback(Callback):
         config = _config_without_secrets(self.config)
         # A secret may be a required argument.
         options = {"skip_unset": False, "skip_validation": config is not self.config}
-        text = self.parser.dump(config, **options).encode()
+        text = self.parser.dump(config, **options)
         may_replace = self.overwrite or self.config.get("ckpt_path") or SLURMEnvironment.restart_count()
-        if not may_replace and storage.exists(path) and storage.get_filesystem(path).cat_file(path) != text:
+        if not may_replace and _holds_other_config(path, text):
             raise MisconfigurationException(
                 f"{path} holds another config. Use another folder, or pass save_config_kwargs={{'overwrite': True}} "
                 "to LightningCLI."
@@ -71,7 +73,15 @@ class SaveConfigCallback(Callback):
             self.parser.save(config, path, overwrite=True, multifile=True, **options)
         else:
             with storage.atomic_write(path) as file:
-                file.write(text)
+                file.write(text.encode())
+
+
+def _holds_other_config(path: str, text: str) -> bool:
+    """Another path for the same class does not make it another config."""
+    if not storage.exists(path):
+        return False
+    stored = storage.get_filesystem(path).cat_file(path).decode(errors="replace")
+    return with_public_paths(migrate_text(stored)) != text
 
 
 def _config_without_secrets(config: Any) -> Any:

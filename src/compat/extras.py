@@ -21,7 +21,7 @@ from torch.utils.data import IterableDataset
 from ..data.source import length_of
 from ..errors import MisconfigurationException, NotInFulmenError, PossibleUserWarning
 from ..plugins.io import serialization
-from ..trainer import loading as instantiate
+from ..trainer import loading
 from ..trainer.callbacks.callback import Callback
 from ..trainer.datamodule import LightningDataModule
 from ..trainer.metrics.batch_size import batch_lengths
@@ -139,7 +139,7 @@ def load_hparams_from_yaml(config_yaml: Path, use_omegaconf: bool = True) -> Any
     if not storage.exists(config_yaml):
         rank_zero_warn(f"There is no file {config_yaml}, so there are no hyperparameters.")
         return {}
-    hparams = instantiate.read_hparams_file(config_yaml)
+    hparams = loading.read_hparams_file(config_yaml)
     if use_omegaconf and find_spec("omegaconf"):
         omegaconf = import_module("omegaconf")
         with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
@@ -182,5 +182,5 @@ def _load_from_checkpoint(
     **kwargs: Any,
 ) -> Any:
     if issubclass(cls, LightningDataModule):
-        return instantiate.load_datamodule(cls, checkpoint_path, map_location, hparams_file, weights_only, kwargs)
-    return instantiate.load_module(cls, checkpoint_path, map_location, hparams_file, strict, weights_only, kwargs)
+        return loading.load_datamodule(cls, checkpoint_path, map_location, hparams_file, weights_only, kwargs)
+    return loading.load_module(cls, checkpoint_path, map_location, hparams_file, strict, weights_only, kwargs)

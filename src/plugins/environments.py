@@ -168,7 +168,9 @@ class SLURMEnvironment(LightningEnvironment):
         requeue_signal: The signal that SLURM is told to send before the time limit. The default is SIGUSR1.
     """
 
-    _global_rank, _world_size = 0, 1  # for subclasses and pickles that skip `__init__`
+    # For subclasses that skip `__init__`.
+    _global_rank = 0
+    _world_size = 1
 
     def __init__(self, auto_requeue: bool = True, requeue_signal: signal.Signals | None = None) -> None:
         super().__init__()

@@ -128,12 +128,6 @@ class ModelParallelStrategy(MeshStrategy):
             spawned = f"As {name}; ranks are spawned for each call"
             strategy_registry.register(f"{name}_spawn", cls, spawned, start_method="spawn", **sizes)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        sizes = state["_sizes"]  # an earlier release has two, and no other options
-        earlier = vars(ModelParallelStrategy(*sizes)) if isinstance(sizes, tuple) else {}
-        own = {name: value for name, value in earlier.items() if name == "_sizes" or name not in state}
-        super().__setstate__({"lightning_module": None, **state, **own})
-
     # The mesh
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:

@@ -14,6 +14,7 @@ from ..errors import MisconfigurationException
 from ..plugins.io import serialization
 from ..utils.instantiation import check_harmless, class_paths, instantiate_module
 from ..utils.messages import nearest, rank_zero_warn
+from ..utils.moved_classes import migrate_config
 from ..utils.secrets import without_secrets
 from ..utils.storage import Path, get_filesystem
 from ..weights.state_dicts import load_clean_state_dict
@@ -152,6 +153,7 @@ def _build(
             "tokens are never saved."
         )
     if is_from_cli and any(class_paths(arguments)):
+        arguments = migrate_config(arguments)
         if not trusted:
             check_harmless(arguments)
         with building_from_config():

@@ -34,7 +34,6 @@ from .run.run import Run
 from .setup import flags
 from .setup.compiling import compile_options
 from .setup.defaults import complete_callbacks, complete_loggers
-from .state.format import migrated_point
 from .state.states import TrainerFn, TrainerState, TrainerStatus
 
 Duration = str | timedelta | dict[str, int]
@@ -355,14 +354,3 @@ class Trainer(TrainerProperties):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "predict_loop"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"micro_batch_size": None, **state})  # earlier releases lack it
-        if "_current_run" not in state:  # from a release that had none
-            old, self._current_run = vars(self.fit_loop), Run(self)
-            self.fit_loop = FitLoop(self._current_run)
-            self.fit_loop.progress.load_state_dict(vars(old["progress"]) | {"step_before_batch": 0})
-            vars(self.fit_loop).update({name: old[name] for name in old if name.startswith(("min_", "max_"))})
-            self.fit_loop.resume_point.frozen = old["resume_point"].frozen and migrated_point(
-                old["resume_point"].frozen
-            )

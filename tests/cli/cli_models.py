@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fulmen
-from fulmen.cli import OptimizerCallable
+from fulmen.cli import LRSchedulerCallable, OptimizerCallable
 
 
 class Net(fulmen.LightningModule):
@@ -32,6 +32,12 @@ class Injected(Net):
 
     def configure_optimizers(self):
         return self.make_optimizer(self.parameters())
+
+
+class Scheduled(Net):
+    def __init__(self, scheduler: LRSchedulerCallable = torch.optim.lr_scheduler.ConstantLR):
+        super().__init__()
+        self.make_scheduler = scheduler
 
 
 class Data(fulmen.LightningDataModule):

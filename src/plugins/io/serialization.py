@@ -8,15 +8,18 @@ import functools
 import os
 import pathlib
 import pickle
+import pkgutil
 import re
-import sys
 import types
+import urllib.parse
 from typing import IO, Any
 
 import numpy as np
 import torch
 
 from ...errors import CheckpointError, DamagedCheckpointError
+from ...utils.instantiation import imported_already
+from ...utils.moved_classes import MOVED_CLASSES, Unpickler
 from ...utils.secrets import hiding_passwords
 from ...utils.storage import SHARDED_META, Path, get_filesystem
 from . import lightning_shards, sharded_checkpoint
@@ -28,6 +31,8 @@ _HARMLESS_TYPES = (
     *(datetime.timedelta, datetime.date, datetime.datetime, datetime.timezone),
     *(range, slice, frozenset, list, dict, tuple, int, float, str, bool, np.dtype, np.ndarray),
 )
+# What `torch.load` needs of a `pickle_module`. It uses `load` only for the header of torch's old format.
+_MIGRATING_PICKLE = types.SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
 
 
 @hiding_passwords()
@@ -35,9 +40,8 @@ def load(path: Path, map_location: Any = None, weights_only: bool | None = None)
     """Read what `torch.save` wrote, or a sharded checkpoint. Pickled code runs only with `weights_only=False`."""
     name, weights_only = os.fspath(path), _as_torch_reads(weights_only)
     if name.startswith(("http://", "https://")):
-        return torch.hub.load_state_dict_from_url(
-            name, map_location=map_location, weights_only=weights_only is not False
-        )
+        with open(_download(name), "rb") as download:
+            return load_stream(download, name, map_location, weights_only)
     filesystem = get_filesystem(name)
     filesystem.invalidate_cache()
     if filesystem.isdir(name):
@@ -46,6 +50,16 @@ def load(path: Path, map_location: Any = None, weights_only: bool | None = None)
         raise FileNotFoundError(f"There is no checkpoint file at {name}.")
     with filesystem.open(name, "rb") as file:
         return load_stream(file, name, map_location, weights_only)
+
+
+def _download(url: str) -> pathlib.Path:
+    """The file in the cache of `torch.hub`, fetched unless it is there."""
+    folder = pathlib.Path(torch.hub.get_dir(), "checkpoints")
+    cached = folder / os.path.basename(urllib.parse.urlparse(url).path)
+    if not cached.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(url, str(cached))
+    return cached
 
 
 def _as_torch_reads(weights_only: bool | None) -> bool | None:
@@ -73,7 +87,7 @@ def load_stream(file: IO[bytes], name: str, map_location: Any = None, weights_on
 
 def _unpickle(file: Any, is_zip: bool, name: str, map_location: Any, weights_only: bool | None) -> Any:
     if _as_torch_reads(weights_only) is False:
-        return torch.load(file, map_location=map_location, weights_only=False)
+        return torch.load(file, map_location=map_location, pickle_module=_MIGRATING_PICKLE, weights_only=False)
     try:
         needed = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
         file.seek(0)
@@ -105,8 +119,9 @@ def _allowed(needed: list[str]) -> list[Any]:
         allowed += [(builder, f"{home}.{getattr(builder, '__name__', '')}") for home in homes]
     allowed.append((_enum_member, "builtins.getattr"))
     for name in needed:
-        module, _, attribute = name.rpartition(".")
-        found = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)  # importing would run code
+        found = imported_already(name)  # importing would run code
+        if name in MOVED_CLASSES:  # these are Fulmen's own, and so safe to import
+            found = pkgutil.resolve_name(MOVED_CLASSES[name])
         if isinstance(found, enum.EnumMeta):
             allowed.append((found, name))
     already = torch.serialization.get_safe_globals()

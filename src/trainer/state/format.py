@@ -32,11 +32,11 @@ def checked(checkpoint: Any, name: object) -> dict[str, Any]:
         )
     if version == 1:
         own = checkpoint[OWN_KEY]
-        own.update({"resume": migrated_point(own["resume"])} if own.get("resume") else {}, format=2)
+        own.update({"resume": _migrated_point(own["resume"])} if own.get("resume") else {}, format=2)
     return checkpoint
 
 
-def migrated_point(point: dict[str, Any]) -> dict[str, Any]:
+def _migrated_point(point: dict[str, Any]) -> dict[str, Any]:
     """A resume point of format 1, which had other names for what is due, in format 2."""
     renamed = {
         "_step_plateau": "plateau_after_step",
@@ -46,7 +46,7 @@ def migrated_point(point: dict[str, Any]) -> dict[str, Any]:
     due = [renamed.get(task, task.removeprefix("_")) for task in point["progress"]["due"]]
     return point | {
         "progress": point["progress"] | {"due": due, "step_before_batch": point["progress"]["global_step"]},
-        "cut": point.get("cut") and migrated_point(point["cut"]),
+        "cut": point.get("cut") and _migrated_point(point["cut"]),
     }
 
 

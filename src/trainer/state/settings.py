@@ -57,7 +57,7 @@ class Settings:
     enable_autolog_hparams: bool
 
     accumulate_grad_batches: int
-    micro_batch_size: int | str | None = None  # Trainers that earlier releases pickled lack it
+    micro_batch_size: int | str | None
     gradient_clip_val: int | float | None
     gradient_clip_algorithm: str | None
     inference_mode: bool
