@@ -5,7 +5,6 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from .compat.moved import serve_old_paths
 from .version import __version__
 
 if TYPE_CHECKING:
@@ -42,8 +41,8 @@ _HOMES = {
     "LightningModule": ".trainer.module",
     "Trainer": ".trainer.trainer",
     "estimate": ".estimator.estimate",
-    "load_weights": ".strategies.weights.loading",
-    "save_weights": ".strategies.weights.saving",
+    "load_weights": ".weights.loading",
+    "save_weights": ".weights.saving",
     "seed_everything": ".utils.random_state",
 }
 _MODULES = (
@@ -61,8 +60,6 @@ _MODULES = (
     "tuner",
     "utilities",
 )
-
-serve_old_paths()
 
 
 def __getattr__(name: str) -> Any:
