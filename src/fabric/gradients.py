@@ -17,7 +17,7 @@ def saved_gradients(optimizer: FabricOptimizer, strategy: Strategy) -> list[dict
         return []
     return [
         {
-            "layout": placed.gradient_layout,
+            "layout": placed.sync.layout,
             "data_ranks": strategy.ranks.data_ranks,
             "is_scaled": _is_scaled(strategy),
             "ranks": strategy.ranks.gather_object(move_data_to_device(gradients, "cpu")),
@@ -34,7 +34,7 @@ def load_gradients(optimizer: Any, saved: list[dict[str, Any]], strategy: Strate
     for model, of_model in zip(models, saved, strict=True):
         placed, ranks = model._placed, of_model["ranks"]
         has_same_ranks = len(ranks) == strategy.world_size and of_model["data_ranks"] == strategy.ranks.data_ranks
-        if has_same_ranks and of_model["layout"] == placed.gradient_layout:
+        if has_same_ranks and of_model["layout"] == placed.sync.layout:
             gradients = ranks[strategy.global_rank]
         else:
             gradients = carried_over(placed, of_model["layout"], of_model["data_ranks"], ranks)

@@ -18,7 +18,7 @@ def carried_over(
 
     Args:
         placed: The model that is to get the gradients.
-        layout: The `gradient_layout` that they were saved in.
+        layout: The `sync.layout` that they were saved in.
         data_ranks: The `data_ranks` of the run that saved them.
         of_ranks: What `get_gradients` gave on each of its ranks.
     """

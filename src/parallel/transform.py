@@ -64,10 +64,12 @@ class Placement:
 
     @cached_property
     def plan(self) -> ParallelPlan:
+        """How the module is to lie on its ranks."""
         return self.strategy.plan
 
     @property
     def ranks(self) -> Ranks:
+        """This process among the others."""
         return self.strategy.ranks
 
     @property

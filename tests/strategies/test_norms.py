@@ -255,7 +255,7 @@ def test_looking_for_coupling_leaves_no_trace(accelerator):
         optimizer = make(model.parameters())
         torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
         before = copy.deepcopy((model.state_dict(), optimizer.state_dict(), torch.get_rng_state()))
-        assert couples_parameters(optimizer, strategy) == is_coupled, optimizer
+        assert couples_parameters(optimizer, strategy.models) == is_coupled, optimizer
         torch.testing.assert_close(before[0], model.state_dict(), rtol=0, atol=0)
         torch.testing.assert_close(before[1]["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
         assert before[1]["param_groups"] == optimizer.state_dict()["param_groups"]

@@ -1,5 +1,6 @@
 """Several optimizers under automatic optimization: one backward pass, one clip and one step for all."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -79,7 +80,7 @@ def test_in_one_process(accelerator):
 @ranks(2)
 def test_on_ranks(accelerator):
     # Muon is made to work in float32, as bfloat16 turns a gradient's last bit into hundredths of the update.
-    in_float32 = mock.Mock(wraps=torch, bfloat16=torch.float32)  # newer versions of torch call `to`
+    in_float32 = SimpleNamespace(**vars(torch) | {"bfloat16": torch.float32})  # newer versions of torch call `to`
     with (
         mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone),
         mock.patch("torch.optim._muon.torch", in_float32),
