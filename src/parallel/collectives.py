@@ -8,13 +8,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ..utils.elsewhere import Elsewhere
 
 Sizes = Sequence[int]
+"""The length of each rank's part."""
+
+Split = tuple[int, Sizes]
+"""A dimension, and how it is divided between the ranks."""
+
+_Collective = Callable[[Tensor], Tensor]
 
 
 class _Paired(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, forward: Callable[[Tensor], Tensor], backward: Any) -> Tensor:
+    def forward(context: Any, tensor: Tensor, forward: _Collective, backward: _Collective) -> Tensor:
         context.backward_function = backward
         return forward(tensor)
 
@@ -23,82 +32,109 @@ class _Paired(torch.autograd.Function):
         return context.backward_function(gradients[0]), None, None
 
 
-_paired: Callable[..., Tensor] = _Paired.apply
+def _paired(tensor: Tensor, forward: _Collective, backward: _Collective) -> Tensor:
+    result: Tensor = _Paired.apply(tensor, forward, backward)  # type: ignore[no-untyped-call]
+    return result
 
 
-def sum_parts(tensor: Tensor, group: Any) -> Tensor:
+def sum_parts(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """The sum of the ranks' tensors, for code that all ranks then run alike."""
-    return _paired(tensor, partial(_all_reduce, group=group), _same)
+    return _paired(tensor, forward=partial(_all_reduce, group=group), backward=_identity)
 
 
-def sum_gradient(tensor: Tensor, group: Any) -> Tensor:
+def sum_gradient(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """A tensor that all ranks have, for code of which each runs a part."""
-    return _paired(tensor, _same, partial(_all_reduce, group=group)) if tensor.requires_grad else tensor
+    if not tensor.requires_grad:
+        return tensor
+    return _paired(tensor, forward=_identity, backward=partial(_all_reduce, group=group))
 
 
-def gather(part: Tensor, dimension: int, sizes: Sizes, group: Any, sums_gradients: bool = False) -> Tensor:
-    """The ranks' parts, joined. Without `sums_gradients`, all ranks must get the same gradient for the result."""
+def gather(shard: Tensor, dimension: int, sizes: Sizes, group: ProcessGroup, sums_gradients: bool = False) -> Tensor:
+    """The ranks' shards, joined. Without `sums_gradients`, all ranks must get the same gradient for the result."""
 
     def backward(gradient: Tensor) -> Tensor:
-        return own_part(_all_reduce(gradient, group) if sums_gradients else gradient, dimension, sizes, group)
+        if sums_gradients:
+            gradient = _all_reduce(gradient, group)
+        return local_shard(gradient, dimension, sizes, group)
 
-    return _paired(part, partial(_all_gather, dimension=dimension, sizes=sizes, group=group), backward)
+    return _paired(shard, partial(_all_gather, dimension=dimension, sizes=sizes, group=group), backward)
 
 
-def scatter(whole: Tensor, dimension: int, sizes: Sizes, group: Any) -> Tensor:
+def scatter(full: Tensor, dimension: int, sizes: Sizes, group: ProcessGroup) -> Tensor:
     """The inverse of `gather`."""
-    how = {"dimension": dimension, "sizes": sizes, "group": group}
-    return _paired(whole, partial(own_part, **how), partial(_all_gather, **how))
+    return _paired(
+        full,
+        forward=partial(local_shard, dimension=dimension, sizes=sizes, group=group),
+        backward=partial(_all_gather, dimension=dimension, sizes=sizes, group=group),
+    )
 
 
-def exchange(tensor: Tensor, cut: tuple[int, Sizes], join: tuple[int, Sizes], group: Any) -> Tensor:
-    """Trade being split along one dimension, `join`, for being split along another. Each comes with its sizes."""
-    return _paired(tensor, partial(_all_to_all, cut, join, group), partial(_all_to_all, join, cut, group))
+def exchange(tensor: Tensor, cut: Split, join: Split, group: ProcessGroup) -> Tensor:
+    """An all-to-all: the tensor is split as `join` says before, and as `cut` says afterwards."""
+    return _paired(
+        tensor,
+        forward=partial(_all_to_all, cut=cut, join=join, group=group),
+        backward=partial(_all_to_all, cut=join, join=cut, group=group),
+    )
 
 
-def own_part(whole: Tensor, dimension: int, sizes: Sizes, group: Any) -> Tensor:
+def local_shard(full: Tensor, dimension: int, sizes: Sizes, group: ProcessGroup) -> Tensor:
     """This rank's part, as a view."""
     rank = group.rank()
-    return whole.narrow(dimension, sum(sizes[:rank]), sizes[rank])
+    return full.narrow(dimension, sum(sizes[:rank]), sizes[rank])
 
 
 def shard_sizes(length: int, count: int) -> list[int]:
     """The lengths of the parts into which torch's `Shard` cuts."""
-    full = math.ceil(length / count)
-    return [max(0, min(full, length - index * full)) for index in range(count)]
+    longest = math.ceil(length / count)
+    return [max(0, min(longest, length - index * longest)) for index in range(count)]
 
 
-def _same(tensor: Tensor) -> Tensor:
+def _identity(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _all_reduce(tensor: Tensor, group: Any) -> Tensor:
+# A stage of a pipeline may run a layer on a placeholder. All ranks of that stage then do, so none sends anything.
+
+
+def _all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
+    if not isinstance(tensor, Elsewhere):
+        dist.all_reduce(total, group=group)
     return total
 
 
-def _all_gather(part: Tensor, dimension: int, sizes: Sizes, group: Any) -> Tensor:
-    rows = part.new_empty(len(sizes), *_resized(part.shape, dimension, max(sizes)))
+def _all_gather(shard: Tensor, dimension: int, sizes: Sizes, group: ProcessGroup) -> Tensor:
+    if isinstance(shard, Elsewhere):
+        return Elsewhere(_resized(shard.shape, dimension, sum(sizes)), shard.dtype, shard.device, shard.origin)
+    # The collective takes only equal shapes, so each shard is padded to the longest.
+    rows = shard.new_empty(len(sizes), *_resized(shard.shape, dimension, max(sizes)))
     padded = torch.empty_like(rows[0])
-    padded.narrow(dimension, 0, part.size(dimension)).copy_(part)
+    padded.narrow(dimension, 0, shard.size(dimension)).copy_(shard)
     dist.all_gather(list(rows), padded, group=group)
     return torch.cat([row.narrow(dimension, 0, size) for row, size in zip(rows, sizes, strict=True)], dimension)
 
 
-def _all_to_all(cut: tuple[int, Sizes], join: tuple[int, Sizes], group: Any, tensor: Tensor) -> Tensor:
-    pieces = tensor.split(list(cut[1]), cut[0])
-    shapes = [_resized(pieces[group.rank()].shape, join[0], size) for size in join[1]]
-    incoming, outgoing = [math.prod(shape) for shape in shapes], [piece.numel() for piece in pieces]
-    sent, received = tensor.new_empty(sum(outgoing)), tensor.new_empty(sum(incoming))
-    for place, piece in zip(sent.split(outgoing), pieces, strict=True):
-        place.view(piece.shape).copy_(piece)
-    dist.all_to_all_single(received, sent, incoming, outgoing, group=group)
-    arrived = received.split(incoming)
-    return torch.cat([flat.view(shape) for flat, shape in zip(arrived, shapes, strict=True)], join[0])
+def _all_to_all(tensor: Tensor, cut: Split, join: Split, group: ProcessGroup) -> Tensor:
+    cut_dimension, cut_sizes = cut
+    join_dimension, join_sizes = join
+
+    outgoing = tensor.split(list(cut_sizes), cut_dimension)
+    send_counts = [chunk.numel() for chunk in outgoing]
+    sent = tensor.new_empty(sum(send_counts))
+    for place, chunk in zip(sent.split(send_counts), outgoing, strict=True):
+        place.view(chunk.shape).copy_(chunk)
+
+    shapes = [_resized(outgoing[group.rank()].shape, join_dimension, size) for size in join_sizes]
+    receive_counts = [math.prod(shape) for shape in shapes]
+    received = tensor.new_empty(sum(receive_counts))
+    dist.all_to_all_single(received, sent, receive_counts, send_counts, group=group)
+
+    incoming = [flat.view(shape) for flat, shape in zip(received.split(receive_counts), shapes, strict=True)]
+    return torch.cat(incoming, join_dimension)
 
 
-def _resized(shape: Sizes, dimension: int, size: int) -> list[int]:
+def _resized(shape: Sequence[int], dimension: int, size: int) -> list[int]:
     resized = list(shape)
     resized[dimension] = size
     return resized

@@ -36,7 +36,8 @@ class KeepGroupAlike(Transform):
         if model.ranks.pipeline.is_under_way:
             raise MisconfigurationException(
                 f"{type(model.module).__name__} is a pipeline of its own, and cannot run inside another's step. "
-                "Call it before forward_backward, and put its output into the batch."
+                "Call it before forward_backward, and put its output into the batch. Or set up one module that holds "
+                "both, and name it in the strategy's submodule_plans."
             )
         split.group.begin(call.method, call.trains, call.given)
         return nullcontext()

@@ -1,18 +1,21 @@
 """Which part of each weight a rank holds under tensor and pipeline parallelism."""
 
+import itertools
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..distributed.ranks import Ranks
 from ..distributed.topology import CONTEXT, PIPELINE, TENSOR
 from ..errors import MisconfigurationException
 from ..utils.elsewhere import Elsewhere
 from ..utils.libraries import require_libraries
+from ..utils.messages import rank_zero_info
 from ..utils.shards import broadcast_part, gather_whole, held_by, is_sharded
 from ..weights.meta_init import direct_tensors
 from ..weights.plan import planned_for
-from .blocks import cut_into_stages, find_blocks
+from .blocks import Blocks, Stages, cut_into_stages, find_blocks, find_blocks_within, frozen_lists
 from .checks.same_batch import SameBatch
 from .context.sequence import SequenceSplit
 from .fsdp.lockstep import is_unit
@@ -45,32 +48,57 @@ class ModelSplit:
         self._topology = ranks.topology
         self._device = ranks.device
         self._mesh = ranks.weight_mesh
-        self._blocks = find_blocks(module, split.blocks) if split.needs_blocks else {}
-        self._styles = read_plan(module, split.styles, split.size(TENSOR)) if split.size(TENSOR) > 1 else {}
-        self._hooks: list[Any] = []
-        self.group = SameBatch(ranks.group_along((PIPELINE, CONTEXT, TENSOR), "gloo", "peers"), ranks.device)
+        self._hooks: list[RemovableHandle] = []
 
+        self._main_blocks: Blocks = {}
+        of_submodules: dict[str, Blocks] = {}
+        if split.needs_blocks:
+            # Those of the submodules come first, so that a wrong name is reported as such.
+            for name, own_plan in plan.submodules.items():
+                of_submodules[name] = find_blocks_within(module, name, own_plan.blocks)
+            self._main_blocks = find_blocks(module, split.blocks, excluded=plan.submodules)
+            _check_are_apart([self._main_blocks, *of_submodules.values()])
+        self._blocks = [block for blocks in (self._main_blocks, *of_submodules.values()) for block in blocks]
+
+        self._styles = {}
+        if split.size(TENSOR) > 1:
+            self._styles = read_plan(module, split.styles, split.size(TENSOR))
+        self.group = SameBatch(ranks.group_along((PIPELINE, CONTEXT, TENSOR), "gloo", "model parallel"), ranks.device)
+
+        stage_count = split.size(PIPELINE)
         self.sequence: SequenceSplit | None = None
         if split.size(CONTEXT) > 1:
-            self.sequence = SequenceSplit(self._blocks, ranks.group_along((CONTEXT,)), split.size(PIPELINE) > 1)
+            self.sequence = SequenceSplit(self._main_blocks, ranks.group_along((CONTEXT,)), stage_count > 1)
 
         self.pipeline: Pipeline | None = None
         self.holders: dict[Slot, tuple[int, ...]] = {}
         self._absent: set[nn.Module] = set()
-        if split.size(PIPELINE) > 1:
-            stages = cut_into_stages(module, self._blocks, split.size(PIPELINE), split.pipeline_cuts)
-            self.pipeline = Pipeline(module, stages, ranks)
-            for block in self._blocks:
-                if not self.pipeline.runs(block):
-                    self._absent.update(block.modules())
-            for layer in module.modules():
-                for _, name, tensor in direct_tensors(layer):
-                    if len(stages.holders[tensor]) < split.size(PIPELINE):
-                        self.holders[layer, name] = stages.holders[tensor]
+        if stage_count > 1:
+            lists = [cut_into_stages(module, self._main_blocks, stage_count, split.pipeline_cuts)]
+            for name, blocks in of_submodules.items():
+                lists.append(cut_into_stages(module, blocks, stage_count, plan.submodules[name].pipeline_cuts))
+            self._make_pipeline(Stages(module, lists), ranks)
 
-        self.units = set() if plan.fsdp is None else self._choose_units()
+        self.units: set[nn.Module] = set()
+        if plan.fsdp is not None:
+            self.units = self._choose_units()
         _check_is_whole(module)
         self._note_ties()
+
+    def _make_pipeline(self, stages: Stages, ranks: Ranks) -> None:
+        self.pipeline = Pipeline(self._module, stages, ranks)
+        for block in self._blocks:
+            if not self.pipeline.runs(block):
+                self._absent.update(block.modules())
+        for layer in self._module.modules():
+            for _, name, tensor in direct_tensors(layer):
+                if len(stages.holders[tensor]) < stages.count:
+                    self.holders[layer, name] = stages.holders[tensor]
+        for name in frozen_lists(self._module, cut=self._blocks):
+            rank_zero_info(
+                f"Every stage of the pipeline holds all of {name}, which is frozen. If the step runs it once, name its "
+                "model in ModelParallelStrategy's submodule_plans, and each stage holds only its share."
+            )
 
     def _choose_units(self) -> set[nn.Module]:
         units = (repeated_blocks(self._module) | set(self._blocks)) - self._absent
@@ -99,6 +127,13 @@ class ModelSplit:
         group = self._mesh.get_group(TENSOR)
         split_layers(self._module, self._styles, boundaries, group, lambda layer: layer not in self._absent)
 
+    def split_sequence(self) -> None:
+        """Give the model's blocks on this rank the `forward` for a part of the sequence. A submodule's see it whole."""
+        assert self.sequence is not None
+        for block in self._main_blocks:
+            if block not in self._absent:
+                self.sequence.wrap(block)
+
     # What `ShardedWeights` calls
 
     def cut_layer(self, path: str, layer: nn.Module) -> None:
@@ -106,11 +141,11 @@ class ModelSplit:
         for holder, name, tensor in direct_tensors(layer):
             original = self._tensor_at.pop((layer, name))
             self._places_left[original] -= 1
-            if self._places_left[original]:
+            if self._places_left[original]:  # a layer that shares it is still to come
                 continue
             del self._places_left[original]
             tensor.data = tensor.data.to(self._device).contiguous()
-            if name not in planned_for(layer):
+            if name not in planned_for(layer):  # else each rank reads its own part from the weights' files
                 broadcast_part(tensor, self._device)
             part = self._part_of(tensor, layer, name, f"{path}.{name}".lstrip("."))
             if part is not tensor and holder is layer._parameters:
@@ -126,7 +161,9 @@ class ModelSplit:
         dimension = split_dimension(self._styles.get(layer), name)
         if dimension is not None:
             return shard(tensor, dimension, self._mesh[TENSOR])
-        return tensor if holders is None else tensor.detach()
+        if holders is None:
+            return tensor
+        return tensor.detach()  # a new object, to take the note of which stages hold it
 
     def absent_parameters(self) -> list[Slot]:
         """Those of other stages."""
@@ -170,6 +207,18 @@ class ModelSplit:
             layer._buffers[name] = gathered[getattr(layer, name)]
         for hook in self._hooks:
             hook.remove()
+
+
+def _check_are_apart(lists: list[Blocks]) -> None:
+    """A block can have only one turn in a step, so it cannot also be a part of another list."""
+    for blocks, others in itertools.permutations(lists, 2):
+        for other, other_name in others.items():
+            for layer in other.modules():
+                if layer in blocks:
+                    raise MisconfigurationException(
+                        f"{blocks[layer]} is also a part of {other_name}, but a submodule with a plan of its own needs "
+                        "blocks of its own. Give it a copy of them, or leave it out of submodule_plans."
+                    )
 
 
 def _check_is_whole(module: nn.Module) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from ..distributed.topology import CONTEXT, DATA, PIPELINE, TENSOR
 from .dtypes import Dtypes
@@ -21,7 +22,7 @@ class DDPPlan:
         shards_optimizer: Whether each rank keeps the optimizer's state of only some parameters (ZeRO stage 1).
     """
 
-    subgroup: Any = None
+    subgroup: ProcessGroup | None = None
     syncs_buffers: bool = True
     shards_optimizer: bool = False
 
@@ -45,6 +46,19 @@ class FSDPPlan:
     prefetches: bool = False
     synchronises: bool = True
     initialise: Callable[[nn.Module], Any] | None = None
+
+
+@dataclass(frozen=True)
+class SubmodulePlan:
+    """A submodule, such as a frozen teacher, whose blocks are cut over the stages of the pipeline as well.
+
+    Attributes:
+        blocks: The full name of its list of blocks, by default its largest.
+        pipeline_cuts: The full name of its first block on each stage after the first.
+    """
+
+    blocks: str | None = None
+    pipeline_cuts: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +107,7 @@ class ParallelPlan:
         sync_batchnorm: Whether batch statistics are shared between the ranks.
         replica_devices: Under `dp`, those over which one process splits each batch.
         dtypes: Those of sharded weights and their gradients.
+        submodules: By their names, the submodules that have plans of their own. In all else they follow this one.
         saves_shards: Whether a checkpoint is a folder with a shard from each rank.
     """
 
@@ -103,6 +118,7 @@ class ParallelPlan:
     fsdp: FSDPPlan | None = None
     model_parallel: ModelParallelPlan | None = None
     dtypes: Dtypes = field(default_factory=Dtypes)
+    submodules: Mapping[str, SubmodulePlan] = field(default_factory=dict)
     saves_shards: bool = False
 
     @property
@@ -111,8 +127,10 @@ class ParallelPlan:
         return self.fsdp is not None or self.model_parallel is not None
 
     @property
-    def subgroup(self) -> Any:
-        return None if self.ddp is None else self.ddp.subgroup
+    def subgroup(self) -> ProcessGroup | None:
+        if self.ddp is None:
+            return None
+        return self.ddp.subgroup
 
     @property
     def syncs_buffers(self) -> bool:
@@ -133,4 +151,5 @@ class ParallelPlan:
         """Names how the weights are split. Checkpoints hold it."""
         if self.model_parallel is None:
             return "fsdp"
-        return f"{self.model_parallel.sizes} {'copied' if self.fsdp is None else 'sharded'}"
+        weights = "copied" if self.fsdp is None else "sharded"
+        return " ".join([str(self.model_parallel.sizes), weights, *sorted(self.submodules)])

@@ -85,8 +85,7 @@ class ContextParallel(Transform):
         split = self.model.split_of_model
         assert split is not None and split.sequence is not None
         if not self.model.is_left_sharded:
-            for block in split.own_blocks:
-                split.sequence.wrap(block)
+            split.split_sequence()
 
     def around_call(self, call: Call) -> AbstractContextManager[Any]:
         split = self.model.split_of_model
@@ -106,7 +105,7 @@ class PipelineParallel(Transform):
         if pipeline is None:  # the run is over
             yield
         elif not pipeline.is_under_way:
-            with pipeline.relaying():
+            with pipeline.joint_pass():
                 yield
         else:
             call.function = partial(pipeline.run_own_part, call.function)

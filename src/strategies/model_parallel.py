@@ -27,6 +27,7 @@ from ..plugins.registry import Registry
 from ..utils.messages import unknown_choice
 from .mesh import MeshStrategy
 from .parallel import DEFAULT_TIMEOUT
+from .submodule_plans import read_submodule_plans
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -65,6 +66,8 @@ class ModelParallelStrategy(MeshStrategy):
         blocks: The name of the list of blocks, by default the largest. For context parallelism alone it may name one
             module, which takes the sequence and returns it.
         pipeline_cuts: The name of the first block of each stage after the first. By default stages are equally large.
+        submodule_plans: The names of submodules, such as a frozen teacher, whose blocks are cut over the stages too.
+            As a dict, it gives each its own `blocks` and `pipeline_cuts`: `{"teacher": {"blocks": "teacher.layers"}}`.
         parallelize_fn: Takes a module and the mesh, and returns the module split, in place of `configure_model`. It
             may also come as the first argument.
         mixed_precision: Where the weights are sharded, as for `FSDPStrategy`.
@@ -88,6 +91,7 @@ class ModelParallelStrategy(MeshStrategy):
         tensor_parallel_plan: Mapping[str, str] | None = None,
         blocks: str | None = None,
         pipeline_cuts: Sequence[str] | None = None,
+        submodule_plans: Sequence[str] | Mapping[str, Mapping[str, Any]] | None = None,
         parallelize_fn: Callable[[nn.Module, Any], nn.Module] | None = None,
         mixed_precision: Any = None,
         precision: Precision | None = None,
@@ -115,9 +119,14 @@ class ModelParallelStrategy(MeshStrategy):
         if mixed_precision is not None:
             Dtypes.of(mixed_precision)  # which raises if it is not valid
         self.mixed_precision = mixed_precision
-        self.parallelize_fn, self.sharding_strategy = parallelize_fn, sharding_strategy
-        self.tensor_parallel_plan, self.blocks = tensor_parallel_plan, blocks
-        self.pipeline_cuts = [pipeline_cuts] if isinstance(pipeline_cuts, str) else pipeline_cuts
+        self.parallelize_fn = parallelize_fn
+        self.sharding_strategy = sharding_strategy
+        self.tensor_parallel_plan = tensor_parallel_plan
+        self.blocks = blocks
+        if isinstance(pipeline_cuts, str):
+            pipeline_cuts = [pipeline_cuts]
+        self.pipeline_cuts = pipeline_cuts
+        self.submodule_plans = read_submodule_plans(submodule_plans, blocks)
         self.saves_shards = save_distributed_checkpoint
 
     @classmethod
@@ -171,18 +180,30 @@ class ModelParallelStrategy(MeshStrategy):
             fsdp = FSDPPlan(reshards_after_forward=self.sharding_strategy == "FULL_SHARD")
         else:  # weights that are not gathered stay as they are stored
             dtypes = Dtypes(shards=dtypes.shards)
-        return replace(super().plan, model_parallel=split, fsdp=fsdp, dtypes=dtypes, saves_shards=self.saves_shards)
+        return replace(
+            super().plan,
+            model_parallel=split,
+            fsdp=fsdp,
+            dtypes=dtypes,
+            submodules=self.submodule_plans,
+            saves_shards=self.saves_shards,
+        )
 
     def configure(self, devices: list[torch.device], num_nodes: int, environment: ClusterEnvironment) -> None:
         super().configure(devices, num_nodes, environment)
         sizes = self._mesh_shape(len(devices) * num_nodes)
-        for option, needs in (
-            ("tensor_parallel_plan", [TENSOR]),
-            ("pipeline_cuts", [PIPELINE]),
-            ("blocks", [PIPELINE, CONTEXT]),
+        for option, is_given, needs in (
+            ("tensor_parallel_plan", self.tensor_parallel_plan is not None, [TENSOR]),
+            ("pipeline_cuts", self.pipeline_cuts is not None, [PIPELINE]),
+            ("blocks", self.blocks is not None, [PIPELINE, CONTEXT]),
         ):
-            if getattr(self, option) is not None and all(self._sizes[name] == 1 for name in needs):
+            if is_given and all(self._sizes[name] == 1 for name in needs):
                 raise MisconfigurationException(f"{option} has no effect with the sizes {sizes}. Set {needs[0]}_size.")
+        if self.submodule_plans and PIPELINE not in sizes:
+            raise MisconfigurationException(
+                f"submodule_plans has no effect with the sizes {sizes}. Set {PIPELINE}_size, or remove it: the other "
+                "dimensions split or shard a submodule with the rest of the model."
+            )
         if self.mixed_precision is not None and (
             self.sharding_strategy == "NO_SHARD" or sizes[DATA] * sizes.get(CONTEXT, 1) == 1
         ):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
+from ..utils.elsewhere import is_on_this_rank
 from ..utils.messages import rank_zero_warn, unknown_choice
 from ..utils.modes import restoring_modes
 from ..utils.storage import Path, atomic_write
@@ -277,6 +278,10 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
             metric_attribute: The name under which this module holds the `Metric`. By default it is looked up.
             rank_zero_only: Whether the value stays unreduced over ranks.
         """
+        if not is_on_this_rank(value) and self._trainer is not None:
+            pipeline = self._trainer.strategy.placed.pipeline
+            if pipeline is not None and pipeline.will_leave_step:  # the last stage has the value, and logs it for all
+                return
         arguments = (
             prog_bar,
             logger,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
 from ...utils.replacing import replacing
-from ..collectives import exchange, own_part
+from ..collectives import exchange, local_shard
 
 
 class WholeSequence(torch.overrides.TorchFunctionMode):
@@ -75,7 +75,7 @@ class WholeSequence(torch.overrides.TorchFunctionMode):
         if mask is not None and mask.size(-1) not in (1, sum(sizes)):
             raise RuntimeError("its attention mask is not that of the whole sequence")
         if mask is not None and mask.ndim > 2 and mask.size(-3) > 1:
-            mask = own_part(mask, -3, [heads // count] * count, group)
+            mask = local_shard(mask, -3, [heads // count] * count, group)
 
         def traded(tensor: Tensor) -> Tensor:
             if tensor.size(1) % count:  # too few heads of keys and values

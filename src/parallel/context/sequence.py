@@ -34,7 +34,7 @@ from ..checks.probing import (
     without_cache,
 )
 from ..checks.samples import at_positions, evenly_spaced, may_hold_indices, sequence_dimension
-from ..collectives import gather, own_part
+from ..collectives import gather, local_shard
 from ..random_streams import own_random_stream
 from .attention import WholeSequence
 
@@ -104,12 +104,12 @@ class SequenceSplit:
             if not isinstance(value, Tensor):
                 return None if is_cache(value) else value
             if at == place:
-                return own_part(value, 1, sizes, self._group).contiguous() if block is self._first else value
+                return local_shard(value, 1, sizes, self._group).contiguous() if block is self._first else value
             if (block, at) not in self._dimensions:  # settled once, as other lengths may equal it by chance
                 self._dimensions[block, at] = sequence_dimension(at, value, len(hidden), sum(sizes))
             dimension = self._dimensions[block, at]
             is_whole = dimension is not None and value.size(dimension) == sum(sizes)
-            return own_part(value, dimension, sizes, self._group) if is_whole else value  # type: ignore[arg-type]
+            return local_shard(value, dimension, sizes, self._group) if is_whole else value  # type: ignore[arg-type]
 
         whole = without_cache(args, kwargs) if block not in self._checked else None
         args, kwargs = map_arguments(own, args, kwargs, copies=False)
@@ -268,7 +268,7 @@ class SequenceSplit:
             dimension = 1 if is_output else self._dimensions.get((block, at))
             if dimension is None or value.size(dimension) != sum(lengths):
                 return value
-            return own_part(value, dimension, lengths, self._group)
+            return local_shard(value, dimension, lengths, self._group)
 
         return whole, map_arguments(own, *whole), lengths
 
@@ -307,7 +307,7 @@ class SequenceSplit:
         name, length = self._blocks[block], sum(sizes) if is_whole else sizes[self._group.rank()]
 
         def note(what: str, tensor: Tensor, dimension: int) -> None:
-            own = own_part(tensor, dimension, sizes, self._group) if is_whole else tensor
+            own = local_shard(tensor, dimension, sizes, self._group) if is_whole else tensor
             values.setdefault(what, own.clone())
 
         def note_output(path: str, layer: nn.Module, inputs: Any, output: Any) -> None:

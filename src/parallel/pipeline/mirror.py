@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -22,8 +22,25 @@ _LARGEST_COMPARED_ARRAY = 1 << 20
 Keys = tuple[Any, ...]
 """The attributes and dict keys that lead from a module to a value."""
 
-Change = tuple[int, Keys, int | None, Any]
-"""The index of a module, the keys, for a list the length that it had, and what is new."""
+
+class Change(NamedTuple):
+    """A value of a module that is not as it was.
+
+    Attributes:
+        kept: For a list that has only grown, the length that it had. `new` is then what was added.
+    """
+
+    module_index: int
+    keys: Keys
+    kept: int | None
+    new: Any
+
+
+def attribute_name(keys: Keys) -> str:
+    """That of the attribute or buffer which the keys lead into. A dict in it may get a new key in each step."""
+    if keys[0] == "_buffers":
+        return str(keys[1])
+    return str(keys[0])
 
 
 class Mirror:
@@ -47,17 +64,22 @@ class Mirror:
             is_unmarked = keys[0] == "_buffers" and keys[-1] in ("running_mean", "running_var")
             if value is old and _mark(value) == mark and not is_unmarked:
                 continue
-            has_grown = isinstance(value, list) and isinstance(old, list) and _mark(value[: mark[0]]) == mark
-            kept = mark[0] if has_grown else None
-            yield index, keys, kept, value[kept:] if kept else value
+            if isinstance(value, list) and isinstance(old, list):
+                old_length, _ = mark
+                if _mark(value[:old_length]) == mark:
+                    yield Change(index, keys, old_length, value[old_length:])
+                    continue
+            yield Change(index, keys, None, value)
 
     def changes(self) -> list[Change]:
         """Those of them that can be sent to another stage."""
         found = []
         for index, keys, kept, new in self.changed():
-            if is_metric(self._modules[index]) or _is_plain(new):
-                items = list(new) if isinstance(new, deque) else new
-                found.append((index, keys, kept, map_nested(items, Tensor, Tensor.detach)))
+            if not (is_metric(self._modules[index]) or _is_plain(new)):
+                continue
+            if isinstance(new, deque):
+                new = list(new)
+            found.append(Change(index, keys, kept, map_nested(new, Tensor, Tensor.detach)))
         return found
 
     def changed_values(self, names: Mapping[nn.Module, str]) -> dict[str, Any]:
@@ -66,7 +88,9 @@ class Mirror:
         for index, keys, _, new in self.changes():
             name = ".".join([names[self._modules[index]], *(str(key) for key in keys if key != "_buffers")])
             copy = map_nested(map_nested(new, Tensor, Tensor.clone), np.ndarray, np.copy)
-            values[name] = copy.copy() if isinstance(copy, list | set) else copy
+            if isinstance(copy, list | set):
+                copy = copy.copy()
+            values[name] = copy
         return values
 
     def apply(self, changes: list[Change]) -> None:
@@ -74,7 +98,9 @@ class Mirror:
         for index, (*path, key), kept, new in changes:
             holder = vars(self._modules[index])
             for part in path:
-                holder = _entries_of(holder[part] if isinstance(holder, defaultdict) else holder.setdefault(part, {}))
+                if not isinstance(holder, defaultdict):  # which makes a missing entry in its own way
+                    holder.setdefault(part, {})
+                holder = _entries_of(holder[part])
             old = holder.get(key)
             if isinstance(old, list) and isinstance(new, list):
                 old[kept or 0 :] = new
@@ -100,13 +126,15 @@ def _entries_of(value: Any) -> dict[Any, Any]:
     """Those of a dict, of a list of records, or of a record."""
     if isinstance(value, dict):
         return value
-    return dict(enumerate(value)) if isinstance(value, list) else vars(value)
+    if isinstance(value, list):
+        return dict(enumerate(value))
+    return vars(value)
 
 
 def _mark(value: Any) -> Any:
     """What tells that a value has been changed in place."""
     if isinstance(value, list):
-        return len(value), id(value[-1]) if value else None
+        return len(value), [id(last) for last in value[-1:]]
     if isinstance(value, deque):  # a full one keeps its length
         return list(map(id, value))
     if isinstance(value, set):
@@ -117,6 +145,8 @@ def _mark(value: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, (*_COLLECTIONS, dict)):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, _COLLECTIONS):
+        return all(map(_is_plain, value))
     return isinstance(value, _VALUES) and is_on_this_rank(value) and not is_partial(value)

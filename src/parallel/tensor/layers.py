@@ -23,7 +23,7 @@ from ..checks.probing import (
     without_cache,
 )
 from ..checks.samples import sample_of
-from ..collectives import gather, own_part, scatter, shard_sizes, sum_gradient, sum_parts
+from ..collectives import gather, local_shard, scatter, shard_sizes, sum_gradient, sum_parts
 from .dropout import SplitDropout, dropout_rates
 from .styles import COLUMNS, COLUMNS_GATHERED, ON_PARTS, ROWS, ROWS_SCATTERED, VOCABULARY, Plan
 
@@ -32,7 +32,7 @@ def shard(whole: Tensor, dimension: int, mesh: Any) -> Tensor:
     """A `DTensor` with a copy of this rank's part."""
     from torch.distributed.tensor import DTensor, Shard
 
-    part = own_part(whole.detach(), dimension, shard_sizes(whole.size(dimension), mesh.size()), mesh.get_group())
+    part = local_shard(whole.detach(), dimension, shard_sizes(whole.size(dimension), mesh.size()), mesh.get_group())
     part = part.clone(memory_format=torch.contiguous_format)
     strides = torch.empty(whole.shape, device="meta").stride()
     return DTensor.from_local(part, mesh, [Shard(dimension)], shape=whole.shape, stride=strides)
@@ -164,7 +164,7 @@ class _Region:
             features = inputs[0].detach()
             if is_whole:
                 sizes = shard_sizes(features.size(-1), self._group.size())
-                features = own_part(features, -1, sizes, self._group).clone()
+                features = local_shard(features, -1, sizes, self._group).clone()
             values[f"the input of {self._names[layer]}"] = features
 
         args, kwargs = widened(arguments) if in_float32 else arguments

@@ -1,0 +1,43 @@
+"""The errors for a step that a pipeline cannot run."""
+
+from ...errors import MisconfigurationException
+
+
+def out_of_order(block: str) -> MisconfigurationException:
+    """For a block that runs when it is not its turn."""
+    return MisconfigurationException(
+        f"{block} runs twice in a step, or out of turn. A pipeline needs each block to run once, in the order of their "
+        "list. Join the inputs into one batch and call the model once, or use another strategy."
+    )
+
+
+def not_run(block: str) -> MisconfigurationException:
+    """For a micro-batch whose step ends too early."""
+    return MisconfigurationException(
+        f"The step has returned before it ran {block}, for which other stages wait. Run the model on every batch, "
+        "and return None after that to leave one out."
+    )
+
+
+def auxiliary_loss(block: str) -> MisconfigurationException:
+    """For a step that reaches into a block."""
+    return MisconfigurationException(
+        f"The step uses a value from inside {block}, such as a side loss, which the other stages of the pipeline do "
+        "not have. Have each block take the sum so far and return it with its output, or use another strategy."
+    )
+
+
+def on_another_stage(origin: str, user: str) -> MisconfigurationException:
+    """For a block or a loss that is given a placeholder."""
+    return MisconfigurationException(
+        f"{user} needs {origin}, which is on another stage of the pipeline. Only the output of a stage's last block "
+        "crosses the cut after it. Have the blocks pass the tensor on, or move the cut."
+    )
+
+
+def between_models(error: MisconfigurationException) -> MisconfigurationException:
+    """Adds the likely cause to an error that comes after one list of blocks has run, and before another has."""
+    return MisconfigurationException(
+        f"{error} Under submodule_plans, only the last stage has the output of the model that is called first. Call "
+        "both models before you read it. If it is the other's input, leave the submodule out of submodule_plans."
+    )
