@@ -249,9 +249,13 @@ class Fabric(Ranks):
         """
         if (model := found_in(module)) is None:
             raise TypeError("forward_backward needs the model that fabric.setup returned. Pass that one.")
+        if micro_batch_size is not None and (type(micro_batch_size) is not int or micro_batch_size < 1):
+            raise MisconfigurationException(
+                f"micro_batch_size={micro_batch_size!r} is not valid. Give a whole number from 1."
+            )
         self._has_run_backward = True
         self._stepped.clear()
-        return model._in_micro_batches(loss_fn, batch, micro_batch_size, weigh)
+        return model._in_micro_batches()(loss_fn, batch, micro_batch_size, weigh)
 
     def clip_gradients(
         self,

@@ -1,8 +1,7 @@
-"""A batch's forward and backward pass in micro-batches, which is the only way through a pipeline."""
+"""`Fabric.forward_backward`: a batch in micro-batches, by the same schedules as under the Trainer."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,201 +14,76 @@ from ..integrations.gradient_masks import dropping_without_weight
 from ..integrations.loss_graph import leaves_behind
 from ..parallel.pipeline.stage import StageEnd
 from ..parallel.replica_results import merge_values
+from ..step.cut import Cutter, MicroBatch
 from ..step.gradients import EarlierGradients
 from ..step.loss_group import LossGroup, mean_of_all_ranks
 from ..step.loss_weights import checked_weight
 from ..step.pipeline_batches import PipelineBatches
-from ..step.schedule import one_forward_one_backward
+from ..step.schedule import in_turn, one_forward_one_backward
 from ..step.token_weights import TokenWeights, tokens_of
-from ..step.window import EMPTY, Number, Window, or_one
+from ..step.window import EMPTY, Number, or_one
 from ..strategies import PlacedModel, Strategy
-from ..utils.splitting import count_samples, slice_batch, spans
+from ..strategies.overrides import overrides
 from ..utils.undo import undoing_attributes
 
+LossFunction = Callable[[Any], Tensor]
 Weigh = Callable[[Any], Any]
 
 
-@dataclass
-class _Batch:
-    """One call of `forward_backward`.
+class MicroBatchStep:
+    """Runs the batches of one model. All ranks have to make one together.
 
-    Attributes:
-        micro_batches: They begin with padding where another rank has more.
-        shares: What each one's loss is multiplied by.
-        weights: What `weigh` has said of each, if there is one.
-        is_alone: Whether no rank has more than one.
-        earlier: The gradients from before the call, where its own may have to be corrected at the end.
-        losses: Those of this rank's micro-batches so far, with what each counts for in the whole batch's.
+    A Trainer corrects the mean of its gradients at the update. Here the update is the user's, so each call has to
+    leave its gradients complete.
     """
 
-    loss_fn: Callable[[Any], Tensor]
-    micro_batches: list[Any]
-    shares: list[Number]
-    weights: list[Number] | None
-    is_alone: bool
-    earlier: EarlierGradients | None = None
-    window: Window = EMPTY
-    losses: list[tuple[Tensor, Number]] = field(default_factory=list)
-
-
-class MicroBatchStep:
-    """Runs the batches of one model."""
-
     def __init__(self, placed: PlacedModel, strategy: Strategy) -> None:
-        self._placed = placed
-        self._strategy = strategy
-        self._tokens: TokenWeights | None = None  # its groups are made by all ranks, at the first call
-        self._pipelined: PipelineBatches | None = None
-        self._doubtful_share: Tensor | None = None
-
-    def __call__(self, loss_fn: Callable[[Any], Tensor], batch: Any, size: int | None, weigh: Weigh | None) -> Tensor:
-        if size is not None and (type(size) is not int or size < 1):
-            raise MisconfigurationException(f"micro_batch_size={size!r} is not valid. Give a whole number from 1.")
-        placed, pipeline = self._placed, self._placed.pipeline
-        if self._tokens is None:
-            self._set_up()
-
-        def trial_step(part: Any) -> tuple[Tensor, Any]:
-            return _checked(loss_fn(part)), None if weigh is None else weigh(part)
-
-        if self._pipelined is not None:
-            size = self._pipelined.micro_batch_size(batch, size, trial_step)
-        this, has_earlier = self._cut(loss_fn, batch, size, weigh)
-        may_be_corrected = weigh is None and not this.is_alone
-        with self._syncing_afterwards() if pipeline or (may_be_corrected and has_earlier) else nullcontext():
-            with placed.sync.in_micro_batches(batch, len(this.micro_batches)):
-                if may_be_corrected:
-                    this.earlier = EarlierGradients(self._parameters())
-                try:
-                    self._run_micro_batches(this)
-                except BaseException:
-                    if this.earlier is not None:
-                        this.earlier.drop_new_gradients()
-                        this.earlier.add_back()
-                    raise
-            loss = self._whole_loss(this)
-            if pipeline is not None:
-                loss, this.window = pipeline.from_last_stage((loss, this.window))
-            self._correct(this)
-        if self._pipelined is not None:
-            self._pipelined.check_batch(batch, trial_step)
-        return loss
-
-    def _set_up(self) -> None:
-        placed = self._placed
-        group = LossGroup(self._strategy, is_pipelined=placed.pipeline is not None)
-        self._tokens = TokenWeights(group, str(self._strategy.precision_plugin.precision).startswith("16"))
+        self.placed = placed
+        self.strategy = strategy
+        self.cutter = Cutter()
+        group = LossGroup(strategy, is_pipelined=placed.pipeline is not None)
+        self.tokens = TokenWeights(group, may_overflow=str(strategy.precision_plugin.precision).startswith("16"))
+        self.pipeline_batches: PipelineBatches | None = None
         if placed.pipeline is not None:
-            self._pipelined = PipelineBatches(
+            self.pipeline_batches = PipelineBatches(
                 placed,
-                count_samples,
-                slice_batch,
+                self.cutter,
                 undoing=partial(undoing_attributes, placed.module),
                 giving_weights="give forward_backward a weigh function that counts that",
             )
 
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for each in self._strategy.models for parameter in each.module.parameters()]
+    def __call__(self, loss_fn: LossFunction, batch: Any, size: int | None, weigh: Weigh | None) -> Tensor:
+        def trial_step(micro_batch: Any) -> tuple[Tensor, Any]:
+            loss = _checked(loss_fn(micro_batch))
+            return loss, None if weigh is None else weigh(micro_batch)
 
-    def _cut(self, loss_fn: Any, batch: Any, size: int | None, weigh: Weigh | None) -> tuple[_Batch, bool]:
-        """Also returns whether any rank has gradients already."""
-        micro_batches, shares = [batch], [1.0]
-        most, has_earlier = 1, False
-        if size is not None:
-            samples = count_samples(batch)
-            micro_batches = [slice_batch(batch, start, stop) for start, stop in spans(samples, size)]
-            shares = [(stop - start) / (samples or 1) for start, stop in spans(samples, size)]
-            own = len(micro_batches), any(each.grad is not None for each in self._parameters())
-            counts, with_gradients = zip(*self._strategy.ranks.all_gather_object(own), strict=True)
-            most, has_earlier = max(counts), any(with_gradients)
-        weights = None
-        if weigh is not None:
-            weights = [checked_weight(weigh(each)) for each in micro_batches]
-            total = sum(weights)
-            if self._strategy.ranks.is_distributed and len(self._strategy.ranks.data_ranks) > 1:
-                total = mean_of_all_ranks(self._strategy, total)
-            shares = [weight / or_one(total) for weight in weights]
-        if (
-            self._placed.plan.is_sharded
-        ):  # its ranks meet in every pass, so one with fewer runs its first again, for nothing
-            missing = most - len(micro_batches)
-            micro_batches = micro_batches[:1] * missing + micro_batches
-            shares = [0.0] * missing + shares
-            weights = None if weights is None else [0.0] * missing + weights
-        return _Batch(loss_fn, micro_batches, shares, weights, is_alone=most == 1), has_earlier
+        stage = self.placed.pipeline
+        if self.pipeline_batches is not None:
+            size = self.pipeline_batches.micro_batch_size(batch, size, trial_step)
+        this = _Batch(self, loss_fn, batch, size, weigh)
+        count = len(this.micro_batches)
 
-    def _run_micro_batches(self, this: _Batch) -> None:
-        pipeline = self._placed.pipeline
-        if pipeline is not None:
+        # Gradients that are kept apart for a correction must not be synced before they are added up again.
+        syncs_afterwards = stage is not None or (this.may_be_corrected and this.has_earlier_gradients)
+        with self._syncing_afterwards() if syncs_afterwards else nullcontext():
+            with self.placed.sync.in_micro_batches(batch, count), this.keeping_gradients_apart():
+                if stage is None:
+                    in_turn(self.strategy, this, count, self.placed.no_sync)
+                else:
+                    one_forward_one_backward(stage, this, count)
+            loss = this.whole_loss()
+            if stage is not None:
+                loss, this.window = stage.from_last_stage((loss, this.window))
+            self.tokens.finish()
+            this.correct_gradients()
 
-            def forward(index: int) -> Tensor | None:
-                return self._forward(this, index, this.micro_batches[index])
+        if self.pipeline_batches is not None:
+            self.pipeline_batches.check_batch(batch, trial_step)
+        return loss
 
-            one_forward_one_backward(pipeline, len(this.micro_batches), forward, self._backward)
-            return
-        for index, micro_batch in enumerate(this.micro_batches):
-            is_last = index == len(this.micro_batches) - 1
-            with nullcontext() if is_last else self._placed.no_sync():
-                self._strategy.forward_backward(micro_batch, partial(self._forward, this, index), self._backward)
-
-    def _forward(self, this: _Batch, index: int, micro_batch: Any) -> Tensor | None:
-        """The loss as it counts, or `None` on a stage of a pipeline that does not reach it."""
-        assert self._tokens is not None
-        if self._placed.pipeline is not None:
-            self._placed.pipeline.seed_step()
-        try:
-            with counting_compiled_tokens():
-                loss: Any = this.loss_fn(micro_batch)
-            loss = _checked(loss)
-        except StageEnd:
-            return None
-        share = this.shares[index]
-        weight = None if this.weights is None else this.weights[index]
-        if self._pipelined is not None:
-            self._pipelined.note_loss(loss, weight, count_samples(micro_batch))
-        counted = loss
-        if weight is None and (self._tokens.group.size > 1 or not this.is_alone):
-            counted, part = self._tokens.weigh(loss, share, this.window, this.is_alone)
-            this.window = this.window.plus(part)
-            weight = tokens_of(loss) if share else None
-            if weight is not None and this.earlier is not None and self._placed.pipeline is None:
-                this.earlier.add(leaves_behind(loss))  # the loss may use tensors that were not set up
-        this.losses.append((loss.detach(), share if weight is None else weight))
-        may_be_zero = isinstance(share, Tensor) or not share
-        self._doubtful_share = torch.as_tensor(share) if may_be_zero else None
-        return counted.mul(share)  # type: ignore[no-any-return]
-
-    def _backward(self, loss: Tensor | None, is_last: bool = True) -> None:
-        if loss is None:  # this stage trains nothing, but the others wait for it when gradients are shared
-            loss = torch.zeros((), device=self._strategy.root_device, requires_grad=True)
-        with ExitStack() as stack:
-            if not is_last:
-                stack.enter_context(self._placed.no_sync())
-            if self._doubtful_share is not None:
-                stack.enter_context(dropping_without_weight(loss, self._doubtful_share, self._parameters()))
-                self._doubtful_share = None
-            self._strategy.run_backward(loss, self._placed.module)
-
-    def _whole_loss(self, this: _Batch) -> Tensor:
-        total = torch.zeros((), device=self._strategy.root_device)
-        if this.losses:
-            losses, weights = zip(*this.losses, strict=True)
-            total = total + merge_values(losses, weights, "mean")
-        return total
-
-    def _correct(self, this: _Batch) -> None:
-        """The tokens of a batch are known only when all its micro-batches have run."""
-        assert self._tokens is not None
-        self._tokens.finish()
-        if this.earlier is None:
-            return
-        surplus = this.window.surplus
-        if self._strategy.reduce_boolean_decision(surplus is not None, all=False):
-            surplus = 0.0 if surplus is None else surplus
-            if self._strategy.ranks.is_distributed:
-                surplus = mean_of_all_ranks(self._strategy, surplus)
-            this.earlier.scale_new_gradients(1 / or_one(1 + surplus))
-        this.earlier.add_back()
+    def parameters(self) -> list[Tensor]:
+        """Those of all models, as a loss may use several."""
+        return [parameter for each in self.strategy.models for parameter in each.module.parameters()]
 
     @contextmanager
     def _syncing_afterwards(self) -> Iterator[None]:
@@ -217,7 +91,7 @@ class MicroBatchStep:
 
         The stages of a pipeline also run that pass one after the other, so none may wait for the rest in it.
         """
-        models = list(self._strategy.models)
+        models = list(self.strategy.models)
         with ExitStack() as stack:
             for each in models:
                 stack.enter_context(each.no_sync())
@@ -228,8 +102,161 @@ class MicroBatchStep:
                 each.sync.synced_passes += 1
 
 
+class _Batch:
+    """One call of `forward_backward`. Iterating gives a schedule the passes of its micro-batches.
+
+    Attributes:
+        is_only_loss: Whether no rank runs more than one forward pass.
+        has_earlier_gradients: Whether any rank has gradients from before the call.
+        weights: What `weigh` has said of each micro-batch, if there is one.
+        total_weight: The whole batch's, as the mean over the ranks.
+        earlier: The gradients from before the call, while its own are kept apart.
+        losses: Those of this rank so far, each with what it counts for in the whole batch's.
+    """
+
+    def __init__(
+        self, step: MicroBatchStep, loss_fn: LossFunction, batch: Any, size: int | None, weigh: Weigh | None
+    ) -> None:
+        self.step = step
+        self.loss_fn = loss_fn
+        self.weigh = weigh
+        self.micro_batches = [MicroBatch(batch, samples=1, share=1.0)]  # one that is not cut need not be countable
+        self.is_only_loss = True
+        self.has_earlier_gradients = False
+        self.weights: list[Number] = []
+        self.total_weight: Number = 1.0
+        self.earlier: EarlierGradients | None = None
+        self.window = EMPTY
+        self.losses: list[tuple[Tensor, Number]] = []
+        strategy_cuts = overrides(step.strategy, "forward_backward")
+        if size is not None or strategy_cuts:
+            self._cut_on_all_ranks(batch, size)
+            self.is_only_loss &= not strategy_cuts
+        if weigh is not None:
+            self._weigh_on_all_ranks(weigh)
+
+    def _cut_on_all_ranks(self, batch: Any, size: int | None) -> None:
+        step = self.step
+        cut = None if size is None else step.cutter.cut(batch, size)
+        own_count = 1 if cut is None else len(cut.spans)
+        has_gradients = any(each.grad is not None for each in step.parameters())
+        of_ranks = step.strategy.ranks.all_gather_object((own_count, has_gradients))
+        most = max(count for count, _ in of_ranks)
+        self.is_only_loss = most == 1
+        self.has_earlier_gradients = any(has for _, has in of_ranks)
+        if cut is not None:
+            # Only the ranks of a sharded model meet in every pass, and so need equally many.
+            self.micro_batches = list(cut.micro_batches(most if step.placed.plan.is_sharded else own_count))
+
+    def _weigh_on_all_ranks(self, weigh: Weigh) -> None:
+        ranks = self.step.strategy.ranks
+        self.weights = [0.0 if each.is_padding else checked_weight(weigh(each.batch)) for each in self.micro_batches]
+        total = sum(self.weights)
+        if ranks.is_distributed and len(ranks.data_ranks) > 1:
+            total = mean_of_all_ranks(self.step.strategy, total)
+        self.total_weight = or_one(total)
+
+    def __iter__(self) -> Iterator["_Passes"]:
+        for index, micro_batch in enumerate(self.micro_batches):
+            yield _Passes(self, micro_batch, self.weights[index] if self.weights else None)
+
+    @property
+    def may_be_corrected(self) -> bool:
+        """The tokens of a cross-entropy are known only when all micro-batches have run."""
+        return self.weigh is None and not self.is_only_loss
+
+    @contextmanager
+    def keeping_gradients_apart(self) -> Iterator[None]:
+        """The context of the passes. If one fails, the gradients are as before."""
+        if not self.may_be_corrected:
+            yield
+            return
+        self.earlier = EarlierGradients(self.step.parameters())
+        try:
+            yield
+        except BaseException:
+            self.earlier.drop_new_gradients()
+            self.earlier.add_back()
+            raise
+
+    def whole_loss(self) -> Tensor:
+        total = torch.zeros((), device=self.step.strategy.root_device)
+        if self.losses:
+            losses, weights = zip(*self.losses, strict=True)
+            total = total + merge_values(losses, weights, "mean")
+        return total
+
+    def correct_gradients(self) -> None:
+        """Make the new gradients the mean over all ranks' tokens, and add the earlier ones."""
+        if self.earlier is None:
+            return
+        strategy = self.step.strategy
+        surplus = self.window.surplus
+        if strategy.reduce_boolean_decision(surplus is not None, all=False):
+            surplus = 0.0 if surplus is None else surplus
+            if strategy.ranks.is_distributed:
+                surplus = mean_of_all_ranks(strategy, surplus)
+            self.earlier.scale_new_gradients(1 / or_one(1 + surplus))
+        self.earlier.add_back()
+
+
+class _Passes:
+    """Fabric's `Passes`: it calls the user's loss function, and weighs the loss for its batch."""
+
+    def __init__(self, whole: _Batch, micro_batch: MicroBatch, weight: Number | None) -> None:
+        self.batch = micro_batch.batch
+        self._whole = whole
+        self._step = whole.step
+        self._share = micro_batch.share if micro_batch.samples else 0.0
+        self._weight = weight
+        self._share_that_may_be_zero: Tensor | None = None
+
+    def forward(self, batch: Any, fraction: float = 1.0) -> Tensor | None:
+        """The loss as it counts, or `None` on a stage of a pipeline that does not reach it."""
+        whole = self._whole
+        step = self._step
+        if step.placed.pipeline is not None:
+            step.placed.pipeline.seed_step()
+        try:
+            with counting_compiled_tokens():
+                loss = _checked(whole.loss_fn(batch))
+        except StageEnd:
+            return None
+
+        weight = self._weight
+        if whole.weigh is not None and fraction != 1 and self._share:
+            weight = checked_weight(whole.weigh(batch))
+        share = self._share * fraction if weight is None else weight / whole.total_weight
+        if step.pipeline_batches is not None:
+            step.pipeline_batches.note_loss(loss, weight, step.cutter.count_samples(batch))
+
+        counted: Any = loss
+        if weight is None and (step.tokens.group.size > 1 or not whole.is_only_loss):
+            counted, part = step.tokens.weigh(loss, share, whole.window, whole.is_only_loss)
+            whole.window = whole.window.plus(part)
+            weight = tokens_of(loss) if share else None
+            if weight is not None and whole.earlier is not None and step.placed.pipeline is None:
+                whole.earlier.add(leaves_behind(loss))  # the loss may use tensors that were not set up
+        whole.losses.append((loss.detach(), share if weight is None else weight))
+        if isinstance(share, Tensor) or not share:
+            self._share_that_may_be_zero = torch.as_tensor(share)
+        return counted.mul(share)  # type: ignore[no-any-return]
+
+    def backward(self, loss: Tensor | None, is_last: bool = True) -> None:
+        step = self._step
+        if loss is None:  # this stage trains nothing, but the others wait for it when gradients are shared
+            loss = torch.zeros((), device=step.strategy.root_device, requires_grad=True)
+        with ExitStack() as stack:
+            if not is_last:
+                stack.enter_context(step.placed.no_sync())
+            if self._share_that_may_be_zero is not None:
+                stack.enter_context(dropping_without_weight(loss, self._share_that_may_be_zero, step.parameters()))
+                self._share_that_may_be_zero = None
+            step.strategy.run_backward(loss, step.placed.module)
+
+
 def _checked(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        got = f"a tensor of the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise MisconfigurationException(f"loss_fn returned {got}. Return the mean loss of its batch, as one number.")
-    return loss.reshape(())
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss.reshape(())
+    got = f"a tensor of the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+    raise MisconfigurationException(f"loss_fn returned {got}. Return the mean loss of its batch, as one number.")

@@ -56,7 +56,7 @@ class FabricModule(nn.Module):
 
     stands_for_module = True
     _placed: PlacedModel
-    _in_micro_batches: MicroBatchStep
+    _micro_batch_step: MicroBatchStep | None
     _marked: set[str]
     _strategy: Strategy
 
@@ -71,7 +71,7 @@ class FabricModule(nn.Module):
         vars(self).update(
             _placed=placed, _claim=_Claim(placed, strategy), _strategy=strategy, _marked=marked, _own_forward=None
         )
-        vars(self).update(_name=name, _roll_calls=itertools.count(), _in_micro_batches=MicroBatchStep(placed, strategy))
+        vars(self).update(_name=name, _roll_calls=itertools.count(), _micro_batch_step=None)
         del vars(self)["training"]
 
     @property
@@ -92,6 +92,12 @@ class FabricModule(nn.Module):
         with precision.forward_context():
             output = self._own_forward(*args, **kwargs)
         return precision.convert_output(output)
+
+    def _in_micro_batches(self) -> MicroBatchStep:
+        """It is made at the first `forward_backward`, since all ranks call that, and it needs groups of them."""
+        step = self._micro_batch_step or MicroBatchStep(self._placed, self._strategy)
+        vars(self)["_micro_batch_step"] = step
+        return step
 
     def mark_forward_method(self, method: Callable[..., Any] | str) -> None:
         """Have a method run as `forward` does: in the precision's context, and under `dp` on parts of the batch."""

@@ -32,13 +32,19 @@ class LossWeights:
         self._unchecked: Tensor | None = None
 
     def weigh(
-        self, loss: Tensor | None, given: object, window: Window, planned: float, share: float, expected: float
+        self,
+        loss: Tensor | None,
+        given: object,
+        window: Window,
+        accumulation_steps: float,
+        share: float,
+        expected: float,
     ) -> tuple[Tensor | None, Window]:
         """The loss as it counts in the window, or `None` if it does not, and its part of the window.
 
         Args:
             given: The step's `loss_weight`, if it has one.
-            planned: The batches that the window is expected to have.
+            accumulation_steps: The batches that the window is expected to have.
             share: How much of a batch the loss covers.
             expected: The losses that this rank is expected to have in the window.
         """
@@ -52,8 +58,8 @@ class LossWeights:
         is_alone = expected == 1 and window.tokens is None
         if self.group.size > 1 or not is_alone:
             loss, part = self.tokens.weigh(loss, share, window, is_alone)
-        if loss is not None and planned != share:
-            loss = loss / (planned / share)
+        if loss is not None and accumulation_steps != share:
+            loss = loss / (accumulation_steps / share)
         return loss, part
 
     def _by_weight(

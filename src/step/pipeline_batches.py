@@ -12,6 +12,7 @@ from ..errors import MisconfigurationException
 from ..parallel.checks.probing import refuse_together
 from ..parallel.pipeline.trial import isolated
 from ..utils.messages import rank_zero_warn
+from .cut import Cutter
 from .cut_check import UNKNOWN_WEIGHTS, CutCheck, Finding, LossForm, StepFunction
 
 _MICRO_BATCHES_A_STAGE = 4
@@ -27,8 +28,6 @@ class PipelineBatches:
 
     Args:
         placed: The pipelined model.
-        count_samples: Takes a batch.
-        slice_batch: Takes a batch, a start and a stop.
         undoing: The context after which what the step has counted, collected or logged is gone.
         giving_weights: How a user of this front door says what the loss is a mean over.
     """
@@ -36,16 +35,15 @@ class PipelineBatches:
     def __init__(
         self,
         placed: Any,
-        count_samples: Callable[[Any], int],
-        slice_batch: Callable[[Any, int, int], Any],
+        cutter: Cutter,
         undoing: Callable[[], AbstractContextManager[Any]],
         giving_weights: str,
     ) -> None:
         self._placed = placed
         self._pipeline = placed.pipeline
         self._strategy = placed.strategy
-        self._count_samples = count_samples
-        self._slice_batch = slice_batch
+        self._count_samples = cutter.count_samples
+        self._slice_batch = cutter.slice_batch
         self._undoing = undoing
         self._giving_weights = giving_weights
         self._is_tried = self._may_cut = self._has_just_tried = self._tries_each_batch = False
@@ -164,9 +162,11 @@ class PipelineBatches:
         """Run a micro-batch on all stages together, and raise on all ranks if the model cannot be cut."""
         if not self._strategy.reduce_boolean_decision(batch is not None):
             return
-        piece = batch if self._size is None or samples <= self._size else self._slice_batch(batch, 0, self._size)
+        micro_batch = batch
+        if self._size is not None and samples > self._size:
+            micro_batch = self._slice_batch(batch, 0, self._size)
         with self._undoing(), isolated(self._placed.module):
-            trial = self._pipeline.run_trial(lambda: step(piece)[0], self._placed.reshard)
+            trial = self._pipeline.run_trial(lambda: step(micro_batch)[0], self._placed.reshard)
         refuse_together(next(iter(trial.faults), None), self._strategy.ranks.host_group)
         self._is_tried = self._has_just_tried = True
 

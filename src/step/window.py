@@ -18,7 +18,7 @@ class Window(NamedTuple):
 
     Attributes:
         batches: How many there are.
-        absent: How many of them gave this rank no loss. A micro-batch counts as its share of a batch.
+        without_loss: How many of them gave this rank no loss. A micro-batch counts as its share of a batch.
         weight: Their summed `loss_weight`, averaged over ranks.
         divisor: What their weighted losses were divided by, or `None` without weights.
         tokens: Without weights, how many tokens of a cross-entropy count as one batch. All ranks have the same.
@@ -26,7 +26,7 @@ class Window(NamedTuple):
     """
 
     batches: int = 0
-    absent: float = 0
+    without_loss: float = 0
     weight: Number = 0.0
     divisor: Number | None = None
     tokens: Number | None = None
@@ -39,25 +39,27 @@ class Window(NamedTuple):
             surplus = part.surplus if surplus is None else surplus + part.surplus
         return Window(
             batches=self.batches + part.batches,
-            absent=self.absent + part.absent,
+            without_loss=self.without_loss + part.without_loss,
             weight=self.weight + part.weight,
             divisor=part.divisor if self.divisor is None else self.divisor,
             tokens=part.tokens if self.tokens is None else self.tokens,
             surplus=surplus,
         )
 
-    def correction(self, planned: int, mean_absent: float, mean_surplus: Number | None) -> Number | None:
+    def correction(
+        self, accumulation_steps: int, mean_without_loss: float, mean_surplus: Number | None
+    ) -> Number | None:
         """The factor that turns the full window's gradients into their mean, or `None` if nothing counts."""
         if self.divisor is not None:
             if isinstance(self.weight, Tensor) or self.weight:
                 return self.divisor / or_one(self.weight)
             return None
-        actual = self.batches - mean_absent
+        actual = self.batches - mean_without_loss
         if not actual:
             return None
         if mean_surplus is not None:  # without any tokens the gradients are zero, as on one device
             actual = or_one(actual + mean_surplus)
-        return planned / actual
+        return accumulation_steps / actual
 
 
 EMPTY = Window()

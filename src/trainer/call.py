@@ -69,21 +69,21 @@ def launch(trainer: Trainer, call: Call, data: dict[str, Any], datamodule: Light
     _refuse_inside_training(run, call.fn)
     _attach(trainer, run, call, data, datamodule)
     check_run(run, call.fn)
-    with hiding_passwords(), identified(run, call.ckpt_path) if call.fn == TrainerFn.FITTING else nullcontext():
-        return _in_all_processes(trainer, run, call)
+    identity = identified(run, call.ckpt_path) if call.fn == TrainerFn.FITTING else nullcontext()
+    with hiding_passwords(), identity:
+        if trainer.strategy.launcher.returns_from_other_process:
+            return _spawn(trainer, run, call)
+        return trainer.strategy.launcher.launch(_in_each_process, trainer, run, call)
 
 
-def _in_all_processes(trainer: Trainer, run: Run, call: Call) -> Any:
-    launcher = trainer.strategy.launcher
-    if not launcher.returns_from_other_process:
-        return launcher.launch(_in_each_process, trainer, run, call)
-
+def _spawn(trainer: Trainer, run: Run, call: Call) -> Any:
+    """The ranks work on copies, so their results have to be handed back to the caller's objects."""
     for logger in trainer.loggers:
         if isinstance(logger, FolderLogger) and trainer.node_rank == 0:
             logger.claim_version()
         _ = logger.version  # settled here, so that this process knows the folder that the ranks write to
     try:
-        outcome = launcher.launch(_in_spawned_process, trainer, run, call)
+        outcome = trainer.strategy.launcher.launch(_in_spawned_process, trainer, run, call)
     except BaseException:
         trainer.state.status = TrainerStatus.INTERRUPTED
         raise

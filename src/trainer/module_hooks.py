@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
 from ..plugins.transfer import move_data_to_device
-from ..utils import splitting
+from ..utils import slicing
 
 
 class DataHooks:
@@ -62,11 +62,11 @@ class DataHooks:
 
     def count_samples(self, batch: Any) -> int:
         """Under `micro_batch_size`, return the number of samples in a training batch."""
-        return splitting.count_samples(batch)
+        return slicing.count_samples(batch)
 
     def slice_batch(self, batch: Any, start: int, stop: int) -> Any:
         """Under `micro_batch_size`, return a batch of the samples from `start` up to, but not including, `stop`."""
-        return splitting.slice_batch(batch, start, stop)
+        return slicing.slice_batch(batch, start, stop)
 
     def _missing(self, hook: str) -> MisconfigurationException:
         return MisconfigurationException(

@@ -286,6 +286,22 @@ def _patch_torch(torch):
 
     torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = staticmethod(new), resize_
     pretend_cudnn.install(torch)
+    torch._fused_sgd_ = _in_float32(torch, torch._fused_sgd_)
+
+
+def _in_float32(torch, fused_sgd):
+    """The CPU's fused SGD kernel gives wrong values for 16-bit tensors. CUDA's computes in float32."""
+
+    def run(*lists, **options):
+        if not (lists[0][0].is_cuda and lists[0][0].element_size() == 2):
+            return fused_sgd(*lists, **options)
+        copies = [[tensor.float() for tensor in tensors] for tensors in lists]
+        fused_sgd(*copies, **options)
+        for tensors, results in zip(lists, copies, strict=True):
+            for tensor, result in zip(tensors, results, strict=True):
+                tensor.copy_(result)
+
+    return run
 
 
 def _add_nccl(c10d):

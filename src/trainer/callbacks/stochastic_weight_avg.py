@@ -15,6 +15,7 @@ from ...data.source import END
 from ...errors import MisconfigurationException
 from ...utils.messages import unknown_choice
 from ...utils.shards import as_part_of, is_partial, local_part, shard_like
+from ..metrics.buffer import DROPPED
 from ..optimizers import LRSchedulerConfig
 from .callback import Callback
 from .situation import copy_of, for_saving, is_resuming_inside_epoch, require_known_sharding
@@ -198,7 +199,7 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
     feed = run.train_feed
     feed.set_epoch(trainer.current_epoch)
     feed.open()
-    run.metrics.is_muted = True
+    run.metrics.buffer = DROPPED
     try:
         while strategy.reduce_boolean_decision((batch := feed.fetch()) is not END):
             arguments = (transfer(batch, 0), feed.delivered - 1)[: 1 + trainer.fit_loop.step.takes_index]
@@ -208,7 +209,7 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
                 with trainer.precision_plugin.forward_context():
                     module.training_step(*arguments)
     finally:
-        run.metrics.is_muted = False
+        run.metrics.buffer = None
         feed.close()
         for layer, momentum in momenta.items():
             layer.momentum = momentum

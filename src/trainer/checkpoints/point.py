@@ -99,7 +99,7 @@ class ResumePoint:
             "metrics": run.metrics.state_dict(),
             "trainable": switches.changed(switches.trainable(module), self._first_trainable),
             "random_at_epoch_start": self.at_epoch_start and self.at_epoch_start.state_dict(),
-            "window_absent": progress.window.absent,
+            "window_absent": progress.window.without_loss,
             "window_surplus": move_data_to_device(progress.window.surplus, "cpu"),
             "gradients": move_data_to_device(strategy.placed.get_gradients(), "cpu") if keeps_gradients else {},
             "strategy": move_data_to_device(strategy.state_dict(), "cpu"),

@@ -36,7 +36,7 @@ def window_of_rank(run: Run, point: dict[str, Any], own: dict[str, Any]) -> Wind
     if not (has_same_ranks(run, point) and point["strategy"] == run.strategy.placed.sync.layout):
         surpluses = [rank["window_surplus"] for rank in point["ranks"] if rank.get("window_surplus") is not None]
         surplus = sum(surpluses) / len(point["ranks"]) if surpluses else None
-    window = run.progress.window._replace(absent=own["window_absent"], surplus=surplus)
+    window = run.progress.window._replace(without_loss=own["window_absent"], surplus=surplus)
     device = run.strategy.root_device
     return Window._make(as_number(each.to(device)) if isinstance(each, Tensor) else each for each in window)
 

@@ -79,7 +79,7 @@ class CapturedStep:
         if failures:
             raise CaptureFailed from failures[0]
 
-    def __call__(self, inputs: list[Tensor], closes: bool) -> tuple[dict[str, Any], Window]:
+    def __call__(self, inputs: list[Tensor], is_last_micro_step: bool) -> tuple[dict[str, Any], Window]:
         """Take the step on the tensors of a batch and its window. Returns what `compute` would."""
         for own, given in zip(self._inputs, inputs, strict=True):
             own.copy_(given)
@@ -96,7 +96,7 @@ class CapturedStep:
         self._calls.repeat(self._held)
         # The next replay overwrites these, and hooks and an open window keep them.
         outputs = {name: each.clone() if type(each) is Tensor else copied(each) for name, each in self._outputs.items()}
-        return outputs, self._part if closes else copied(self._part)
+        return outputs, self._part if is_last_micro_step else copied(self._part)
 
 
 def _same_layout(tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from ...utils.metric_objects import is_metric
 from ...utils.nesting import map_nested
 from ...utils.replacing import replacing
 from ..metrics import Metrics
+from ..metrics.buffer import LogBuffer, LogCall
 from .obstacle import Authors, Obstacle, Place
 from .trace import Trace, tensors_in
 
@@ -42,6 +43,16 @@ class HeldCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class _HandedOn(LogBuffer):
+    """Puts the calls of `self.log` in one order with those of metrics."""
+
+    def __init__(self, log: Callable[..., Any]) -> None:
+        self._log = log
+
+    def add(self, call: LogCall) -> None:
+        self._log(call.name, call.value, call.batch_size, call.arguments)
+
+
 class HostCalls:
     """Stands between a step and these calls: it passes them on, notes them in a trace, or holds them back."""
 
@@ -60,7 +71,7 @@ class HostCalls:
     def passing(self, handle: Callable[[HeldCall], Any] | None = None) -> Iterator[None]:
         """Make the calls, or give them to `handle`. Compiled code finds the same stand-ins either way."""
         with ExitStack() as stack:
-            stack.enter_context(replacing(vars(self), _handle=handle))
+            stack.enter_context(self._handled_by(handle))
             for metric in self._metric_objects:
                 for method in filter(partial(hasattr, metric), _METRIC_METHODS):
                     key = id(metric), method
@@ -69,7 +80,7 @@ class HostCalls:
                         self._stand_ins[key] = self._stand_in(metric, method)
                     stack.enter_context(replacing(vars(metric), **{method: self._stand_ins[key]}))
             if handle is not None:
-                stack.enter_context(replacing(vars(self._metrics), log=self._stand_in(None, "log")))
+                stack.enter_context(self._metrics.buffered(_HandedOn(self._stand_in(None, "log"))))
             yield
 
     def _stand_in(self, metric: Any, method: str) -> Callable[..., Any]:
@@ -82,10 +93,20 @@ class HostCalls:
         return torch.compiler.disable(stand_in)  # type: ignore[no-any-return]
 
     def _make(self, call: HeldCall) -> Any:
-        is_log = call.metric is None
-        function = partial(Metrics.log, self._metrics) if is_log else self._originals[id(call.metric), call.method]
-        with replacing(vars(self), _handle=None):  # a metric's methods call each other
-            return function(*call.args, **call.kwargs)
+        if call.metric is None:
+            with self._metrics.buffered(None):
+                return self._metrics.log(*call.args)
+        with self._handled_by(None):  # a metric's methods call each other
+            return self._originals[id(call.metric), call.method](*call.args, **call.kwargs)
+
+    @contextmanager
+    def _handled_by(self, handle: Callable[[HeldCall], Any] | None) -> Iterator[None]:
+        outer = self._handle
+        self._handle = handle
+        try:
+            yield
+        finally:
+            self._handle = outer
 
     @contextmanager
     def noting(self, trace: Trace) -> Iterator[Returns]:

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...errors import CudaGraphError
+from ...step.schedule import NO_BATCH
 from ...step.window import Window
 from ...utils.messages import log, rank_zero_info
-from ..loops.base_step import NO_BATCH, Closure
+from ..loops.base_step import Closure, MicroStep
 from ..loops.step import AutomaticStep
 from ..profilers.profiler import timed
 from ..run.run import Run
@@ -42,7 +43,8 @@ class GraphedStep(AutomaticStep):
 
     def __init__(self, run: Run, graphing: Graphing) -> None:
         super().__init__(run)
-        self._run, self._graphing, self._device = run, graphing, run.strategy.root_device
+        self._graphing = graphing
+        self._device = run.strategy.root_device
         self._fused = FusedUpdate(self.optimizer, self._device)
         self._own_update, self._optimizer_step = self._optimizer_step, self._fused_update
         self._calls, self._cases = HostCalls(self.metrics, Authors(self.module), self._device), graphing.cases
@@ -54,42 +56,46 @@ class GraphedStep(AutomaticStep):
         self._has_started_over = True  # other ranks may have graphs from before this object
         self._hasty_changes, self._last_change = 0, self.progress.windows
 
-    def compute(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> tuple[Any, Window]:
-        if not closes:  # such a step depends on no more of its window than this, so one graph serves for all
+    def compute(self, batch: Any, micro_step: MicroStep) -> tuple[Any, Window]:
+        window = micro_step.window
+        if (
+            not micro_step.is_last
+        ):  # such a step depends on no more of its window than this, so one graph serves for all
             window = Window(batches=min(window.batches, 1), divisor=window.divisor, tokens=window.tokens)
-        case, inputs = self._find_case(batch, window, planned, closes) if self._graphing.is_on else (None, [])
+            micro_step = micro_step._replace(window=window)
+        case, inputs = self._find_case(batch, micro_step) if self._graphing.is_on else (None, [])
         if self._is_fed:
             self._fused.feed()
         if case is None or case.graph is None or case.is_check_due:
 
             def real(batch: Any, window: Window) -> tuple[Any, Window]:
                 with as_in_a_capture() if self._graphing.fuses else nullcontext():
-                    return AutomaticStep.compute(self, batch, batch_idx, window, planned, closes)
+                    return AutomaticStep.compute(self, batch, micro_step._replace(window=window))
 
             is_ready = self._graphing.is_on and self._are_all_ready(case)
             if case is None or not (is_ready and self._capture(case, real, batch, window)):
                 return self._take_real_step(case, real, batch, window)
         assert case.graph is not None
         case.replays += 1
-        result = case.graph(inputs, closes)
-        if closes and self._copies_gradients:  # a real step would leave new tensors, which a hook may keep
+        result = case.graph(inputs, micro_step.is_last)
+        if micro_step.is_last and self._copies_gradients:  # a real step would leave new tensors, which a hook may keep
             for parameter in self._parameters:
                 parameter.grad = copied(parameter.grad)
-        if closes and self.agreement.is_shared:  # what the ranks tell each other during a real step
+        if micro_step.is_last and self.agreement.is_shared:  # what the ranks tell each other during a real step
             self.agreement.send_flags()
             self.agreement.read_flags()
         return result
 
     # Before the step
 
-    def _find_case(self, batch: Any, window: Window, planned: int, closes: bool) -> tuple[Case | None, list[Tensor]]:
+    def _find_case(self, batch: Any, micro_step: MicroStep) -> tuple[Case | None, list[Tensor]]:
         """The case of the next step if it has one, and the tensors that its graph is fed."""
         graphing, key = self._graphing, None
         inputs: list[Tensor] = []
         try:
             if graphing.obstacle is None and batch is not NO_BATCH:
                 self._follow_host_state()
-                key, inputs = self._describe(batch, window, planned, closes)
+                key, inputs = self._describe(batch, micro_step)
         except Obstacle as obstacle:
             graphing.obstacle = obstacle
         is_refused = graphing.obstacle is not None
@@ -108,7 +114,7 @@ class GraphedStep(AutomaticStep):
 
     def _analyse(self) -> None:
         self._is_fed = self.has_stock_update and self._fused.is_possible
-        self._analysis = analysis = Analysis(self._run, self._fused.fed_groups if self._is_fed else [])
+        self._analysis = analysis = Analysis(self.run, self._fused.fed_groups if self._is_fed else [])
         self._calls.follow(analysis.reach.metrics)
         self._copies_gradients = analysis.may_keep_gradients
         updated = dict.fromkeys(self.precision.main_params(self.optimizer))
@@ -135,16 +141,17 @@ class GraphedStep(AutomaticStep):
         """The parameters whose present gradients matter to the next step."""
         return self._parameters if self.progress.window_batches else self._kept_across_windows
 
-    def _describe(self, batch: Any, window: Window, planned: int, closes: bool) -> tuple[Hashable, list[Tensor]]:
+    def _describe(self, batch: Any, micro_step: MicroStep) -> tuple[Hashable, list[Tensor]]:
         """All that tells one kind of step from another, and the tensors that come in."""
+        window = micro_step.window
         layout = self._layouts.checked(batch)
         weights = None if window.divisor is None and window.tokens is None else Layout(window, self._device)
         has_gradients = tuple([parameter.grad is not None for parameter in self._incoming])
         key = (
             layout.key,
             weights.key if weights else window,
-            planned,
-            closes,
+            micro_step.accumulation_steps,
+            micro_step.is_last,
             has_gradients,
             self.strategy.placed.sync.host_state,
         )
@@ -177,7 +184,7 @@ class GraphedStep(AutomaticStep):
         graphing.has_stepped = True
         if graphing.is_on and analysis is not None and case is not None and (case.is_check_due or not case.is_trusted):
             result, graphing.obstacle = watch(
-                self._run, graphing.graphs, analysis, self._calls, case, compute, batch, window
+                self.run, graphing.graphs, analysis, self._calls, case, compute, batch, window
             )
             return result
         with self._calls.passing():

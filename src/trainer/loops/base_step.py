@@ -1,7 +1,7 @@
 """What the steps of automatic and of manual optimization share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,16 +9,45 @@ from torch.optim import LBFGS, Optimizer
 
 from ...step.loss_group import LossGroup
 from ...step.loss_weights import LossWeights
+from ...step.window import Window
 from ...strategies.overrides import overrides, step_function
 from ..optimizers import LightningOptimizer
 from ..profilers.profiler import timed
 from ..run.hooks import positional_range
 from ..run.run import Run
 
-NO_BATCH: Any = object()
-"""Closes an accumulation window whose last batch never came."""
-
 Closure = Callable[[], Any]
+
+
+class MicroStep(NamedTuple):
+    """A batch's place in its accumulation window.
+
+    Attributes:
+        window: The window before this batch.
+        accumulation_steps: The batches that the window is expected to have.
+        is_last: Whether the update follows this batch.
+        is_padding: Whether the batch is another rank's. It runs so that collectives meet, and has no weight.
+    """
+
+    batch_idx: int
+    window: Window
+    accumulation_steps: int
+    is_last: bool
+    is_padding: bool = False
+
+
+class StepOutput(NamedTuple):
+    """What a batch has given.
+
+    Attributes:
+        outputs: What `on_train_batch_end` gets.
+        part: The batch's part of the window.
+        loss: Its loss as it counts in the window, if it has one.
+    """
+
+    outputs: dict[str, Any]
+    part: Window
+    loss: Tensor | None
 
 
 class Step:
@@ -32,6 +61,7 @@ class Step:
     optimizer: Any = None
 
     def __init__(self, run: Run) -> None:
+        self.run = run
         self.settings = run.settings
         self.module = run.module
         self.strategy = run.strategy
@@ -62,8 +92,8 @@ class Step:
     def _update_of_strategy(self, optimizer: Optimizer, model: Any, closure: Closure | None, **kwargs: Any) -> Any:
         return self.strategy.optimizer_step(optimizer, closure or (lambda: None), **kwargs)
 
-    def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
-        """Run one batch of a window of `planned` batches. Returns the `outputs` of `on_train_batch_end`."""
+    def __call__(self, batch: Any, micro_step: MicroStep) -> Any:
+        """Run one batch. Returns the `outputs` of `on_train_batch_end`."""
         raise NotImplementedError
 
     def backward(self, loss: Tensor, *args: Any, sends_flags: bool = False, **kwargs: Any) -> None:
@@ -99,5 +129,6 @@ class Step:
             own = torch.zeros((), device=self.module.device) if loss is None else loss.detach().clone()
             return self.strategy.reduce(own)
 
-        is_shared = closure is not None and isinstance(optimizer, LBFGS) and self.agreement.is_shared
-        return self._optimizer_step(optimizer, model=self.module, closure=mean_loss if is_shared else closure, **kwargs)
+        if closure is not None and isinstance(optimizer, LBFGS) and self.agreement.is_shared:
+            return self._optimizer_step(optimizer, model=self.module, closure=mean_loss, **kwargs)
+        return self._optimizer_step(optimizer, model=self.module, closure=closure, **kwargs)

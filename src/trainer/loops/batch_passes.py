@@ -1,7 +1,7 @@
 """The forward and backward pass of one batch or micro-batch, under automatic optimization."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -9,27 +9,24 @@ from torch import Tensor
 from ...integrations.compiled_losses import counting_compiled_tokens
 from ...integrations.gradient_masks import dropping_without_weight
 from ...parallel.pipeline.stage import StageEnd
+from ...step.schedule import NO_BATCH
 from ...step.window import EMPTY, Window
 from ...utils.nesting import map_nested
-from .base_step import NO_BATCH, Step
+from .base_step import MicroStep, Step
 from .losses import read_loss
+from .padding import padding_batch
 
-_NO_LOSS = Window(batches=1, absent=1)
+_NO_LOSS = Window(batches=1, without_loss=1)
 _WITH_LOSS = Window(batches=1)
 
 
 class BatchPasses:
-    """`forward` and `backward` are what `Strategy.forward_backward` is given.
-
-    Args:
-        window: The accumulation window before this batch.
-        planned: The batches that the window is expected to have.
-        closes: Whether this is the last of its passes, after which the gradients are synced.
+    """The Trainer's `Passes`: it calls `training_step` and the hooks, and weighs the loss for its window.
 
     Attributes:
         share: For a micro-batch, how much of its batch it covers.
         count: For a micro-batch, how many its batch has.
-        padding: For a padding batch, the context that undoes its effects. Its loss is dropped.
+        drops_logs: For padding, whether what it logs is dropped too, and not only its loss.
         on_output: Is told what `training_step` has returned, while the graph of the loss is still whole.
         outputs: What `on_train_batch_end` gets.
         part: This batch's part of the window.
@@ -38,35 +35,35 @@ class BatchPasses:
 
     share = 1.0
     count = 1
-    padding: Callable[[], AbstractContextManager[Any]] | None = None
+    drops_logs = False
     on_output: Callable[[Any], None] | None = None
     part = _NO_LOSS
     loss: Tensor | None = None
 
-    def __init__(self, step: Step, batch_idx: int, window: Window, planned: int, closes: bool) -> None:
-        self._step = step
-        self._batch_idx = batch_idx
-        self._window = window
-        self._planned = planned
-        self._closes = closes
-        self._starts_window = not window.batches
+    def __init__(self, step: Step, batch: Any, micro_step: MicroStep) -> None:
+        self.batch = batch
         self.outputs: dict[str, Any] = {}
+        self._step = step
+        self._micro_step = micro_step
+        self._starts_window = not micro_step.window.batches
 
     def forward(self, batch: Any, fraction: float = 1.0) -> Tensor | None:
         """Returns the loss as it counts in the window. A strategy may run a `fraction` of the batch at a time."""
-        step, window = self._step, self._window
-        expected_losses = self._planned * self.count / fraction
-        has_company = step.agreement.is_shared or expected_losses != 1 or window.batches  # in this update
-        arguments = (batch, self._batch_idx) if step.takes_index else (batch,)
+        step = self._step
+        batch_idx, window, accumulation_steps, _, is_padding = self._micro_step
+        expected_losses = accumulation_steps * self.count / fraction
+        is_only_loss = expected_losses == 1 and not window.batches and not step.agreement.is_shared
+        arguments = (batch, batch_idx) if step.takes_index else (batch,)
+
         outer_hook = step.metrics.hook
         step.metrics.hook = "training_step"
         output = None
         if batch is NO_BATCH:
             step.strategy.placed.sync.skip_forward()
-        elif not has_company and not step.is_pipelined:
+        elif is_only_loss and not step.is_pipelined:  # the usual case pays for none of what the next one needs
             output = step.training_step(*arguments)
         else:
-            with counting_compiled_tokens(), nullcontext() if self.padding is None else self.padding():
+            with counting_compiled_tokens(), padding_batch(step.run, self.drops_logs) if is_padding else nullcontext():
                 try:
                     output = step.training_step(*arguments)
                 except StageEnd:  # the rest of it runs on later stages of a pipeline
@@ -75,25 +72,24 @@ class BatchPasses:
         if self.on_output is not None:
             self.on_output(output)
 
-        loss = None
-        if self.padding is None:
+        if is_padding:
+            loss = None
+            self.outputs = _outputs_of_padding(output)
+        else:
             loss, self.outputs = read_loss(output, bool(step.hooks.backward))
-        elif output is not None:
-            named = output if isinstance(output, Mapping) else {"loss": output}
-            self.outputs = map_nested(dict(named), Tensor, Tensor.detach)
         if loss is not None:
             accumulated = step.settings.accumulate_grad_batches
             self.outputs["loss"] = loss.detach() if accumulated == 1 else loss.detach() / accumulated
 
         if self._starts_window:  # only after forward, so that the step can still read the last update's gradients
             self._starts_window = False
-            step.zero_grad(self._batch_idx)
+            step.zero_grad(batch_idx)
 
         weight = None if loss is None else self.outputs.get("loss_weight")
-        if has_company or weight is not None or step.weights.are_given is not False:
+        if not is_only_loss or weight is not None or step.weights.are_given is not False:
             loss = self._weigh(loss, weight, fraction * self.share, expected_losses)
         if loss is not None:
-            self.part = _WITH_LOSS if self.part is _NO_LOSS else self.part._replace(absent=0)
+            self.part = _WITH_LOSS if self.part is _NO_LOSS else self.part._replace(without_loss=0)
             self.loss = loss
         return loss
 
@@ -102,20 +98,23 @@ class BatchPasses:
         step = self._step
         if isinstance(weight, Tensor) and step.strategy.ranks.synced_gathers.waiting:
             weight = weight.cpu()  # other ranks' gradients pass through this one, so they cannot all be masked
-        window = self._window.plus(self.part)
-        loss, weighed = step.weights.weigh(loss, weight, window, self._planned, share, expected_losses)
+        window = self._micro_step.window.plus(self.part)
+        accumulation_steps = self._micro_step.accumulation_steps
+        loss, weighed = step.weights.weigh(loss, weight, window, accumulation_steps, share, expected_losses)
         if weighed is not EMPTY:
             self.part = self.part.plus(weighed)
         return loss
 
     def backward(self, loss: Tensor | None, is_last: bool = True) -> None:
         """Add the loss's gradients. The step flags leave with the window's last ones."""
-        step, window, part = self._step, self._window, self.part
+        step = self._step
         step.progress.in_backward = True
-        sends_flags = step.agreement.is_shared and self._closes and is_last
+        sends_flags = step.agreement.is_shared and self._micro_step.is_last and is_last
         if sends_flags:
-            has_surplus = window.surplus is not None or part.surplus is not None
-            step.agreement.set_flags(int(window.absent + part.absent), has_surplus)
+            window = self._micro_step.window
+            has_surplus = window.surplus is not None or self.part.surplus is not None
+            step.agreement.set_flags(int(window.without_loss + self.part.without_loss), has_surplus)
+
         weight = step.weights.weight_on_device
         if loss is None:
             if step.agreement.is_shared:
@@ -126,3 +125,10 @@ class BatchPasses:
             step.weights.weight_on_device = None
             with dropping_without_weight(loss, weight, step.module.parameters()):
                 step.backward(loss, sends_flags=sends_flags)
+
+
+def _outputs_of_padding(output: Any) -> dict[str, Any]:
+    if output is None:
+        return {}
+    named = dict(output) if isinstance(output, Mapping) else {"loss": output}
+    return map_nested(named, Tensor, Tensor.detach)  # type: ignore[no-any-return]

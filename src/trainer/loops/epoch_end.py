@@ -1,6 +1,5 @@
 """Ending a training epoch on all ranks at the same batch, however long their data is."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -8,9 +7,6 @@ from torch import nn
 from ...data.source import END
 from ...errors import MisconfigurationException
 from ..run.run import Run
-from .base_step import NO_BATCH, Step
-from .padding import padding_batch
-from .step import AutomaticStep
 
 
 class Turn(NamedTuple):
@@ -79,18 +75,3 @@ class EpochEnd:
             "equally many batches, or set limit_train_batches to the number that the shortest has, which is "
             f"{self._run.progress.batches} in this epoch."
         )
-
-
-def step_without_weight(run: Run, step: Step, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
-    """Run a padding batch, so that collectives inside `training_step` meet. Returns the outputs for hooks."""
-    if not run.module.automatic_optimization:  # `manual_backward` gives it no weight
-        with padding_batch(run, mutes=False, undoes_counters=False):
-            return step(batch, batch_idx, planned, closes)
-    if run.settings.cuda_graph or run.strategy.placed.pipeline is not None:
-        return step(NO_BATCH, batch_idx, planned, closes)
-    assert isinstance(step, AutomaticStep)
-    step.padding = partial(padding_batch, run, mutes=False)
-    try:
-        return step(batch, batch_idx, planned, closes)
-    finally:
-        step.padding = None

@@ -7,6 +7,7 @@ from typing import Any
 from ...data.source import END
 from ...data.waiting import DataWaits
 from ...errors import MisconfigurationException
+from ...step.schedule import NO_BATCH
 from ...utils.messages import rank_zero_info, rank_zero_warn
 from ..checkpoints.point import ResumePoint
 from ..checkpoints.resume import SavedRun
@@ -17,8 +18,8 @@ from ..state.progress import Task
 from ..state.states import RunningStage
 from . import doubts
 from .announcing import announce_start, why_stopped
-from .base_step import NO_BATCH, Step
-from .epoch_end import EpochEnd, Turn, step_without_weight
+from .base_step import MicroStep, Step
+from .epoch_end import EpochEnd, Turn
 from .evaluation import EvaluationPass, sanity_check
 from .lightning_names import LightningNames
 from .manual_step import ManualStep
@@ -43,7 +44,11 @@ def new_step(run: Run) -> Step:
     size = run.settings.micro_batch_size
     if run.strategy.placed.pipeline is not None and size != "auto":
         return PipelinedStep(run)
-    return AutomaticStep(run) if size is None else RetryingStep(run) if size == "auto" else MicroBatchStep(run)
+    if size is None:
+        return AutomaticStep(run)
+    if size == "auto":
+        return RetryingStep(run)
+    return MicroBatchStep(run)
 
 
 class FitLoop(LightningNames):
@@ -69,11 +74,14 @@ class FitLoop(LightningNames):
     _batch_result: tuple[Any, Any] = (None, None)
 
     def __init__(self, run: Run) -> None:
-        self._run, self.progress, self.batch_idx = run, run.progress, 0
+        self._run = run
+        self.progress = run.progress
+        self.batch_idx = 0
         self.new_step: Callable[[Run], Step] = new_step
         self.resume_point = ResumePoint(run)
         self.validation = ValidationTiming(run)
-        self._epoch_end, self._waits = EpochEnd(run), DataWaits()
+        self._epoch_end = EpochEnd(run)
+        self._waits = DataWaits()
         self._empty_epochs: deque[int] = deque(maxlen=_MOST_EMPTY_EPOCHS)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -239,19 +247,21 @@ class FitLoop(LightningNames):
             run.metrics.is_padding = True
             undo_metrics = metric_undo(run)
         if batch is None:
-            outputs, closes = None, self._skip_batch()
+            outputs = None
+            micro_step = self._next_micro_step()
+            self._skip_batch(micro_step)
         else:
             batch = run.metrics.batch = self.transfer(batch, 0)
             answer = hooks.on_train_batch_start(batch, batch_idx) if hooks.on_train_batch_start else None
             if answer == -1 and hooks.only_module("on_train_batch_start"):
                 self._skip_rest_of_epoch()
                 return
-            planned, closes = self._plan_window()
-            if is_padding:
-                outputs = step_without_weight(run, self.step, batch, batch_idx, planned, closes)
+            micro_step = self._next_micro_step(is_padding)  # only now, as that hook may change the accumulation
+            if is_padding and not self._runs_padding:
+                outputs = self.step(NO_BATCH, micro_step._replace(is_padding=False))
             else:
-                outputs = self.step(batch, batch_idx, planned, closes)
-        if closes:
+                outputs = self.step(batch, micro_step)
+        if micro_step.is_last:
             self._after_update()
         # The batch counts before any hook can save, so that a resumed run does not repeat it.
         progress.batches += 1
@@ -272,25 +282,35 @@ class FitLoop(LightningNames):
         self._batch_result = outputs, batch
         self._finish_due()
 
-    def _plan_window(self) -> tuple[int, bool]:
-        """The batches that this accumulation window will have, and whether the next one is its last."""
-        progress, planned = self.progress, self._run.settings.accumulate_grad_batches
-        if planned > 1 and (length := self._run.train_feed.length) is not None:  # an epoch's last one may be short
-            planned = max(min(planned, length - progress.batches + progress.window.batches), 1)
-        return planned, progress.is_last_batch or progress.window.batches + 1 >= planned
+    def _next_micro_step(self, is_padding: bool = False) -> MicroStep:
+        progress = self.progress
+        window = progress.window
+        steps = self._run.settings.accumulate_grad_batches
+        if steps > 1 and (length := self._run.train_feed.length) is not None:  # an epoch's last window may be short
+            steps = max(min(steps, length - progress.batches + window.batches), 1)
+        is_last = progress.is_last_batch or window.batches + 1 >= steps
+        return MicroStep(progress.batches, window, steps, is_last, is_padding)
 
-    def _skip_batch(self) -> bool:
-        """Give a batch that is `None` no weight. Returns whether it closes the window."""
-        run, (planned, closes) = self._run, self._plan_window()
+    @property
+    def _runs_padding(self) -> bool:
+        """Whether a padding batch goes through `training_step`, so that collectives in there meet."""
+        run = self._run
+        if not run.module.automatic_optimization:
+            return True
+        return not run.settings.cuda_graph and run.strategy.placed.pipeline is None
+
+    def _skip_batch(self, micro_step: MicroStep) -> None:
+        """Give a batch that is `None` no weight."""
+        run = self._run
         if run.agreement.is_shared and not run.module.automatic_optimization:
             raise MisconfigurationException(
                 "A training batch is None. Under manual optimization one rank cannot skip it, as the others would wait "
                 "in backward. Have the collate function drop the bad samples, and return the rest."
             )
         rank_zero_warn("A training batch is None, so it is skipped.")
-        if planned > 1 or self.progress.window.batches or run.agreement.is_shared:  # others may have gradients
-            self.step(NO_BATCH, self.batch_idx, planned, closes)
-        return closes
+        # Other batches of the window, or other ranks, may have gradients that still need their update.
+        if micro_step.accumulation_steps > 1 or micro_step.window.batches or run.agreement.is_shared:
+            self.step(NO_BATCH, micro_step)
 
     def _after_update(self) -> None:
         self.progress.windows += 1
@@ -305,7 +325,7 @@ class FitLoop(LightningNames):
         progress = self.progress
         progress.is_last_batch = True
         if progress.window.batches:
-            self.step(NO_BATCH, progress.batches, *self._plan_window())
+            self.step(NO_BATCH, self._next_micro_step())
             self._after_update()
         step_schedulers(self._run, "epoch", False)
 

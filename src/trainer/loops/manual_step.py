@@ -1,13 +1,15 @@
 """The step under manual optimization."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..run.run import Run
-from .base_step import Closure, Step
+from .base_step import Closure, MicroStep, Step
 from .losses import read_manual_output
+from .padding import padding_batch
 
 
 class ManualStep(Step):
@@ -19,13 +21,18 @@ class ManualStep(Step):
         for optimizer in self.optimizers:
             optimizer._on_after_step = self._count_step
 
-    def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
+    def __call__(self, batch: Any, micro_step: MicroStep) -> Any:
         if self.agreement.is_shared:  # the step may have any number of backward passes, so the flags go apart
             self.agreement.send_flags()
-        with self.precision.shared_scale():
-            outer, self.metrics.hook = self.metrics.hook, "training_step"
-            output = self.training_step(batch, batch_idx) if self.takes_index else self.training_step(batch)
-            self.metrics.hook = outer
+        arguments = (batch, micro_step.batch_idx) if self.takes_index else (batch,)
+        padding: AbstractContextManager[None] = nullcontext()
+        if micro_step.is_padding:  # `manual_backward` gives it no weight
+            padding = padding_batch(self.run, drops_logs=False, undoes_counters=False)
+        with padding, self.precision.shared_scale():
+            outer_hook = self.metrics.hook
+            self.metrics.hook = "training_step"
+            output = self.training_step(*arguments)
+            self.metrics.hook = outer_hook
         if self.agreement.is_shared:
             self.agreement.read_flags()
         return read_manual_output(output)

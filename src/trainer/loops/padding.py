@@ -8,30 +8,34 @@ from torch import nn
 
 from ...utils.metric_objects import is_metric
 from ...utils.undo import Gathered, undo_of
+from ..metrics.buffer import DROPPED
 from ..run.run import Run
 
 
 @contextmanager
-def padding_batch(run: Run, mutes: bool = True, undoes_counters: bool = True) -> Iterator[None]:
-    """Undo what the block adds to the attributes of the module and the callbacks, and with `mutes` drop what it logs.
+def padding_batch(run: Run, drops_logs: bool = True, undoes_counters: bool = True) -> Iterator[None]:
+    """Undo what the block adds to the attributes of the module and the callbacks, and drop what it logs.
 
     Without `undoes_counters`, only the updates of torchmetrics objects are undone.
     """
-    shared = Gathered()
-    undo = attribute_undo(run, shared) if undoes_counters else metric_undo(run)
-    was_muted, was_filling = run.metrics.is_muted, run.strategy.ranks.on_padding_gather
+    ranks = run.strategy.ranks
+    gathered = Gathered()  # what came from other ranks is real, so what is computed from it stays
+    undo = attribute_undo(run, gathered) if undoes_counters else metric_undo(run)
+    outer_listener = ranks.on_padding_gather
     with ExitStack() as stack:
 
-        def note(gathered: Any) -> None:
-            if not shared.values:
-                stack.enter_context(shared)
-            shared.add(gathered)
+        def note(tensors: Any) -> None:
+            if not gathered.values:
+                stack.enter_context(gathered)
+            gathered.add(tensors)
 
-        run.metrics.is_muted, run.strategy.ranks.on_padding_gather = mutes or was_muted, note
+        if drops_logs:
+            stack.enter_context(run.metrics.buffered(DROPPED))
+        ranks.on_padding_gather = note
         try:
             yield
         finally:
-            run.metrics.is_muted, run.strategy.ranks.on_padding_gather = was_muted, was_filling
+            ranks.on_padding_gather = outer_listener
             undo()
 
 

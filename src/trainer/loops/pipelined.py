@@ -2,99 +2,116 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ...errors import MisconfigurationException
 from ...parallel.replica_results import loss_in
+from ...step.cut import Cut
 from ...step.pipeline_batches import PipelineBatches
-from ...step.schedule import one_forward_one_backward
-from ...step.window import Window
-from ...utils.metric_objects import is_metric
-from ...utils.replacing import replacing
+from ...step.schedule import NO_BATCH, in_turn, one_forward_one_backward
+from ..metrics.buffer import LogBuffer, LogCall
 from ..run.run import Run
-from .base_step import NO_BATCH
-from .batch_passes import BatchPasses
-from .micro_batches import CutBatch, MicroBatchStep
+from .base_step import MicroStep, StepOutput
+from .micro_batches import MicroBatches, MicroBatchStep
 from .padding import padding_batch
 
 
 class PipelinedStep(MicroBatchStep):
-    """After each batch, the last stage tells the others what the step has returned and logged."""
+    """Every stage runs the schedule. The last one then tells the others what the step has returned and logged.
+
+    Attributes:
+        batches: Chooses the size of the micro-batches, and checks that they give the whole batch's result.
+    """
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._pipeline: Any = self.strategy.placed.pipeline
         if self._has_own_forward_backward:
             raise MisconfigurationException(
                 f"{type(self.strategy).__name__} overrides forward_backward, but a pipeline has a schedule of its own. "
                 "Remove the override, and cut batches with micro_batch_size."
             )
-        self._metrics_by_place = [each for each in self.module.modules() if is_metric(each)]
-        self._batches = PipelineBatches(
+        assert self.strategy.placed.pipeline is not None
+        self.stage = self.strategy.placed.pipeline
+        self.batches = PipelineBatches(
             self.strategy.placed,
-            self._count_samples,
-            self._slice_batch,
+            self.cutter,
             undoing=partial(padding_batch, run),
             giving_weights="return that number from training_step, as loss_weight",
         )
 
-    def _note_output(self, cut: CutBatch, samples: int, output: Any) -> None:
-        super()._note_output(cut, samples, output)
-        if self._pipeline.is_last:
+    def _add_gradients(self, batch: Any, micro_step: MicroStep) -> StepOutput:
+        sync = self.strategy.placed.sync
+        own_batch = None if batch is NO_BATCH else batch
+        trial_step = partial(self._trial_step, micro_step.batch_idx)
+        logged = LogBuffer()
+
+        with self.metrics.buffered(logged):
+            if not micro_step.window.batches:
+                self.zero_grad(micro_step.batch_idx)
+            given_size: Any = self.settings.micro_batch_size  # "auto" is refused
+            size = self.batches.micro_batch_size(own_batch, given_size, trial_step)
+            micro_batches = _OfStage(self, self.cutter.cut(batch, size), micro_step)
+            count = micro_batches.count
+            with sync.in_micro_batches(batch, 0 if batch is NO_BATCH else count), micro_batches.logs.holding():
+                if batch is NO_BATCH:  # no stage of this pipeline has one, but other pipelines wait for their gradients
+                    in_turn(self.strategy, micro_batches, count, self.strategy.block_backward_sync)
+                else:
+                    one_forward_one_backward(self.stage, micro_batches, count)
+            micro_batches.logs.commit()
+
+        output = self._from_last_stage(micro_batches.merged(), logged.calls)
+        self.batches.check_batch(own_batch, trial_step)
+        return output
+
+    def _trial_step(self, batch_idx: int, micro_batch: Any) -> tuple[Tensor | None, Any]:
+        arguments = (micro_batch, batch_idx) if self.takes_index else (micro_batch,)
+        return _loss_and_weight(self.training_step(*arguments))
+
+    def _from_last_stage(self, output: StepOutput, calls: list[LogCall]) -> StepOutput:
+        """Only the last stage has run the step to its end, so all stages take its output and commit its logs."""
+        sent = [self._with_metric_index(call) for call in calls] if self.stage.is_last else []
+        message: tuple[StepOutput, list[LogCall], bool | None] = (output, sent, self.weights.are_given)
+        message = self.stage.from_last_stage(message)
+        output, received, self.weights.are_given = message
+        if not self.stage.is_last:
+            calls = [self._with_own_metric(call) for call in received]
+        self.metrics.commit(calls)
+        return output
+
+    def _with_metric_index(self, call: LogCall) -> LogCall:
+        for index, metric in enumerate(self.metric_objects):
+            if metric is call.value:
+                return call._replace(value=_MetricIndex(index))
+        return call
+
+    def _with_own_metric(self, call: LogCall) -> LogCall:
+        if isinstance(call.value, _MetricIndex):
+            return call._replace(value=self.metric_objects[call.value.position])
+        return call
+
+
+class _MetricIndex(NamedTuple):
+    """Travels in place of a logged torchmetrics object, as each stage has its own."""
+
+    position: int
+
+
+class _OfStage(MicroBatches):
+    """The last stage also shows each loss to the check of the micro-batches."""
+
+    def __init__(self, step: PipelinedStep, cut: Cut, micro_step: MicroStep) -> None:
+        super().__init__(step, cut, micro_step, step.metric_objects)
+        self._stage = step.stage
+        self._batches = step.batches
+
+    def note_output(self, samples: int, output: Any) -> None:
+        super().note_output(samples, output)
+        if self._stage.is_last:
             self._batches.note_loss(*_loss_and_weight(output), samples)
-
-    def _trial_step(self, batch_idx: int, piece: Any) -> tuple[Tensor | None, Any]:
-        return _loss_and_weight(self.training_step(piece, batch_idx) if self.takes_index else self.training_step(piece))
-
-    def _add_gradients(
-        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool
-    ) -> tuple[Any, Window, Tensor | None]:
-        metrics, pipeline, logged = self.metrics, self._pipeline, []
-        log = metrics.log
-
-        def note(name: str, value: Any, *rest: Any) -> None:
-            if pipeline.is_last and not metrics.is_muted:  # it logs all that the others do, and more
-                log(name, value, *rest)
-                place = next((at for at, each in enumerate(self._metrics_by_place) if each is value), None)
-                logged.append((metrics.hook, name, place, value if place is None else None, rest))
-
-        with replacing(vars(metrics), log=note):
-            results = super()._add_gradients(batch, batch_idx, window, planned, closes)
-        results, calls, self.weights.are_given = pipeline.from_last_stage((results, logged, self.weights.are_given))
-        outer = metrics.hook
-        for metrics.hook, name, place, value, rest in () if pipeline.is_last else calls:
-            metrics.log(name, value if place is None else self._metrics_by_place[place], *rest)
-        metrics.hook = outer
-        self._batches.check_batch(None if batch is NO_BATCH else batch, partial(self._trial_step, batch_idx))
-        return results  # type: ignore[no-any-return]
-
-    def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> CutBatch:
-        step = partial(self._trial_step, batch_idx)
-        given: Any = self.settings.micro_batch_size  # "auto" is refused
-        size = self._batches.micro_batch_size(None if batch is NO_BATCH else batch, given, step)
-        cut = self._cut(batch, batch_idx, size)
-        if batch is NO_BATCH:  # no stage of this pipeline has one, but other pipelines wait for their gradients
-            with self.strategy.placed.sync.in_micro_batches(batch, 0):
-                self._run_in_turn(cut, window, planned, closes)
-            return cut
-        passes: BatchPasses
-
-        def forward(index: int) -> Tensor | None:
-            nonlocal passes
-            micro_batch, passes = self._begin_micro_batch(cut, index, window, planned, closes)
-            loss = passes.forward(micro_batch)
-            self._end_micro_batch(cut, index, passes)
-            return loss
-
-        def backward(loss: Tensor | None, is_last: bool) -> None:
-            passes.backward(loss, is_last)
-
-        with self.strategy.placed.sync.in_micro_batches(batch, cut.count), cut.logs.holding():
-            one_forward_one_backward(self._pipeline, cut.count, forward, backward)
-        return cut
 
 
 def _loss_and_weight(output: Any) -> tuple[Tensor | None, Any]:
-    return loss_in(output), output.get("loss_weight") if isinstance(output, Mapping) else None
+    weight = output.get("loss_weight") if isinstance(output, Mapping) else None
+    return loss_in(output), weight

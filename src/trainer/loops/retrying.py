@@ -8,12 +8,13 @@ import torch
 
 from ...errors import MisconfigurationException
 from ...step.gradients import EarlierGradients
-from ...step.window import Window
+from ...step.schedule import in_turn
 from ...utils.helpers import garbage_collection_cuda, is_oom_error
 from ...utils.messages import rank_zero_info
 from ...utils.random_state import RandomState, generators_in
 from ..run.run import Run
-from .micro_batches import CutBatch, MicroBatchStep
+from .base_step import MicroStep, StepOutput
+from .micro_batches import MicroBatches, MicroBatchStep
 from .padding import attribute_undo
 
 _NO_GATHER = (
@@ -33,57 +34,74 @@ class RetryingStep(MicroBatchStep):
                 "Give a number of samples."
             )
 
-    def _run_batch(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> CutBatch:
+    def _add_gradients(self, batch: Any, micro_step: MicroStep) -> StepOutput:
+        if not micro_step.window.batches:
+            self.zero_grad(micro_step.batch_idx)
         earlier = EarlierGradients([*self.module.parameters(), *self.precision.main_params(self.optimizer)])
         while True:
-            cut, undo = self._cut(batch, batch_idx, self.progress.micro_batch_size), self._undo()
+            cut = self.cutter.cut(batch, self.progress.micro_batch_size)
+            micro_batches = MicroBatches(self, cut, micro_step._replace(is_last=False), self.metric_objects)
+            undo = self._undo()
             self.progress.in_backward = True  # the window's gradients are not in their place
-            failure = self._attempt(cut, window, planned)
-            longest = max([stop - start for start, stop in cut.spans] + [1])
-            if not any(too_long := self.strategy.ranks.all_gather_object(0 if failure is None else longest)):
+            failure = self._attempt(micro_batches, micro_step)
+            own_too_long = 0 if failure is None else max([*cut.sizes, 1])
+            too_long = [size for size in self.strategy.ranks.all_gather_object(own_too_long) if size]
+            if not too_long:
                 break
-            self._shrink(min(filter(None, too_long)), failure)
+            self._shrink(min(too_long), failure)
             earlier.drop_new_gradients()
-            del cut
+            del micro_batches  # it holds the attempt's outputs
             garbage_collection_cuda()
             undo()
         earlier.add_back()
-        if closes and self.agreement.is_shared:
+        if micro_step.is_last and self.agreement.is_shared:
             self._sync_gradients()
-        return cut
+        micro_batches.logs.commit()
+        return micro_batches.merged()
 
     def _undo(self) -> Callable[[], None]:
-        strategy, own = self.strategy, generators_in(*self.module.modules())
-        host_state, random_state = strategy.placed.sync.host_state, RandomState(own, strategy.root_device)
-        undo_attributes = attribute_undo(self._run)
+        """A function that takes back what an attempt does on the host."""
+        strategy = self.strategy
+        generators = generators_in(*self.module.modules())
+        host_state = strategy.placed.sync.host_state
+        random_state = RandomState(generators, strategy.root_device)
+        undo_attributes = attribute_undo(self.run)
 
         def undo() -> None:
             undo_attributes()
-            random_state.restore(own, strategy.root_device)
+            random_state.restore(generators, strategy.root_device)
             if host_state is not None:
                 strategy.placed.sync.host_state = host_state
 
         return undo
 
-    def _attempt(self, cut: CutBatch, window: Window, planned: int) -> str | None:
+    def _attempt(self, micro_batches: MicroBatches, micro_step: MicroStep) -> str | None:
         """Returns the error's message if memory ran out. The error itself would keep the activations alive."""
-        weights, hook, calls_before = self.weights, self.metrics.hook, self.weights.calls
+        no_sync = self.strategy.block_backward_sync
+        count = micro_batches.count
+        outer_hook = self.metrics.hook
+        calls_before = self.weights.calls
         self.strategy.ranks.gather_refusal = _NO_GATHER
         try:
-            self._run_in_turn(cut, window, planned, closes=False)
+            with no_sync(), micro_batches.logs.holding():
+                in_turn(self.strategy, micro_batches, count, no_sync)
             return None
         except RuntimeError as error:
             if not is_oom_error(error):
                 raise
-            failure, self.metrics.hook = str(error), hook
+            failure = str(error)
+            self.metrics.hook = outer_hook
         finally:
             self.strategy.ranks.gather_refusal = None
         gc.collect()
-        for index in range(weights.calls - calls_before, cut.count):  # the other ranks wait for each weight
-            known = (
-                window._replace(tokens=0.0) if index else window
-            )  # only a window's first loss counts tokens together
-            weights.weigh(None, None, known, planned, 0.0, planned * cut.count)
+
+        # Weighing a loss is a collective, so the other ranks wait for those that this one has not come to.
+        steps = micro_step.accumulation_steps
+        for index in range(self.weights.calls - calls_before, count):
+            window = micro_step.window
+            if index:  # the ranks sum their tokens only for a window's first loss
+                window = window._replace(tokens=0.0)
+            self.weights.weigh(None, None, window, steps, 0.0, steps * count)
         return failure
 
     def _shrink(self, too_long: int, failure: str | None) -> None:

@@ -2,8 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,23 +15,18 @@ from ...plugins.precision.updating import direct_update
 from ...step.gradients import scale_gradients
 from ...step.loss_group import mean_of_all_ranks
 from ...step.loss_weights import invalid_weight
-from ...step.window import EMPTY, Window
+from ...step.schedule import NO_BATCH
+from ...step.window import EMPTY, Number, Window
 from ...step.zero_weight import UpdateSkipper
 from ...strategies.overrides import overrides
 from ..optimizers import JointOptimizer, LightningOptimizer
 from ..run.run import Run
-from .base_step import NO_BATCH, Closure, Step
+from .base_step import Closure, MicroStep, Step, StepOutput
 from .batch_passes import BatchPasses
 
 
 class AutomaticStep(Step):
-    """The Trainer calls backward and steps the optimizer, or several as one.
-
-    Attributes:
-        padding: While this rank runs a padding batch, the context that undoes its effects.
-    """
-
-    padding: Callable[[], AbstractContextManager[Any]] | None = None
+    """The Trainer calls backward and steps the optimizer, or several as one."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -60,29 +54,34 @@ class AutomaticStep(Step):
         self._skippers = [UpdateSkipper(each, is_sharded, self._needs_closure, has_scaler) for each in run.optimizers]
         self._skipping: ExitStack | None = None
 
-    def __call__(self, batch: Any, batch_idx: int, planned: int, closes: bool) -> Any:
+    def __call__(self, batch: Any, micro_step: MicroStep) -> Any:
         progress = self.progress
-        outputs, part = self.compute(batch, batch_idx, progress.window, planned, closes)
-        progress.window = EMPTY if closes else progress.window.plus(part)
+        outputs, part = self.compute(batch, micro_step)
+        if micro_step.is_last:
+            progress.window = EMPTY
+            progress.global_step += 1
+        else:
+            progress.window = progress.window.plus(part)
         progress.in_backward = False
-        progress.global_step += closes
         if self.weights.are_given and isinstance(part.weight, Tensor):
             self.weights.note(part)
         return outputs
 
-    def compute(self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool) -> tuple[Any, Window]:
+    def compute(self, batch: Any, micro_step: MicroStep) -> tuple[dict[str, Any], Window]:
         """All that a batch does on the device. It counts nothing, so that a CUDA graph can stand in for it.
 
         Returns the outputs for hooks, and the batch's part of the window.
         """
-        if not closes:
+        if not micro_step.is_last:  # the gradients stay on this rank until the window is full
             with self.strategy.block_backward_sync():
-                return self._add_gradients(batch, batch_idx, window, planned, closes)[:2]
+                outputs, part, _ = self._add_gradients(batch, micro_step)
+            return outputs, part
         try:
             if self._needs_closure:
-                return self._update_with_closure(batch, batch_idx, window, planned)
-            outputs, part, _ = self._add_gradients(batch, batch_idx, window, planned, closes)
-            self._finish_gradients(window.plus(part) if window.batches else part, planned)
+                return self._update_with_closure(batch, micro_step)
+            outputs, part, _ = self._add_gradients(batch, micro_step)
+            window = micro_step.window.plus(part) if micro_step.window.batches else part
+            self._finish_gradients(window, micro_step.accumulation_steps)
             self._optimizer_step(self.optimizer, model=self.module, closure=None)
             return outputs, part
         finally:
@@ -90,17 +89,15 @@ class AutomaticStep(Step):
                 self._skipping.close()
                 self._skipping = None
 
-    def _add_gradients(
-        self, batch: Any, batch_idx: int, window: Window, planned: int, closes: bool
-    ) -> tuple[Any, Window, Tensor | None]:
-        """Forward and backward. Returns what `compute` does, and the loss as it counts in the window."""
-        passes = BatchPasses(self, batch_idx, window, planned, closes)
-        passes.padding = self.padding
+    def _add_gradients(self, batch: Any, micro_step: MicroStep) -> StepOutput:
+        """Forward and backward. The steps that cut a batch run a schedule here."""
+        passes = BatchPasses(self, batch, micro_step)
         if self._has_own_forward_backward and batch is not NO_BATCH:
             self.strategy.forward_backward(batch, passes.forward, passes.backward)
         else:
-            passes.backward(passes.forward(batch))
-        return passes.outputs, passes.part, passes.loss
+            loss = passes.forward(batch)
+            passes.backward(loss)
+        return StepOutput(passes.outputs, passes.part, passes.loss)
 
     def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
         if optimizer is not self.optimizer and isinstance(self.optimizer, JointOptimizer):
@@ -111,7 +108,8 @@ class AutomaticStep(Step):
         return super().update(optimizer, closure, **kwargs)
 
     def zero_grad(self, batch_idx: int) -> None:
-        hooks, optimizer = self.hooks, self.optimizer
+        hooks = self.hooks
+        optimizer = self.optimizer
         if hooks.on_before_zero_grad:
             hooks.on_before_zero_grad(optimizer)
         if hooks.optimizer_zero_grad:
@@ -123,18 +121,24 @@ class AutomaticStep(Step):
                 for parameter in group["params"]:
                     parameter.grad = None
 
-    def _finish_gradients(self, window: Window, planned: int) -> Any:
+    def _finish_gradients(self, window: Window, accumulation_steps: int) -> Number | None:
         """Turn a full window's gradients into their mean over batches and ranks, unscale them, and clip them.
 
         Returns what they were multiplied by for the mean.
         """
-        hooks, optimizer, settings = self.hooks, self.optimizer, self.settings
-        absent, surplus = self._join_ranks(window) if self.agreement.is_shared else (window.absent, window.surplus)
+        hooks = self.hooks
+        optimizer = self.optimizer
+        settings = self.settings
+        if self.agreement.is_shared:
+            without_loss, surplus = self._join_ranks(window)
+        else:
+            without_loss = window.without_loss
+            surplus = window.surplus
         if window.divisor is not None and isinstance(window.weight, Tensor) and not self._can_skip_on_device():
             window = window._replace(weight=float(window.weight))
             if math.isnan(window.weight):
                 raise invalid_weight("a loss_weight that is negative or not finite")
-        factor = window.correction(planned, absent, surplus)
+        factor = window.correction(accumulation_steps, without_loss, surplus)
         if factor is None:
             optimizer.zero_grad()  # with no loss at all, not even momentum or weight decay may act
         elif isinstance(factor, Tensor) or factor != 1:
@@ -163,20 +167,21 @@ class AutomaticStep(Step):
         return all(each.is_possible(self.strategy.root_device) for each in self._skippers)
 
     def _join_ranks(self, window: Window) -> tuple[float, Any]:
-        """Wait for the other ranks' gradients and step flags. Returns the ranks' means of `absent` and `surplus`."""
+        """Wait for the other ranks' gradients and step flags. Returns their means of `without_loss` and `surplus`."""
         self.strategy.placed.sync.finish_backward()  # first, as the step flags may come in with the gradients
         self.weights.tokens.finish()
-        absent, has_surplus = self._count_over_ranks(window)
+        without_loss, has_surplus = self._count_over_ranks(window)
         if not has_surplus:
-            return absent, None
-        return absent, mean_of_all_ranks(self.strategy, 0.0 if window.surplus is None else window.surplus)
+            return without_loss, None
+        return without_loss, mean_of_all_ranks(self.strategy, 0.0 if window.surplus is None else window.surplus)
 
     def _count_over_ranks(self, window: Window) -> tuple[float, bool]:
-        """The ranks' mean of `absent`, and whether any has a `surplus`."""
+        """The ranks' mean of `without_loss`, and whether any has a `surplus`."""
         return self.agreement.read_flags()
 
-    def _update_with_closure(self, batch: Any, batch_idx: int, window: Window, planned: int) -> tuple[Any, Window]:
+    def _update_with_closure(self, batch: Any, micro_step: MicroStep) -> tuple[dict[str, Any], Window]:
         """The same steps for LBFGS, optimizers from elsewhere, and an overridden `optimizer_step`."""
+        window = micro_step.window
         results: list[tuple[Any, Window]] = []
 
         def closure() -> Tensor | None:
@@ -186,13 +191,13 @@ class AutomaticStep(Step):
                     "of an accumulation window are gone by then. Use accumulate_grad_batches=1."
                 )
             with torch.enable_grad():
-                outputs, part, loss = self._add_gradients(batch, batch_idx, window, planned, closes=True)
-            factor = self._finish_gradients(window.plus(part), planned)
+                outputs, part, loss = self._add_gradients(batch, micro_step)
+            factor = self._finish_gradients(window.plus(part), micro_step.accumulation_steps)
             results.append((outputs, part))
             return loss if loss is None or factor is None else loss * factor  # a line search compares it with gradients
 
         if self.hooks.optimizer_step:
-            self.hooks.optimizer_step(self.progress.epoch, batch_idx, self._wrapped, closure)
+            self.hooks.optimizer_step(self.progress.epoch, micro_step.batch_idx, self._wrapped, closure)
         else:
             self.update(self.optimizer, closure)
         if not results:

@@ -1,6 +1,6 @@
 """Collecting what `self.log` records, and publishing it when someone looks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from ..state.progress import Progress
 from ..state.settings import Settings
 from ..state.states import RunningStage
 from .batch_size import batch_lengths, confirms_count
+from .buffer import LogBuffer, LogCall
 from .separation import SeparateStates
 from .series import ARGUMENT_NAMES, Series, new_series, scalar, weighted
 from .sync import gather_without_waiting
@@ -30,7 +31,7 @@ class Metrics:
 
     Attributes:
         samples: How many samples the loader has put into `batch`, if it knows.
-        is_muted: Whether `log` drops its values.
+        buffer: What takes the calls of `log` for now, if anything.
         is_padding: Whether the training batch is another rank's, so that its values count for no mean or sum.
     """
 
@@ -42,7 +43,7 @@ class Metrics:
         self.hook: str | None = None
         self.dataloader_idx: int | None = None
         self.batch: Any = None
-        self.is_muted = False
+        self.buffer: LogBuffer | None = None
         self.has_unsynced_steps = False
         self.for_callbacks: dict[str, Tensor] = {}
         self.for_loggers: dict[str, Tensor] = {}
@@ -62,7 +63,8 @@ class Metrics:
 
     def log(self, name: str, value: Any, batch_size: Any, arguments: tuple[Any, ...]) -> None:
         """Record one call of `self.log`. This runs many times a step."""
-        if self.is_muted:
+        if self.buffer is not None:
+            self.buffer.add(LogCall(self.hook, name, value, batch_size, arguments))
             return
         series = self._series.get((self.hook, name, self.dataloader_idx)) if type(name) is str else None
         if series is None or series.arguments != arguments:
@@ -85,6 +87,24 @@ class Metrics:
             if series.syncs_steps:
                 series.latest_weight = weight
                 series.is_unsynced = self.has_unsynced_steps = True
+
+    @contextmanager
+    def buffered(self, buffer: LogBuffer | None) -> Iterator[None]:
+        """The context in which the calls of `log` go to that buffer, or with `None` are recorded at once."""
+        outer = self.buffer
+        self.buffer = buffer
+        try:
+            yield
+        finally:
+            self.buffer = outer
+
+    def commit(self, calls: Iterable[LogCall]) -> None:
+        """Make calls that a buffer has held. Inside another buffer's context, they go on to that."""
+        outer_hook = self.hook
+        for call in calls:
+            self.hook = call.hook
+            self.log(call.name, call.value, call.batch_size, call.arguments)
+        self.hook = outer_hook
 
     def find_series(self, name: str, value: Any, arguments: tuple[Any, ...]) -> Series | None:
         """Check a call of `self.log`. Returns the series that it adds to, or `None` if it records nothing."""

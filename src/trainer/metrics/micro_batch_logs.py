@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...parallel.replica_results import merge_values
 from ...utils.metric_objects import is_metric
 from ...utils.nesting import tensors_by_place
-from ...utils.replacing import replacing
+from .buffer import DROPPED, LogBuffer, LogCall
 from .metrics import Metrics
 from .series import Series, scalar
 
@@ -34,8 +34,8 @@ class _Logged(NamedTuple):
     micro_batch: _MicroBatch
 
 
-class MicroBatchLogs:
-    """Holds back the calls of `self.log` while micro-batches run. Without `log_whole` they are dropped."""
+class MicroBatchLogs(LogBuffer):
+    """Holds back the calls of `self.log` while micro-batches run. Without `commit` they are dropped."""
 
     def __init__(self, metrics: Metrics, metric_objects: list[nn.Module]) -> None:
         self._metrics = metrics
@@ -48,7 +48,7 @@ class MicroBatchLogs:
     def holding(self) -> Iterator[None]:
         """The context of all of them. The step value of each of the torchmetrics objects will be the whole batch's."""
         with ExitStack() as stack:
-            stack.enter_context(replacing(vars(self._metrics), log=self._hold))
+            stack.enter_context(self._metrics.buffered(self))
             for metric in self._metric_objects:
                 hook = torch.compiler.disable(lambda *call: self._update_twin(*call))
                 stack.enter_context(metric.register_forward_hook(hook, with_kwargs=True))
@@ -62,21 +62,24 @@ class MicroBatchLogs:
         if weight is not None:
             self._micro_batch.loss, self._micro_batch.loss_weight = scalar("loss", loss), scalar("loss_weight", weight)
 
-    def _hold(self, name: str, value: Any, batch_size: Any, arguments: tuple[Any, ...]) -> None:
-        metrics, micro_batch = self._metrics, self._micro_batch
-        if metrics.is_muted or (series := metrics.find_series(name, value, arguments)) is None:
+    def add(self, call: LogCall) -> None:
+        hook, name, value, batch_size, arguments = call
+        metrics = self._metrics
+        micro_batch = self._micro_batch
+        series = metrics.find_series(name, value, arguments)
+        if series is None:
             return
-        metrics.has_unsynced_steps |= series.syncs_steps  # the step flags leave before `log_whole`
+        metrics.has_unsynced_steps |= series.syncs_steps  # the step flags leave before `commit`
         value = value if is_metric(value) else scalar(name, value, series.keeps_graph)
         batch_size = None if batch_size is None else scalar(f"{name}: batch_size", batch_size)
-        micro_batch.repeats[metrics.hook, name] += 1
-        self._calls[metrics.hook, name, micro_batch.repeats[metrics.hook, name]].append(
-            _Logged(value, batch_size, series, micro_batch)
-        )
+        # A name that each micro-batch logs twice is logged twice for the batch.
+        micro_batch.repeats[hook, name] += 1
+        repeat = micro_batch.repeats[hook, name]
+        self._calls[hook, name, repeat].append(_Logged(value, batch_size, series, micro_batch))
 
     def _update_twin(self, metric: Any, args: Any, kwargs: Any, _: Any) -> None:
         """A score such as F1 is no mean of the parts' scores, so a copy collects the state of this batch alone."""
-        if self._metrics.is_muted:
+        if self._metrics.buffer is DROPPED:
             return
         if id(metric) not in self._of_this_batch:
             shared = {id(tensor): tensor for part in metric.modules() for _, tensor in tensors_by_place(vars(part))}
@@ -88,18 +91,18 @@ class MicroBatchLogs:
         with torch.no_grad():
             self._of_this_batch[id(metric)].update(*args, **kwargs)
 
-    def log_whole(self) -> None:
-        """Log each name once."""
-        metrics, outer = self._metrics, self._metrics.hook
-        for (metrics.hook, name, _), calls in self._calls.items():
+    def commit(self) -> None:
+        """Log each name once, with the value of the whole batch."""
+        merged = []
+        for (hook, name, _), calls in self._calls.items():
             value, _, series, _ = calls[-1]
             if not is_metric(value):
                 value = _merged(calls)
             elif series.on_step and id(value) in self._of_this_batch:
                 value._forward_cache = self._of_this_batch[id(value)].compute()
             sizes = [call.batch_size for call in calls if call.batch_size is not None]
-            metrics.log(name, value, sum(sizes) if sizes else None, series.arguments or ())
-        metrics.hook = outer
+            merged.append(LogCall(hook, name, value, sum(sizes) if sizes else None, series.arguments or ()))
+        self._metrics.commit(merged)
 
 
 def _merged(calls: list[_Logged]) -> Any:

@@ -12,7 +12,7 @@ _UNANIMITY_SECONDS = 1.0
 class Flag(IntEnum):
     """What each of the step flags counts."""
 
-    ABSENT = 0
+    WITHOUT_LOSS = 0
     STOP = 1
     SIGNAL = 2
     CLOCK = 3
@@ -45,10 +45,10 @@ class Agreement:
         """The stop signal that all ranks know of."""
         return self._signal if self.is_shared else self._signals.received
 
-    def set_flags(self, absent: int = 0, has_surplus: bool = False) -> None:
+    def set_flags(self, without_loss: int = 0, has_surplus: bool = False) -> None:
         """Set this rank's step flags, just before they leave. The arguments are about its accumulation `Window`."""
         add = self._strategy.ranks.step_flags.add
-        add(Flag.ABSENT, absent)
+        add(Flag.WITHOUT_LOSS, without_loss)
         add(Flag.SURPLUS, has_surplus)
         add(Flag.STOP, bool(self._settings.should_stop))
         add(Flag.SIGNAL, self._signals.received is not None)
@@ -62,14 +62,14 @@ class Agreement:
         self._strategy.ranks.step_flags.start_all_reduce()
 
     def read_flags(self) -> tuple[float, bool]:
-        """Act on the summed flags. Returns the ranks' mean of `absent`, and whether any has a surplus."""
+        """Act on the summed flags. Returns the ranks' mean of `without_loss`, and whether any has a surplus."""
         counts = self._strategy.ranks.step_flags.collect()
         self._was_clock_heard = bool(counts[Flag.CLOCK])
         if counts[Flag.STEP_METRICS]:
             self._syncs_metrics.clear()
         if counts[Flag.STOP] or counts[Flag.SIGNAL]:
             self.agree_on_stopping()
-        return counts[Flag.ABSENT] / self._strategy.world_size, bool(counts[Flag.SURPLUS])
+        return counts[Flag.WITHOUT_LOSS] / self._strategy.world_size, bool(counts[Flag.SURPLUS])
 
     def agree_on_stopping(self) -> None:
         """Do so now, at the price of a blocking collective."""

@@ -65,24 +65,25 @@ class Progress:
 
     def forget_unfinished_work(self) -> None:
         """Before another `fit`: an epoch that an exception broke off begins anew."""
-        self.due, self.notified, self.in_epoch, self.window, self.in_backward = [], [], False, EMPTY, False
+        self.due = []
+        self.notified = []
+        self.in_epoch = False
+        self.window = EMPTY
+        self.in_backward = False
 
     def state_dict(self) -> dict[str, Any]:
         """A copy in plain values."""
         counters = {name: copy(getattr(self, name)) for name in _COUNTERS}
-        return counters | {f"window_{name}": value for name, value in self.window._asdict().items()}
+        return counters | dict(zip(_WINDOW_KEYS, self.window, strict=True))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
-        state = {
-            "micro_batch_size": None,
-            "window_tokens": None,
-            "window_surplus": None,
-            **state,
-        }  # older ones lack these
+        state = dict.fromkeys(("micro_batch_size", "window_tokens", "window_surplus")) | state  # older ones lack these
         for name in _COUNTERS:
             setattr(self, name, copy(state[name]))
-        self.window = Window(*(state[f"window_{name}"] for name in Window._fields))
+        self.window = Window(*(state[key] for key in _WINDOW_KEYS))
 
 
 _COUNTERS = [each.name for each in fields(Progress) if each.name not in ("window", "in_backward")]
+# What checkpoints call the fields of a `Window`.
+_WINDOW_KEYS = ("window_batches", "window_absent", "window_weight", "window_divisor", "window_tokens", "window_surplus")

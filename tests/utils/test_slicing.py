@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import default_collate
 
 from fulmen.errors import MisconfigurationException
-from fulmen.utils.splitting import count_samples, slice_batch, spans
+from fulmen.utils.slicing import count_samples, slice_batch, spans
 
 Pair = collections.namedtuple("Pair", "left right")
 LEAVES = st.sampled_from([lambda i: torch.full((2,), i), lambda i: np.full((3, 1), i), float, str])
