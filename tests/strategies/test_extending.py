@@ -9,6 +9,7 @@ import pytest
 import torch
 from kit import OneWeight, PerRank, batches, trainer
 
+from fulmen import Fabric
 from fulmen.errors import MisconfigurationException
 from fulmen.plugins import Precision, register_precision
 from fulmen.plugins.precision import PRECISIONS
@@ -125,6 +126,24 @@ def test_a_strategy_can_replace_forward_and_backward(is_weighted):
     data = PerRank([[1, 2, 3, 10], [4, 4, 4, 8]], [[0, 0, 0, 4], [2, 2, 2, 2]])
     trainer(strategy=InPieces(start_method="fork"), devices=2, accumulate_grad_batches=2).fit(model := Module(), data)
     assert model.applied == pytest.approx(48 / 16)
+
+
+@pytest.mark.parametrize("weigh", [None, len])
+def test_fabric_runs_a_batch_as_its_strategy_says(weigh):
+    def loop(fabric):
+        model = fabric.setup(OneWeight())
+        batch = torch.tensor([[1.0, 2, 3, 10], [0, 0, 0, 4]][fabric.global_rank])
+        sizes = []
+
+        def loss_fn(micro_batch):
+            sizes.append(len(micro_batch))
+            return model(micro_batch).mean()
+
+        fabric.forward_backward(model, loss_fn, batch, weigh=weigh)
+        assert sizes == [3, 1]
+        assert model.w.grad.item() == pytest.approx(20 / 8)
+
+    Fabric(accelerator="cpu", strategy=InPieces(start_method="fork"), devices=2).launch(loop)
 
 
 def test_a_strategys_state_is_resumed():
