@@ -66,7 +66,7 @@ test-versions: $(VERSIONS:%=.venv-torch-%/.ready)
 	done
 
 # What we assume of torch; training, saving and resuming under each strategy; and an export.
-smoke-versions: ARGS = tests/utils/test_torch_internals.py tests/commands/test_doctor.py \
+smoke-versions: ARGS = tests/integrations/test_torch_internals.py tests/commands/test_doctor.py \
 	tests/test_examples.py::test_fine_tuning_under_fsdp_goes_on_where_it_stopped_and_exports
 smoke-versions: test-versions
 

@@ -74,7 +74,7 @@ def __getattr__(name: str) -> Any:
     try:
         globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
     except (ImportError, AttributeError):
-        from .utils.torch_internals import require
+        from .integrations.torch_internals import require
 
         require("Training")  # which says so if this torch is the cause
         raise

@@ -14,6 +14,7 @@ import yaml
 from torch.optim import Optimizer
 
 from ..errors import CheckpointError, MisconfigurationException
+from ..integrations.jsonargparse import WITHOUT_VALIDATION, skipping_typed_sections
 from ..plugins.io import serialization
 from ..trainer.callbacks.callback import Callback
 from ..trainer.datamodule import LightningDataModule
@@ -197,8 +198,9 @@ class LightningCLI:
             is_printing = args != words
         with ExitStack() as stack:
             for parser in self.parser._subparsers_by_name.values():
-                stack.enter_context(parser._unread("model", "data"))
-            draft = _parse(self.parser, args, _skip_validation=True)  # required arguments may be in the checkpoint
+                # Their keys can only be checked once the class is known.
+                stack.enter_context(skipping_typed_sections(parser, ("model", "data")))
+            draft = _parse(self.parser, args, **WITHOUT_VALIDATION)  # required arguments may be in the checkpoint
         name = draft.get("subcommand")
         if name is None or draft.get(f"{name}.ckpt_path") in (None, "last", "best", "hpc"):
             return

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..integrations.jsonargparse import parser_links
 from ..utils.instantiation import NOT_SAVED, plain_settings
 from .explanations import arguments_of
 
@@ -36,7 +37,7 @@ def drop_linked(parser: Any, section: str, saved: Mapping[str, Any]) -> dict[str
 
 def _links(parser: Any, section: str) -> Iterator[tuple[Any, list[str]]]:
     """Each link into the section, with the keys that lead from the class's arguments to its target."""
-    for link in getattr(getattr(parser, "_links_group", None), "_group_actions", ()):
+    for link in parser_links(parser):
         if link.apply_on == "instantiate" and link.target[0].startswith(f"{section}."):
             yield link, _keys(link.target[0], section)
 

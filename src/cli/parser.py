@@ -1,15 +1,12 @@
 """The argument parser."""
 
-import copy
 import inspect
 import locale
 import os
-import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .. import accelerators, callbacks, loggers, profilers  # noqa: F401  (a class is found by its name once imported)
 from ..errors import MisconfigurationException
+from ..integrations.jsonargparse import parser_actions, read_parents_as, refuses_none
 from ..trainer.callbacks.callback import Callback
 from ..trainer.datamodule import LightningDataModule
 from ..trainer.module import LightningModule
@@ -161,23 +159,11 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
         else:
             self.add_class_arguments(kind, key, instantiate=False, fail_untyped=False, skip={skip}, sub_configs=True)
 
-    @contextmanager
-    def _unread(self, *keys: str) -> Iterator[None]:
-        """Skip these sections if they name a class, as their keys can only be checked once the class is known."""
-        actions = [action for action in self._actions if action.dest in keys and hasattr(action, "_check_type")]
-        for action in actions:
-            action._check_type_ = lambda *args, **kwargs: None
-        try:
-            yield
-        finally:
-            for action in actions:
-                del action._check_type_
-
     def _prefer_class(self, key: str, class_path: str) -> None:
         """Make this class the section's default, and take it too where a config names a parent of it."""
-        action = next(action for action in self._actions if action.dest == key)
+        action = next(action for action in parser_actions(self) if action.dest == key)
         self.set_defaults({key: {"class_path": class_path}})
-        action._check_type_ = partial(_check_as_subclass, action, class_path)
+        read_parents_as(action, class_path)
 
     def take_as_defaults(self, key: str, section: Any, values: dict[str, Any]) -> None:
         """Make those of the values that the class in this parsed section takes its defaults."""
@@ -186,7 +172,8 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
             taken = {name: value for name, value in values.items() if name in accepted}
             self.set_defaults({key: {"class_path": section["class_path"], "init_args": taken}})
         else:
-            known = {action.dest for action in self._actions if not hasattr(action, "compute_fn")}  # links have one
+            # A link, which has a `compute_fn`, takes no default.
+            known = {action.dest for action in parser_actions(self) if not hasattr(action, "compute_fn")}
             self.set_defaults({f"{key}.{name}": value for name, value in values.items() if f"{key}.{name}" in known})
 
     def parse_args(self, args: Any = None, *rest: Any, **kwargs: Any) -> Any:
@@ -207,15 +194,11 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
         """Also refuse a key that was left without a value, if its type has no `None`. jsonargparse skips those."""
         super().validate(*args, **kwargs)
         config = args[0] if args else {}
-        for action in self._actions:
-            is_empty = (
-                action.dest.rpartition(".")[2] in (_empty_keys.get() or ()) and config.get(action.dest, 0) is None
-            )
-            if is_empty and action.default is not None and hasattr(action, "_typehint"):
-                try:
-                    self._check_value_key(action, None, action.dest, config)
-                except TypeError:
-                    raise TypeError(f'Parser key "{action.dest}": it has no value. Give one, or remove it.') from None
+        empty_keys = _empty_keys.get() or ()
+        for action in parser_actions(self):
+            is_empty = action.dest.rpartition(".")[2] in empty_keys and config.get(action.dest, 0) is None
+            if is_empty and action.default is not None and refuses_none(self, action, config):
+                raise TypeError(f'Parser key "{action.dest}": it has no value. Give one, or remove it.')
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         """Read a config file."""
@@ -254,18 +237,8 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):  # type: ignore[misc
         if not self.exit_on_error:
             super().error(message, ex)
         parsers = [self, *self._subparsers_by_name.values()]
-        keys = {action.dest for parser in parsers for action in parser._actions}
+        keys = {action.dest for parser in parsers for action in parser_actions(parser)}
         files = {file: text for parser in parsers for file, text in parser._files_read.items()}
         failed = next((parser._reading for parser in parsers if parser._reading), None)
         print(f"error: {explain(message, keys, files, failed)}", file=sys.stderr)
         sys.exit(2)
-
-
-def _check_as_subclass(action: Any, class_path: str, value: Any, **options: Any) -> Any:
-    check, config = partial(type(action)._check_type_, action), options.get("cfg")
-    read = check(copy.copy(value), **options | {"cfg": config and config.clone()})  # checking changes both
-    parents = pkgutil.resolve_name(class_path).__mro__[1:]
-    if isinstance(read, jsonargparse.Namespace) and pkgutil.resolve_name(read["class_path"]) in parents:
-        value = read
-        value["class_path"] = class_path
-    return check(value, **options)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..errors import RankError
+from ..integrations.compiler import DYNAMO
 from ..plugins.environments import LightningEnvironment
 from ..strategies import ModelParallelStrategy
 from ..strategies.launchers.spawn import SpawnLauncher
@@ -29,7 +30,7 @@ PATIENCE_SECONDS = 120
 _TOLERANCE = 1e-3  # of the update. Rounding gives a hundredth of that.
 _SAVED_STEP = 2
 _ROW = "{:<28}{:>8}  {:>19}  {:<11}  {}"
-_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", __name__]
+_PRELOADED = [DYNAMO, "torch.distributed.fsdp", "torch.distributed.checkpoint", __name__]
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import MisconfigurationException
+from ..integrations.replacing import replacing
 from ..utils.messages import unknown_choice
-from ..utils.replacing import replacing
 
 
 @runtime_checkable

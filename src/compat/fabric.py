@@ -1,6 +1,5 @@
 """What code written for Lightning's Fabric imports, beside the Fabric itself."""
 
-import importlib
 import os
 import sys
 from typing import Any
@@ -13,6 +12,7 @@ from .. import loggers
 from ..fabric import FabricDataLoader, FabricModule, FabricOptimizer
 from ..fabric.module import found_in
 from ..fabric.ranks import as_tensors
+from ..integrations.compiler import is_compiler_supported
 from ..utils.nesting import map_nested
 from ..utils.storage import Path
 
@@ -123,7 +123,7 @@ def _runif_reasons(
         "a system other than Windows": skip_windows and sys.platform == "win32",
         "PL_RUN_STANDALONE_TESTS=1": standalone and os.environ.get("PL_RUN_STANDALONE_TESTS") != "1",
         "DeepSpeed": deepspeed,
-        "torch.compile": dynamo and not importlib.import_module("torch._dynamo").is_dynamo_supported(),
+        "torch.compile": dynamo and not is_compiler_supported(),
         "Linux": linux_only and sys.platform != "linux",
     }
     marks = {"min_cuda_gpus": min_cuda_gpus, "tpu": tpu, "standalone": standalone}

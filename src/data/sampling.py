@@ -18,6 +18,7 @@ from torch.utils.data import (
 )
 
 from ..errors import MisconfigurationException
+from ..integrations.dataloader import copy_without_workers
 from ..utils.messages import rank_zero_warn
 from ..utils.random_state import isolate_rng, seed_all
 
@@ -88,8 +89,8 @@ class UnpaddedSampler(DistributedSampler[int]):
 
 def _with_sampler(loader: Any, sampler: Iterable[Any]) -> Any:
     # A copy, rather than a call of `__init__`, works for any subclass of the loader or its batch sampler.
-    changed = copy.copy(loader)
-    vars(changed).update(sampler=sampler, _iterator=None)
+    changed = copy_without_workers(loader)
+    vars(changed)["sampler"] = sampler
     if loader.batch_sampler is not None:
         vars(changed)["batch_sampler"] = copy.copy(loader.batch_sampler)
         changed.batch_sampler.sampler = sampler
@@ -126,9 +127,9 @@ def split_over_ranks(loader: Any, trains: bool, shuffles: bool, seed: int, num_r
             "pass use_distributed_sampler=False."
         )
     if sampler is None or not _follows_its_sampler(loader.batch_sampler):
-        changed = copy.copy(loader)
+        changed = copy_without_workers(loader)
         share = RankShare(loader.batch_sampler, num_replicas, rank, trains, seed)
-        vars(changed).update(batch_sampler=share, _iterator=None)
+        vars(changed)["batch_sampler"] = share
         return changed
     if _takes_each_sample_once(sampler, loader.dataset):
         kind = DistributedSampler if trains else UnpaddedSampler

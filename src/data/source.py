@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from ..distributed.topology import DATA
+from ..integrations.dataloader import index_sampler, refresh_persistent_sampler, shut_down_workers
+from ..integrations.datasets import forget_saved_position
 from ..strategies import Strategy
 from ..utils.nesting import tensors_by_place
 from ..utils.random_state import RandomState, generators_in, mix
@@ -18,7 +20,7 @@ from .indices import IndexStream, OrderDraws, SeenSamples, plain_indices
 from .repeats import WorkerRepeats, checksum, once_for_workers
 from .sampling import RankShare, is_map_style, is_stream, sampler_in_use, samplers_of, share_of
 from .whole_batches import index_whole_batches
-from .workers import WorkerSetup, forget_saved_position, holding_stop_signals
+from .workers import WorkerSetup, holding_stop_signals
 
 END: Any = object()
 """Stands in the place of a batch when there is none left."""
@@ -211,9 +213,9 @@ class Source:
     def release(self) -> None:
         """End the workers that a loader holds on to. Left to the cycle collector, each would stall for five seconds."""
         self.close()
-        if self._has_workers and (iterator := self.loader._iterator) is not None:
-            self.loader._iterator = None if self._is_persistent else iterator  # which has a stateful loader's state
-            getattr(iterator, "_shutdown_workers", lambda: None)()
+        if self._has_workers:
+            # A stateful loader keeps its state in its iterator. A persistent one would use it again, without workers.
+            shut_down_workers(self.loader, keeps_iterator=not self._is_persistent)
 
     def _index_stream(self, sampler: Any = None, ahead: Any = (), resumes: bool = False) -> IndexStream | None:
         if not self._tracks_indices:
@@ -227,7 +229,8 @@ class Source:
                 self.passes,
                 self._strategy.topology.first_peer,
             )
-        sampler = self.loader._index_sampler if sampler is None else sampler
+        if sampler is None:
+            sampler = index_sampler(self.loader)
         generators = () if hasattr(sampler, "state_dict") else self._generators  # its state has the last word on those
         draws = OrderDraws(self._moments, generators, resumes) if self._has_own_state else None
         return IndexStream(sampler, seed, self.consumed, draws, ahead)
@@ -255,17 +258,13 @@ class Source:
             return
         originals = {name: getattr(loader, name) for name in changes}
         vars(loader).update(changes)
-        self._tell_persistent_iterator()
+        refresh_persistent_sampler(loader)
         try:
             with holding_stop_signals() if self._has_workers else nullcontext():
                 yield
         finally:
             vars(loader).update(originals)
-            self._tell_persistent_iterator()
-
-    def _tell_persistent_iterator(self) -> None:
-        if getattr(self.loader, "_iterator", None) is not None:
-            self.loader._iterator._index_sampler = self.loader._index_sampler
+            refresh_persistent_sampler(loader)
 
     # Saving and resuming
 

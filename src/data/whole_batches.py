@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+from ..integrations.dataloader import default_collate_stacks, wrap_fetcher
 
 _POSITIONS = {int, np.int64, np.int32}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
@@ -17,16 +17,15 @@ _DTYPES = _FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int
 
 def index_whole_batches(loader: Any, iterator: Any) -> None:
     """Speed up an iterator of `loader`, if that is certain to leave its batches as they are."""
-    if is_in_memory(loader) and type(fetcher := getattr(iterator, "_dataset_fetcher", None)) is _MapDatasetFetcher:
-        iterator._dataset_fetcher = _WholeBatchFetcher(fetcher)  # with workers, it has no fetcher of its own
+    if is_in_memory(loader):
+        wrap_fetcher(iterator, _WholeBatchFetcher)
 
 
 def is_in_memory(loader: Any) -> bool:
     """Whether a loader only stacks rows of tensors."""
     if type(loader) is not DataLoader or loader.batch_sampler is None or loader.collate_fn is not default_collate:
         return False
-    stacks = default_collate_fn_map.get(Tensor) is collate_tensor_fn
-    return stacks and not any(issubclass(tuple, kind) for kind in default_collate_fn_map) and _is_torchs(loader.dataset)
+    return default_collate_stacks() and _is_torchs(loader.dataset)
 
 
 def _is_torchs(dataset: Any) -> bool:

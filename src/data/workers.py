@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterDataPipe, get_worker_info
 
+from ..integrations.datasets import forget_saved_position, shares_epoch_with_workers
 from ..utils.random_state import mix, seed_all, seed_each
 
 _STOP_SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)}
@@ -61,12 +62,6 @@ class WorkerSetup:
             _prepare_each_pass(info.dataset, self.first_pass, self.epoch)
 
 
-def forget_saved_position(stream: Any) -> None:
-    """A Hugging Face stream would start every later pass of an epoch at the position that it was once given."""
-    if getattr(stream, "_starting_state_dict", None):
-        stream._starting_state_dict = None
-
-
 def _prepare_each_pass(dataset: Any, first_pass: int, epoch: torch.Tensor | None) -> None:
     """Tell the stream each pass's epoch, and make its randomness follow from its number, not from the passes before."""
     # Each generator's seed comes from its own first state, so workers that the user seeded alike stay alike.
@@ -82,8 +77,7 @@ def _prepare_each_pass(dataset: Any, first_pass: int, epoch: torch.Tensor | None
             seed_each(*(mix(origin, number) for origin in origins))
         if number > first_pass:  # for the first, this copy was made after the stream was told
             forget_saved_position(self)
-            shares_its_epoch = getattr(getattr(self, "_epoch", None), "is_shared", lambda: False)()
-            if epoch is not None and callable(getattr(self, "set_epoch", None)) and not shares_its_epoch:
+            if epoch is not None and callable(getattr(self, "set_epoch", None)) and not shares_epoch_with_workers(self):
                 self.set_epoch(int(epoch))
         return kind.__iter__(self)
 

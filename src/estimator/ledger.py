@@ -6,8 +6,8 @@ from itertools import accumulate, count
 
 from torch import Tensor, UntypedStorage
 
+from ..integrations.dtensor import local_part
 from ..utils.elsewhere import is_on_this_rank
-from ..utils.shards import local_part
 
 _BLOCK = 512  # CUDA's allocator rounds up to this
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
+from ..integrations.direct_update import direct_update
 from ..plugins.precision import Precision
-from ..plugins.precision.updating import direct_update
 from ..strategies import DDPShardedStrategy, PlacedModel, Strategy
 
 _names = itertools.count()

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..utils.replacing import replacing
 from .loss_graph import note_tokens
+from .replacing import replacing
 
 _torchs_cross_entropy = F.cross_entropy
 _torchs_nll_loss = F.nll_loss

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..utils.replacing import replacing
+from .replacing import replacing
 
 _FUSABLE = ("torch.optim.adam", "torch.optim.adamw", "torch.optim.sgd")
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..utils.shards import is_sharded
+from .dtensor import is_sharded
 from .loss_graph import leaves_behind, nodes_behind
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..utils.shards import local_part
+from .dtensor import local_part
 
 Edge = tuple[Any, int]
 """A node of the graph, and which of its outputs is meant."""
@@ -34,16 +34,6 @@ def nodes_behind(tensors: list[Tensor], is_end: Callable[[Any], bool] = lambda n
 def leaves_behind(loss: Tensor) -> list[Tensor]:
     """The tensors that its backward pass gives a gradient, but for those inside a reentrant checkpoint."""
     return [node.variable for node in nodes_behind([loss]) if hasattr(node, "variable")]
-
-
-def next_node_number() -> int:
-    """The `node_number` that the next node of a graph will have."""
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
-
-
-def node_number(node: Any) -> int:
-    """Each thread counts its nodes as it makes them. That of a leaf has the highest number there is."""
-    return int(node._sequence_nr())
 
 
 # Cross-entropies

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..integrations.tensorboard import is_writer_closed, open_file_writer
 from ..utils import storage
 from ..utils.keywords import takes_keywords
 from ..utils.messages import import_extra, rank_zero_only, rank_zero_warn
@@ -82,11 +83,11 @@ class TensorBoardLogger(FolderLogger):
 
     def _file_writer(self) -> Any:
         writer = self.experiment
-        if getattr(writer, "all_writers", ()) is None:  # closed at the end of a run
+        if is_writer_closed(writer):  # as at the end of a run
             earlier = _own_files(writer.log_dir)
-            writer._get_file_writer()
+            open_file_writer(writer)
             self._keep_in_order(earlier)
-        return writer._get_file_writer()
+        return open_file_writer(writer)
 
     def _keep_in_order(self, earlier: Mapping[str, int]) -> None:
         """TensorBoard reads files by name, and of two from one second, number 10 would come before number 9."""
@@ -96,7 +97,7 @@ class TensorBoardLogger(FolderLogger):
                 self._experiment.close()
                 storage.remove(f"{folder}/{name}")
                 time.sleep(1 - time.time() % 1)
-                self._experiment._get_file_writer()
+                open_file_writer(self._experiment)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:

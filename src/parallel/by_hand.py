@@ -8,7 +8,8 @@ from torch import nn
 from ..distributed.ranks import Ranks
 from ..distributed.topology import DATA, TENSOR
 from ..errors import MisconfigurationException
-from ..utils.shards import broadcast_part, is_sharded
+from ..integrations.dtensor import is_sharded
+from ..utils.shards import broadcast_part
 from ..weights.meta_init import Materialiser, children_first
 from .fsdp.lockstep import is_spread_over
 from .fsdp.sharded_weights import ShardedWeights

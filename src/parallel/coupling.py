@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ..errors import MisconfigurationException
+from ..integrations.dispatch import TorchDispatchMode
+from ..integrations.optimizers import is_hook_table
+from ..integrations.pytree import tree_leaves
 from ..utils.random_state import isolate_rng, seed_all
 from .models import Models
 
@@ -98,7 +99,7 @@ def _tiny_copy(optimizer: Optimizer, models: Models) -> Optimizer:
         if not isinstance(key, Tensor):
             state[key] = copy.deepcopy(value, memo)
     for name, value in vars(optimizer).items():
-        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+        if is_hook_table(name):
             vars(clone)[name] = type(value)()
         elif not hasattr(type(optimizer), name) or not callable(value):  # a wrapped method calls the real optimizer
             vars(clone)[name] = copy.deepcopy(value, memo)

@@ -1,8 +1,6 @@
 """A module inside torch's `DistributedDataParallel`."""
 
 import itertools
-import re
-import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -11,11 +9,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parallel.distributed import _DDPSink
 
 from ..distributed.gathering import reached_nodes, with_gathers_first
 from ..distributed.step_flags import FLAG_COUNT
 from ..errors import MisconfigurationException
+from ..integrations.ddp import (
+    awaited_indices,
+    expect_backward,
+    names_ignored_by_ddp,
+    rebuild_buckets,
+    remove_gradient_hooks,
+    start_static_graph,
+    unfinished_reduction,
+    with_static_graph_sync,
+)
 from ..utils.shards import broadcast_part
 from .ddp_entry import DDPEntry, WithCounts, zero_loss
 from .sparse import average_sparse
@@ -84,7 +91,7 @@ class DDP(Transform, GradientSync):
 
     def release(self) -> None:
         if self._entry is not None and isinstance(self.model.wrapper, DistributedDataParallel):
-            self.model.wrapper._remove_autograd_hooks()
+            remove_gradient_hooks(self.model.wrapper)
         self.model.wrapper = self._known_wrapper = self.model.module
         self._known_entry = None
 
@@ -121,13 +128,9 @@ class DDP(Transform, GradientSync):
 
     def _start_static_graph(self) -> None:
         """DDP takes every pass up to the first sync for a part of that graph, so it is told only now."""
-        if (
-            self.model.syncs
-            and self._entry is not None
-            and self._entry.is_static
-            and not self.model.wrapper.static_graph
-        ):
-            self.model.wrapper._set_static_graph()
+        entry = self._entry
+        if self.model.syncs and entry is not None and entry.is_static and not self.model.wrapper.static_graph:
+            start_static_graph(self.model.wrapper)
 
     def skip_forward(self) -> None:
         if self._entry is not None:
@@ -172,14 +175,16 @@ class DDP(Transform, GradientSync):
         if not self.model.syncs or not isinstance(wrapper, DistributedDataParallel):
             return super().join_backward(loss, sends_flags)
         gathers = [rows for rows, _ in self.model.ranks.synced_gathers.waiting]
-        given, loss, entry = loss, self.join_gathers(loss), self._entry
+        entry = self._entry
+        given = loss
+        loss = self.join_gathers(given)
         if given is None:
             # When DDP looks for unused parameters, one is enough, and the rest keep their gradient of None.
             known = [p for p in self.model.module.parameters() if p.requires_grad and not (entry and p in entry.sparse)]
             zero = zero_loss(known[: 1 if wrapper.find_unused_parameters else None], self.model.module)
             loss = zero if loss is None else loss + zero
-            if wrapper.static_graph:  # its first pass syncs from a node that DDP puts behind the step's outputs
-                (loss,) = _DDPSink.apply(weakref.ref(wrapper), loss)
+            if wrapper.static_graph:
+                loss = with_static_graph_sync(wrapper, loss)
         assert loss is not None
         if entry is not None and entry.anchor is not None and (self.model.is_connected or self._is_reached_by(loss)):
             loss = loss + zero_loss([entry.anchor], self.model.module)
@@ -200,9 +205,9 @@ class DDP(Transform, GradientSync):
             )
         is_free = not (self.model.is_connected or is_static) and (not self._is_armed or wrapper.find_unused_parameters)
         if is_free:  # or it would note the order of the gradients twice
-            wrapper.reducer._rebuild_buckets()
+            rebuild_buckets(wrapper)
         if is_free or is_changed or runs_own_backward(self.model.module):
-            wrapper.reducer.prepare_for_backward([loss])
+            expect_backward(wrapper, loss)
         if self._entry is None or self._entry.step_flags is None:
             if sends_flags:
                 self.model.ranks.step_flags.start_all_reduce()
@@ -253,22 +258,23 @@ class DDP(Transform, GradientSync):
 
     def _check_all_were_reduced(self) -> None:
         self._finished_passes += 1
-        try:
-            self.model.wrapper.reducer._check_reducer_finalized()
-        except RuntimeError as error:
-            # Only its message tells which parameters DDP still waits for.
-            listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]+)", str(error))
-            if listed and self.model.ranks.is_distributed:
-                unused = self._send_zeros([int(index) for index in listed[1].split()])
-            else:
-                unused = {p for p in self.model.module.parameters() if p.requires_grad and p.grad is None}
-            if unused or not (listed and self.model.ranks.is_distributed):
-                names = [name for name, parameter in self.model.module.named_parameters() if parameter in unused]
-                raise MisconfigurationException(
-                    f"These parameters took no part in the loss, so DDP could not average the gradients: {names[:8]}. "
-                    "Freeze them, or use strategy='ddp_find_unused_parameters_true' or "
-                    "DDPStrategy(find_unused_parameters=True)."
-                ) from error
+        error = unfinished_reduction(self.model.wrapper)
+        if error is None:
+            return
+        module = self.model.module
+        indices = awaited_indices(error)
+        if indices is not None and self.model.ranks.is_distributed:
+            unused = self._send_zeros(indices)
+            if not unused:  # other ranks have used them all
+                return
+        else:
+            unused = {each for each in module.parameters() if each.requires_grad and each.grad is None}
+        names = [name for name, parameter in module.named_parameters() if parameter in unused]
+        raise MisconfigurationException(
+            f"These parameters took no part in the loss, so DDP could not average the gradients: {names[:8]}. "
+            "Freeze them, or use strategy='ddp_find_unused_parameters_true' or "
+            "DDPStrategy(find_unused_parameters=True)."
+        ) from error
 
     def _send_zeros(self, indices: list[int]) -> set[Tensor]:
         """Ranks that used these parameters wait for this one's gradients. Returns those that no rank used."""
@@ -292,7 +298,7 @@ class DDP(Transform, GradientSync):
             self._broadcast((name, self.model.module.get_buffer(name)) for name in names)
 
     def _broadcast(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
-        ignored = getattr(self.model.module, "_ddp_params_and_buffers_to_ignore", ())
+        ignored = names_ignored_by_ddp(self.model.module)
         for name, tensor in named_tensors:
             if self.model.ranks.is_distributed and name not in ignored and not nn.parameter.is_lazy(tensor):
                 broadcast_part(tensor, tensor.device, self.model.plan.subgroup)

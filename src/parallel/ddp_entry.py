@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..distributed.step_flags import FLAG_COUNT
+from ..integrations.ddp import names_ignored_by_ddp, set_names_ignored_by_ddp
 from ..utils.shards import SENDABLE_DTYPES
 from .sparse import sparse_parameters
 from .wrappers import call_or_forward
@@ -23,14 +24,15 @@ class DDPEntry(nn.Module):
         self.is_static = is_static
         self._watched = list(module.parameters())
         self._trainable = [parameter.requires_grad for parameter in self._watched]
-        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        ignored = names_ignored_by_ddp(module)
         named = dict(module.named_parameters(remove_duplicate=False))
         of_user = {named.get(name) for name in ignored}
         self.sparse = dict.fromkeys(p for p in sparse_parameters(module) if p not in of_user)
         odd = [name for name, each in module.named_buffers() if each.dtype not in SENDABLE_DTYPES]
         self.odd_buffers = [name for name in odd if name not in ignored]
         ignored = (*ignored, *odd, *(name for name, parameter in named.items() if parameter in self.sparse))
-        self._ddp_params_and_buffers_to_ignore = [f"module.{name}" for name in ignored]
+        ignored = [f"module.{name}" for name in ignored]
+        set_names_ignored_by_ddp(self, ignored)
         # Every loss is made to reach it, as DDP waits for a gradient even where only sparse parameters have one.
         trained = [parameter for parameter in self.sparse if parameter.requires_grad]
         self.anchor = nn.Parameter(trained[-1].new_zeros(1)) if trained else None
@@ -38,9 +40,7 @@ class DDPEntry(nn.Module):
         # Its gradient carries the step flags, at no cost in collectives when it shares a bucket's dtype.
         self.step_flags = nn.Parameter(torch.zeros(FLAG_COUNT, dtype=dtypes[-1])) if carries_flags and dtypes else None
         self.known: list[Tensor] = [
-            parameter
-            for name, parameter in self.named_parameters()
-            if parameter.requires_grad and name not in self._ddp_params_and_buffers_to_ignore
+            parameter for name, parameter in self.named_parameters() if parameter.requires_grad and name not in ignored
         ]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:

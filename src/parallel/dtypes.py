@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..errors import MisconfigurationException
+from ..integrations.fsdp.fsdp1 import full_precision_classes
+from ..integrations.modules import AnyBatchNorm
 from ..plugins.precision import MixedPrecision, Precision
 
 
@@ -20,7 +21,7 @@ class Dtypes:
     outputs: torch.dtype | None = None
     casts_unit_inputs: bool = False
     casts_batch: bool = False
-    exempt_classes: tuple[type, ...] = (nn.modules.batchnorm._BatchNorm,)
+    exempt_classes: tuple[type, ...] = (AnyBatchNorm,)
     shards: torch.dtype | None = None
 
     @classmethod
@@ -62,7 +63,7 @@ class Dtypes:
             getattr(config, "output_dtype", None),
             config.cast_forward_inputs,
             getattr(config, "cast_root_forward_inputs", config.cast_forward_inputs),
-            tuple(getattr(config, "_module_classes_to_ignore", cls.exempt_classes)),
+            full_precision_classes(config, default=cls.exempt_classes),
         )
 
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..utils.replacing import replacing
-from ..utils.shards import as_part_of, gradient_entries, lay_out_gradients, local_part, scale_to_norm
+from ..integrations.dtensor import local_part
+from ..integrations.fsdp.units import is_unit
+from ..integrations.replacing import replacing
+from ..utils.shards import as_part_of, gradient_entries, lay_out_gradients, scale_to_norm
 from ..weights.placing import loading_planned
 from ..weights.state_dicts import clean_state_dict, load_clean_state_dict
 from . import sharded_state
 from .by_hand import is_split_by_hand
-from .fsdp.lockstep import is_unit
 from .sharded_sync import ShardedSync
 from .transform import Call, GradientSync, Placement, Placer, Stage, Transform
 from .transforms import transforms_for

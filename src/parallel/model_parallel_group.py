@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..distributed.topology import DATA
 from ..errors import MisconfigurationException
-from ..utils.metric_objects import is_metric
+from ..integrations.torchmetrics.metric import is_metric
 from ..utils.random_state import RandomState
 from .transform import Call, Placement, Transform
 

@@ -7,15 +7,16 @@ from torch import Tensor, nn
 from ..distributed.ranks import Ranks
 from ..distributed.topology import CONTEXT, PIPELINE, TENSOR
 from ..errors import MisconfigurationException
+from ..integrations.dtensor import is_sharded
+from ..integrations.fsdp.units import is_unit
 from ..utils.elsewhere import Elsewhere
 from ..utils.libraries import require_libraries
-from ..utils.shards import broadcast_part, gather_whole, held_by, is_sharded
+from ..utils.shards import broadcast_part, gather_whole, held_by
 from ..weights.meta_init import direct_tensors
 from ..weights.plan import planned_for
 from .blocks import cut_into_stages, find_blocks
 from .checks.same_batch import SameBatch
 from .context.sequence import SequenceSplit
-from .fsdp.lockstep import is_unit
 from .fsdp.units import repeated_blocks
 from .pipeline.stage import Pipeline
 from .plan import ParallelPlan

@@ -8,14 +8,15 @@ from torch.optim import Optimizer
 
 from ..distributed.ranks import Ranks
 from ..errors import MisconfigurationException
-from ..utils.shards import is_sharded
+from ..integrations.dtensor import is_sharded
+from ..integrations.optimizers import takes_step_hooks
 
 _STEPS_THAT_READ_THE_DEVICE = 3
 
 
 def check_takes_hooks(optimizer: Optimizer, strategy_name: str) -> None:
     """Raise unless the strategy can hook into the optimizer's steps."""
-    if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+    if not takes_step_hooks(optimizer):
         raise MisconfigurationException(
             f"{type(optimizer).__name__} has not run torch.optim.Optimizer.__init__, so {strategy_name} "
             "cannot divide its steps between the ranks. Call that in its __init__, or use strategy='ddp'."

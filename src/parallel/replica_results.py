@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import MisconfigurationException
 from ..integrations.loss_graph import note_tokens, tokens_of_mean
-from ..utils.metric_objects import is_metric
+from ..integrations.torchmetrics.metric import is_metric, set_step_value, step_value
 from ..utils.nesting import items_of, rebuilt
 
 
@@ -155,7 +155,10 @@ class LogRecorder:
                 if parameter.kind is parameter.VAR_KEYWORD:
                     arguments.update(arguments.pop(parameter.name, {}))
             repeat = sum(known == name for known, _ in self.calls)
-            self.calls[name, repeat] = (value._forward_cache if is_metric(value) else value), {**arguments, "": value}
+            arguments[""] = value
+            if is_metric(value):
+                value = step_value(value)
+            self.calls[name, repeat] = (value, arguments)
 
         if callable(getattr(type(module), "log", None)):
             vars(module)["log"] = log
@@ -183,7 +186,7 @@ def replay_logs(module: Any, recorders: list[LogRecorder], sizes: list[int], dev
             counts = weights if any(each is None for each in tokens[key]) else tokens[key]
             merged = merge_values(values, counts, str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
             if is_metric(logged):
-                logged._forward_cache = merged
+                set_step_value(logged, merged)
             else:
                 logged = merged
         module.log(key[0], logged, **{**arguments, "batch_size": sum(weights)})

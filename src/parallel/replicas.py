@@ -12,9 +12,11 @@ from torch.nn.parameter import is_lazy
 
 from ..errors import MisconfigurationException
 from ..integrations.gradient_masks import drop_part_without_weight
+from ..integrations.modules import buffer_dict, parameter_dict, replicated_parameters
+from ..integrations.replacing import replacing
+from ..integrations.tensors import sparse_indices, sparse_values
+from ..integrations.torchmetrics.metric import is_metric
 from ..plugins.transfer import move_data_to_device
-from ..utils.metric_objects import is_metric
-from ..utils.replacing import replacing
 from .recompute.recomputing import bind_to_replica
 from .replica_results import (
     LogRecorder,
@@ -80,7 +82,7 @@ class Replicas(Transform):
     def _run_in_turn(self, jobs: Sequence[Callable[..., Any]], parts: list[Any]) -> list[Any]:
         """As on CUDA, all parts start from the same weights and buffers, and the first one's changes to them last."""
         holders: list[Any] = [
-            each for owner in self.model.module.modules() for each in (owner._parameters, owner._buffers)
+            each for owner in self.model.module.modules() for each in (parameter_dict(owner), buffer_dict(owner))
         ]
         tensors = {each for holder in holders for each in holder.values() if each is not None and not is_lazy(each)}
         copies = [{}, *({tensor: tensor.clone() for tensor in tensors} for _ in parts[1:])]
@@ -135,15 +137,14 @@ def _replicate(module: nn.Module, devices: list[torch.device]) -> list[nn.Module
     for replica in replicas:
         for owner, stand_in in zip(module.modules(), replica.modules(), strict=True):
             bind_to_replica(stand_in)
-            copies = {} if isinstance(owner, torch.jit.ScriptModule) else vars(stand_in)["_former_parameters"]
-            for name, copy in copies.items():
-                own: Any = owner._parameters[name]
+            for name, copy in replicated_parameters(stand_in).items():
+                own = parameter_dict(owner)[name]
                 nodes.add(copy.grad_fn)
                 value = own if replica is replicas[0] else copy
                 if own in sparse and value is copy:
                     value = _SparseCopy.apply(own, copy.detach())  # type: ignore[no-untyped-call]
                 setattr(stand_in, name, value)  # which an RNN has to hear of
-                stand_in._parameters[name] = value
+                parameter_dict(stand_in)[name] = value
     for broadcast in filter(None, nodes):
         broadcast.register_hook(_without_unused)
     return replicas
@@ -160,11 +161,15 @@ class _SparseCopy(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None]:
-        if (gradient := gradients[0]) is None or not gradient.is_sparse:
-            return None if gradient is None else gradient.to(context.device), None
-        at, values = gradient._indices().to(context.device), gradient._values().to(context.device)
+        gradient = gradients[0]
+        if gradient is None:
+            return None, None
+        if not gradient.is_sparse:
+            return gradient.to(context.device), None
+        indices = sparse_indices(gradient).to(context.device)
+        values = sparse_values(gradient).to(context.device)
         with torch.cuda.device(context.device):
-            return torch.sparse_coo_tensor(at, values, gradient.shape, check_invariants=False), None
+            return torch.sparse_coo_tensor(indices, values, gradient.shape, check_invariants=False), None
 
 
 def _without_unused(summed: tuple[Any, ...], of_replicas: tuple[Any, ...]) -> tuple[Any, ...]:

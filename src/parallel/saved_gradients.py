@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..utils.shards import local_part, shard_like
+from ..integrations.dtensor import local_part
+from ..utils.shards import shard_like
 from .model import ParallelModel
 
 

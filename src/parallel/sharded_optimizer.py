@@ -10,9 +10,11 @@ from torch.optim import LBFGS, SGD, Adafactor, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ..errors import MisconfigurationException
-from ..utils.shards import is_partial, is_sharded, local_part
+from ..integrations.dtensor import is_sharded, local_part
+from ..integrations.fsdp.in_place import GatheredParameter
+from ..integrations.optimizers import leave_unscaling_to_scaler
+from ..utils.shards import is_partial
 from .coupling import couples_parameters
-from .fsdp.in_place import Gathered
 from .fsdp.sharded_weights import ShardedWeights
 from .models import Models
 from .optimizer_rules import GroupAgreement, check_takes_hooks, own_methods
@@ -40,7 +42,7 @@ class _StepsByMesh:
         self._is_coupled = couples_parameters(optimizer, models)  # it has to see each group in one piece
         self._under_way: list[tuple[Any, Any, Any]] = []  # more than one where a subclass's step calls its parent's
         if isinstance(optimizer, SGD):  # torch has no fused SGD for shards, and only that takes the scaler's numbers
-            vars(optimizer).pop("_step_supports_amp_scaling", None)
+            leave_unscaling_to_scaler(optimizer)
 
     def before(self, optimizer: Optimizer, *_: Any) -> None:
         self._models.reshard()  # a gathered copy would outlive the update
@@ -87,7 +89,10 @@ def _follow_sharding(optimizer: Optimizer, models: Models) -> None:
             if parameter in successors and parameter not in optimizer.state:  # it was built before sharding
                 group["params"][index] = successors[parameter]
             elif parameter not in present and (
-                parameter in successors or parameter.is_meta or is_sharded(parameter) or isinstance(parameter, Gathered)
+                parameter in successors
+                or parameter.is_meta
+                or is_sharded(parameter)
+                or isinstance(parameter, GatheredParameter)
             ):
                 raise MisconfigurationException(
                     "The optimizer holds parameters that sharding has since replaced, so it would train nothing. "

@@ -12,16 +12,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..distributed.topology import DATA
+from ..integrations.dtensor import is_sharded
+from ..integrations.fsdp.gather_streams import GatherStreams
+from ..integrations.fsdp.in_place import InPlaceEdits
+from ..integrations.fsdp.recurrent import keep_weights_in_place
+from ..integrations.fsdp.units import is_unit
 from ..utils.nesting import tensors_by_place
-from ..utils.shards import broadcast_part, count_parts, is_sharded
+from ..utils.shards import broadcast_part, count_parts
 from .explanations import explaining
 from .fsdp.auxiliary_losses import follow_auxiliary_losses
 from .fsdp.exports import gather_for_exports
-from .fsdp.gather_streams import GatherStreams
-from .fsdp.in_place import InPlaceEdits
-from .fsdp.lockstep import Lockstep, is_unit
+from .fsdp.lockstep import Lockstep
 from .fsdp.order import CollectiveOrder
-from .fsdp.recurrent import keep_weights_in_place
 from .transform import Call, GradientSync, Placement, Transform
 from .wrappers import runs_own_backward
 

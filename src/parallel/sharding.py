@@ -7,9 +7,9 @@ from typing import Any
 
 from ..distributed.topology import DATA, PIPELINE
 from ..errors import MisconfigurationException
+from ..integrations.dtensor import is_sharded
 from ..plugins.precision import cast_floats
 from ..utils.messages import rank_zero_warn
-from ..utils.shards import is_sharded
 from .dtypes import check_same_dtypes
 from .fsdp.sharded_weights import ShardedWeights
 from .model_split import ModelSplit

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..distributed.gathering import all_gather_nested
+from ..integrations.tensors import sparse_indices, sparse_values
 
 UNANNOUNCED = (
     "A parameter got a sparse gradient, which ranks can average only for an nn.Embedding or nn.EmbeddingBag with "
@@ -40,7 +41,10 @@ def average_sparse(parameters: Sequence[Tensor], group: Any, host_group: Any, de
             dist.all_reduce(total, group=group)
             parameter.grad = total
         elif True in are_sparse:
-            rows = {} if gradient is None else {"at": gradient._indices().T, "values": gradient._values()}
+            rows = {}
+            if gradient is not None:
+                rows = {"at": sparse_indices(gradient).T, "values": sparse_values(gradient)}
             rows = all_gather_nested(rows, group, host_group, device, None, counts=True)
-            at, values = rows["at"].flatten(0, 1).T, rows["values"].flatten(0, 1) / size
+            at = rows["at"].flatten(0, 1).T
+            values = rows["values"].flatten(0, 1) / size
             parameter.grad = torch.sparse_coo_tensor(at, values, parameter.shape, check_invariants=False).coalesce()

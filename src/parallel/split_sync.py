@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ..distributed.topology import CONTEXT, DATA, PIPELINE, TENSOR
+from ..integrations.dtensor import local_part
 from ..utils.elsewhere import is_on_this_rank
 from ..utils.random_state import mix
-from ..utils.shards import broadcast_part, count_parts, lay_out_gradients, local_part
+from ..utils.shards import broadcast_part, count_parts, lay_out_gradients
 from .sharded_sync import ShardedSync
 from .sparse import sparse_parameters
 from .summing import add_up

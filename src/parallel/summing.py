@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..utils.shards import as_part_of, local_part
+from ..integrations.dtensor import local_part
+from ..utils.shards import as_part_of
 from .sparse import average_sparse
 
 _BUCKET_ELEMENTS = 2**24

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..distributed.ranks import Ranks
 from ..errors import MisconfigurationException
+from ..integrations.fsdp.units import reshard_unit
 from ..plugins.precision import Precision
 from ..weights.placing import fill_whole
-from .fsdp.lockstep import reshard_unit
 from .fsdp.sharded_weights import ShardedWeights
 from .model_split import ModelSplit
 from .pipeline.stage import Pipeline

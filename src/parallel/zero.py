@@ -10,10 +10,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from ..distributed.ranks import Ranks
 from ..errors import MisconfigurationException
+from ..integrations.optimizers import InnermostStepHooks
+from ..integrations.tensors import write_count
 from ..plugins.transfer import move_data_to_device
 from ..utils.shards import broadcast_part
 from .optimizer_rules import GroupAgreement, own_methods
@@ -51,19 +52,14 @@ class OptimizerShard:
         self._hidden: dict[Tensor, Tensor] = {}
         self._depth, self._name = 0, f"optimizer/{next(_names)}"
         self._deal(optimizer)
-        self._hooks = [optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)]
+        self._optimizer = optimizer
         # The user's hooks come before the gradients are hidden, and after the weights have been sent round.
-        self._optimizer: Any = optimizer
-        post_hooks: Any = optimizer._optimizer_step_post_hooks
-        post_hooks.move_to_end(self._hooks[1].id, last=False)
-        vars(optimizer)["register_step_pre_hook"] = self._register_pre_hook
+        self._hooks = InnermostStepHooks(optimizer, self._before, self._after)
         for name in own_methods(optimizer):  # these stay after the run, as the state stays divided
             vars(optimizer)[name] = functools.partial(self._call, optimizer, name)
 
     def release(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        vars(self._optimizer).pop("register_step_pre_hook", None)
+        self._hooks.remove()
         self._senders = []
 
     def own_state(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -72,11 +68,6 @@ class OptimizerShard:
         parameters = zip(indices, _parameters(self._optimizer), strict=False)
         dropped = {index for index, parameter in parameters if parameter in self.foreign}
         return {**saved, "state": {key: value for key, value in saved["state"].items() if key not in dropped}}
-
-    def _register_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        handle: RemovableHandle = type(self._optimizer).register_step_pre_hook(self._optimizer, hook)
-        self._optimizer._optimizer_step_pre_hooks.move_to_end(self._hooks[0].id)
-        return handle
 
     def _deal(self, optimizer: Optimizer) -> None:
         """Give the parameters that are new to the optimizer an owner."""
@@ -169,7 +160,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _versions(parameters: list[Tensor]) -> list[int]:
-    return [parameter._version for parameter in parameters]
+    return [write_count(parameter) for parameter in parameters]
 
 
 def _is_empty(state: Any) -> bool:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from ..integrations.tensors import clear_cublas_workspaces
+
 _WAIT_WARNING = "called a synchronizing CUDA operation"
 
 capturing_streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -108,8 +110,8 @@ def _without_collecting() -> Iterator[None]:
 @contextmanager
 def _own_workspaces() -> Iterator[None]:
     """Make cuBLAS take its workspace from the graph's pool. Its usual one can be freed while the graph lives."""
-    torch._C._cuda_clearCublasWorkspaces()
+    clear_cublas_workspaces()
     try:
         yield
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
+
+from ..integrations.pytree import tree_leaves
 
 _TAKE_ONLY_DTYPE_OR_DEVICE = ("new", "to", "type_as")
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ..integrations.loss_graph import Term, is_mean_over_tokens, nodes_behind, selects_by_mask, terms_of, tokens_of_mean
+from ..integrations.replacing import replacing
+from ..integrations.torchmetrics.metric import is_metric
 from ..parallel.checks.probing import NoDropout, compares_values
 from ..parallel.pipeline.mirror import Mirror
 from ..parallel.pipeline.trial import TrialResult, isolated
-from ..utils.metric_objects import is_metric
-from ..utils.replacing import replacing
 from .batch_statistics import Recording
 
 StepFunction = Callable[[Any], tuple[Tensor | None, Any]]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import MisconfigurationException
-from ..utils.shards import is_sharded
+from ..integrations.dtensor import is_sharded
 from .loss_group import LossGroup
 from .token_weights import TokenWeights
 from .window import EMPTY, Number, Window, as_number, or_one

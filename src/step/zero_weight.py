@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from ..integrations.dtensor import local_part
 from ..integrations.fused_optimizers import can_run_fused, running_fused
-from ..utils.replacing import replacing
-from ..utils.shards import local_part
+from ..integrations.replacing import replacing
 
 
 class UpdateSkipper:

@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
+from ..integrations.ddp import stop_timing_steps
+from ..integrations.torch_internals import require
 from ..parallel.ddp_entry import DDPEntry, zero_loss
 from ..parallel.plan import DDPPlan, ParallelPlan
 from ..parallel.wrappers import runs_own_backward
@@ -24,7 +26,6 @@ from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from ..utils.keywords import keywords_of, takes_keywords
 from ..utils.messages import nearest
-from ..utils.torch_internals import require
 from .parallel import DEFAULT_TIMEOUT, ParallelStrategy
 
 # With only these of DDP's arguments, gradients are plainly averaged, so other numbers can travel with them.
@@ -137,7 +138,7 @@ class DDPStrategy(ParallelStrategy):
         can_carry_flags = is_plain and not is_static and self.ranks.is_distributed and self.root_device.type == "cpu"
         entry = DDPEntry(module, can_carry_flags and is_connected and not reaches_a_part, is_static)
         model = DistributedDataParallel(entry, **arguments)
-        model._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # timing a step makes the host wait for the device
+        stop_timing_steps(model)
         if self.world_size > 2 and not (model.find_unused_parameters or is_static):
             _settle_buckets(model, entry)
         if self._comm_hook:

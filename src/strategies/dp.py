@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 
 from ..errors import MisconfigurationException
+from ..integrations.torch_internals import require
 from ..parallel.plan import ParallelPlan
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
 from ..plugins.registry import Registry
-from ..utils.torch_internals import require
 from .strategy import Strategy
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from ..errors import MisconfigurationException
+from ..integrations.torch_internals import require
 from ..parallel.fsdp.units import check_policy
 from ..plugins.accelerators import Accelerator, AcceleratorRegistry, CUDAAccelerator
 from ..plugins.environments import ClusterEnvironment, detect_environment
 from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision, full_precision_name
 from ..utils.messages import is_interactive, unknown_choice
-from ..utils.torch_internals import require
 from .plugin_rules import adapt_precision, check_checkpoint_io, precision_named
 from .registry import StrategyRegistry
 from .single_device import SingleDeviceStrategy

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from ..distributed.topology import PIPELINE
 from ..errors import CheckpointError
-from ..parallel.fsdp.inference import inference_mode_as_no_grad
+from ..integrations.fsdp.inference import inference_mode_as_no_grad
+from ..integrations.torch_internals import require
 from ..parallel.fsdp.numbers import ReducedNumbers
 from ..parallel.pipeline.optimizer_states import own_states, states_of_all_stages
 from ..parallel.sharded_optimizer import adapt_to_shards
@@ -22,7 +23,6 @@ from ..plugins.io import sharded_checkpoint
 from ..plugins.io.checkpoint_io import AsyncCheckpointIO
 from ..utils.helpers import garbage_collection_cuda
 from ..utils.storage import Path
-from ..utils.torch_internals import require
 from ..weights.built_buffers import on_meta_device
 from .parallel import ParallelStrategy
 

@@ -15,12 +15,12 @@ from ..distributed import groups, shared_groups
 from ..distributed.gathering import all_gather_nested
 from ..distributed.topology import DATA
 from ..errors import MisconfigurationException, Preempted
+from ..integrations.torch_internals import require
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment, LightningEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO
 from ..plugins.precision import Precision
 from ..utils.messages import is_interactive, set_process_rank, unknown_choice
-from ..utils.torch_internals import require
 from .launchers.launcher import Launcher
 from .launchers.meeting import meet
 from .launchers.script import ScriptLauncher

@@ -1,9 +1,10 @@
 """Which precision plugins and checkpoint plugins go with a strategy's plan."""
 
 from ..errors import MisconfigurationException
+from ..integrations.grad_scaler import ShardedScaler
 from ..plugins.io.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO
 from ..plugins.precision import PRECISIONS, MixedPrecision, Precision
-from ..plugins.precision.fsdp import DTYPES, FSDPPrecision, ShardedScaler
+from ..plugins.precision.fsdp import DTYPES, FSDPPrecision
 from .strategy import Strategy
 
 

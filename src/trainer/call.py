@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import MisconfigurationException, PossibleUserWarning
+from ..integrations.compiler import without_compile_wrapper
 from ..loggers.folder import FolderLogger
 from ..parallel.explanations import explaining
 from ..utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
@@ -36,7 +37,7 @@ from .run.run import Run
 from .run.signals import stop_exception
 from .setup import hand_back, reports
 from .setup.checks import check_run
-from .setup.compiling import compiled, without_compile_wrapper
+from .setup.compiling import compiled
 from .setup.defaults import with_module_callbacks
 from .setup.identify import identified
 from .setup.locate import find_checkpoint

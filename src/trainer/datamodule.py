@@ -8,10 +8,10 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..data.source import length_of
+from ..integrations.pytree import tree_leaves
 from ..utils.random_state import isolate_rng
 from ..utils.storage import Path
 from .hparams import HyperparametersMixin

@@ -11,10 +11,12 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
+from ..integrations.compiler import is_jit_trace_under_way
+from ..integrations.modules import ConversionAwareModule, submodule_dict
 from ..utils.messages import rank_zero_warn, unknown_choice
 from ..utils.modes import restoring_modes
 from ..utils.storage import Path, atomic_write
@@ -33,7 +35,7 @@ Self = TypeVar("Self", bound="LightningModule")
 _OF_FABRIC = ("_fabric", "_fabric_optimizers")
 
 
-class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHooks, nn.Module):
+class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHooks, ConversionAwareModule):
     """An `nn.Module` with `training_step` and `configure_optimizers`, which a `Trainer` can train."""
 
     __jit_unused_properties__: Sequence[str] = [
@@ -135,7 +137,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     @property
     def fabric(self) -> Any:
         """The Fabric that has set this module up, if one has."""
-        return self._modules.get("fabric", vars(self).get("fabric", self._fabric))
+        return submodule_dict(self).get("fabric", vars(self).get("fabric", self._fabric))
 
     @fabric.setter
     def fabric(self, fabric: Any) -> None:
@@ -149,7 +151,7 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
 
     def __dir__(self) -> list[str]:
         # `torch.jit.trace` reads every listed attribute, and this one would raise.
-        hides = self._trainer is None and torch.jit._trace._trace_module_map is not None
+        hides = self._trainer is None and is_jit_trace_under_way()
         names: list[str] = super().__dir__()  # type: ignore[no-untyped-call]
         return [name for name in names if not (hides and name == "trainer")]
 
@@ -224,12 +226,14 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         """Whether the module is on a CUDA device."""
         return self.device.type == "cuda"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        # Every move and cast comes through here, also one made on a parent module.
+    def _before_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Learn the new device and dtype from what becomes of an empty tensor."""
         is_meta = self.device.type == "meta"
-        probe = fn(torch.empty(0, device="cpu" if is_meta else self.device, dtype=self._dtype))
-        self._device, self._dtype = self._device if is_meta and probe.is_cpu else probe.device, probe.dtype
-        return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        probe_device = "cpu" if is_meta else self.device  # nothing can be moved off the meta device
+        probe = convert(torch.empty(0, device=probe_device, dtype=self._dtype))
+        if not (is_meta and probe.is_cpu):
+            self._device = probe.device
+        self._dtype = probe.dtype
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]

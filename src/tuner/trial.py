@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 from ..errors import MisconfigurationException
+from ..integrations.dataloader import setting_workers_aside
+from ..integrations.modules import buffer_dict
 from ..loggers.logger import DummyLogger
 from ..trainer.callbacks.callback import Callback
 from ..trainer.checkpoints.metric_states import get_metric_states, load_metric_states
@@ -127,22 +129,22 @@ def _restoring_tensors(module: nn.Module) -> Iterator[None]:
                 parameter.grad = gradient
             for owner, name, values in buffers:
                 buffer = owner.get_buffer(name)
-                owner._buffers[name] = buffer.copy_(values) if buffer.shape == values.shape else values
+                if buffer.shape == values.shape:
+                    buffer.copy_(values)
+                else:
+                    buffer_dict(owner)[name] = values
 
 
 @contextmanager
 def _restoring_source(source: Any) -> Iterator[None]:
     if source.is_one_shot:
         raise MisconfigurationException("A search would use up the data, which is an iterator. Pass a DataLoader.")
-    state, workers = RandomState(source._generators), getattr(source.loader, "_iterator", None)
-    if workers is not None:  # persistent ones, which may be in the middle of the run's own pass
-        source.loader._iterator = None
+    state = RandomState(source._generators)
     try:
-        yield
+        with setting_workers_aside(source.loader):  # they may be in the middle of the run's own pass
+            yield
     finally:
         state.restore(source._generators)
-        if hasattr(source.loader, "_iterator"):
-            source.loader._iterator = workers
 
 
 def holders_of(module: Any, name: str) -> list[Any]:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import MisconfigurationException
+from ..integrations.dispatch import ValuelessTensor, is_foreach, mutates_arguments, new_wrapper_tensor, returns_values
+from ..integrations.pytree import tree_leaves, tree_map_only
 
 
-class Elsewhere(Tensor):
+class Elsewhere(ValuelessTensor):
     """Has a shape, a dtype and a device, but no memory. What is computed from one is one too, and reading it raises.
 
     Attributes:
@@ -20,20 +21,15 @@ class Elsewhere(Tensor):
     """
 
     origin: str
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls, shape: Any, dtype: torch.dtype, device: Any, origin: str, strides: Any = None) -> "Elsewhere":
-        self = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        self = new_wrapper_tensor(cls, shape, dtype, device, strides)
         self.origin = origin
         return self
 
     def __init__(self, *args: Any) -> None:
         pass
-
-    @property
-    def _local_tensor(self) -> Tensor:
-        return torch.empty(0, dtype=self.dtype, device=self.device)
 
     @property
     def grad(self) -> Tensor | None:
@@ -57,16 +53,18 @@ class Elsewhere(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
         first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        device, source = kwargs.get("device") or first.device, vars(first).get("source_rank")
-        if func._schema.is_mutable and name.startswith("_foreach_") and not all(map(_is_elsewhere, args[0])):
-            return _on_own_tensors(func, args, kwargs, first)
-        if func._schema.is_mutable:
+        device = kwargs.get("device") or first.device
+        source = vars(first).get("source_rank")
+        if mutates_arguments(func):
+            if is_foreach(func) and not all(map(_is_elsewhere, args[0])):
+                return _on_own_tensors(func, args, kwargs, first)
             target = kwargs.get("out", args[0])
             if not all(isinstance(each, cls) for each in tree_leaves(target)):
                 raise first.refusal()
-            return target if func._schema.returns else None
+            return target if returns_values(func) else None
         args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
         if name.startswith("new_") or (name.endswith("_like") and source is None):  # these need no values
             return func(*args, **{**kwargs, "device": device})
@@ -77,7 +75,8 @@ class Elsewhere(Tensor):
 
         def wrapped(meta: Tensor) -> Tensor:
             new = cls(meta.shape, meta.dtype, device, first.origin, meta.stride())
-            vars(new).update({"source_rank": source} if source is not None and new.shape == first.shape else {})
+            if source is not None and new.shape == first.shape:
+                vars(new)["source_rank"] = source
             return new
 
         return tree_map_only(Tensor, wrapped, result)

@@ -11,7 +11,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
-from .shards import gather_whole, is_sharded, source_rank
+from ..integrations.dtensor import is_sharded
+from .shards import gather_whole, source_rank
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUDNN_STATUS_NOT_SUPPORTED", "CUBLAS_STATUS_ALLOC_FAILED")
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from ..integrations.modules import buffer_dict
 from .random_state import isolate_rng
 
 
@@ -35,7 +36,8 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
             yield
         finally:
             for owner, name, buffer, saved in buffers:
-                buffer.data = (
-                    buffer.data.copy_(saved) if buffer.shape == saved.shape and buffer.is_contiguous() else saved
-                )
-                owner._buffers[name] = buffer
+                if buffer.shape == saved.shape and buffer.is_contiguous():
+                    buffer.data.copy_(saved)
+                else:
+                    buffer.data = saved
+                buffer_dict(owner)[name] = buffer

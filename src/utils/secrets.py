@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import without_passwords
+from ..integrations.omegaconf import root_config
 
 _SECRET_WORDS = {"password", "passwd", "passphrase", "secret", "apikey", "authorization", "credential"}
 # A "token" or a "key" is a secret after one of these words. After others it is part of a vocabulary or of a dict.
@@ -158,7 +159,7 @@ def _changes(items: Mapping[Any, Any], seen: dict[int, tuple[Any, Any]], depth: 
 
 def _cleaned_config(config: Any, omegaconf: Any) -> Any:
     """A part of an OmegaConf config is pickled with all the rest, so a secret anywhere in that counts."""
-    whole = omegaconf.OmegaConf.to_container(config._get_root())
+    whole = omegaconf.OmegaConf.to_container(root_config(config))
     if without_secrets(whole) is whole:
         return config
     try:

@@ -1,30 +1,21 @@
-"""Tensors of which each rank holds a part: torch's `DTensor`, which is slow to import and so imported on demand."""
+"""Tensors of which each rank holds a part: `DTensor`s, and those that only some stages of a pipeline have."""
 
-import logging
-import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..integrations.dtensor import is_sharded, local_part, local_region, quiet_full_tensor, with_local_shard
+from ..integrations.tensors import foreach_mul_, sparse_values
 from .elsewhere import Elsewhere
-from .replacing import replacing
-
-Region = tuple[slice, ...]
 
 SENDABLE_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64, torch.complex128),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
 """Those that both gloo and NCCL know."""
-
-
-def is_sharded(value: object) -> bool:
-    """Whether `value` is a `DTensor`."""
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def held_by(rank: int | None, tensor: Tensor) -> Tensor:
@@ -43,12 +34,6 @@ def is_partial(value: object) -> bool:
     return is_sharded(value) or source_rank(value) is not None
 
 
-def local_part(tensor: Any) -> Tensor:
-    """What this rank holds of a tensor, sharing its memory."""
-    part: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return part
-
-
 def lay_out_gradients(parameters: Iterable[Any]) -> None:
     """Give each gradient its parameter's placements. On torch 2.11, that of an uneven shard may come out replicated."""
     for parameter in parameters:
@@ -62,16 +47,10 @@ def gradient_entries(parameters: Iterable[Tensor]) -> list[Tensor]:
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.clone().coalesce()  # its values may be those of another gradient
-            entries.append(parameter.grad._values())
+            entries.append(sparse_values(parameter.grad))
         elif parameter.grad is not None:
             entries.append(local_part(parameter.grad))
     return entries
-
-
-def local_region(tensor: Any) -> Region:
-    """Where this rank's part lies in a sharded tensor."""
-    (chunk,) = tensor.__create_chunk_list__()
-    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
 def as_part_of(like: Any, part: Tensor) -> Tensor:
@@ -80,11 +59,7 @@ def as_part_of(like: Any, part: Tensor) -> Tensor:
         return held_by(source_rank(like), Elsewhere(like.shape, part.dtype, part.device, like.origin))
     if not is_sharded(like):
         return held_by(source_rank(like), part)
-    from torch.distributed.tensor import DTensor
-
-    # `from_local` would move an offloaded part to the mesh's device.
-    spec = replace(like._spec, tensor_meta=like._spec.tensor_meta._replace(dtype=part.dtype))
-    return held_by(source_rank(like), DTensor(part, spec, requires_grad=False))
+    return held_by(source_rank(like), with_local_shard(like, part))
 
 
 def shard_like(like: Any, whole: Tensor, device: torch.device | None = None) -> Tensor:
@@ -105,10 +80,10 @@ def gather_whole(tensor: Any) -> Tensor:
         shared = own.to(device) if is_source else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         broadcast_part(shared, device, source=source)
         return shared
-    # Over two dimensions, torch gives advice on speed that no user can follow.
-    with replacing(vars(logging.getLogger("torch.distributed.tensor._redistribute")), disabled=True):
-        whole: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
-    return whole.clone() if whole.untyped_storage().nbytes() > whole.nbytes else whole  # without the padding
+    full = quiet_full_tensor(tensor.detach().to(tensor.device_mesh.device_type))
+    if full.untyped_storage().nbytes() > full.nbytes:
+        return full.clone()  # without the padding of uneven shards
+    return full
 
 
 def _device_of_collectives() -> torch.device:
@@ -136,6 +111,7 @@ def broadcast_part(tensor: Tensor, device: torch.device, group: Any = None, sour
 
 def scale_to_norm(parameters: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
     """Scale gradients whose joint norm is `norm` down, so that it is at most `max_norm`."""
-    factor, parts = (max_norm / (norm + 1e-6)).clamp(max=1.0), gradient_entries(parameters)
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    parts = gradient_entries(parameters)
     for device in {part.device for part in parts}:
-        torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
+        foreach_mul_([part for part in parts if part.device == device], factor.to(device))

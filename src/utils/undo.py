@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from .metric_objects import is_metric
+from ..integrations.modules import BUFFERS_ATTRIBUTE
+from ..integrations.pytree import tree_leaves
+from ..integrations.torchmetrics.metric import is_metric
 
 _NESTING = 3
 _LARGEST_COPY = 1 << 20
-_TORCH_ATTRIBUTES = set(vars(nn.Module())) - {"_buffers"}
+_TORCH_ATTRIBUTES = set(vars(nn.Module())) - {BUFFERS_ATTRIBUTE}
 _LIBRARIES = ("builtins", "fulmen", "lightning", "pytorch_lightning", "torch", "transformers", "peft", "logging")
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
+from ..integrations.modules import submodule_dict
 from .state_dicts import clean_name
 
 _BASE = "base_model.model."
@@ -79,7 +80,7 @@ def merged_names(
         raise MisconfigurationException("Only LoRA can be merged. Save the adapter, and let peft merge that.")
     uses, in_order = Counter(map(id, tensors.values())), sorted(tensors)
     for path, layer in model.named_modules():
-        if "base_layer" in layer._modules and hasattr(layer, "adapter_layer_names"):
+        if "base_layer" in submodule_dict(layer) and hasattr(layer, "adapter_layer_names"):
             start, stop = (bisect_left(in_order, clean_name(path) + end) for end in "./")  # "/" follows "."
             own = {key: tensors[key] for key in in_order[start:stop]}
             updates |= _update_of(clean_name(path), layer, adapter, own, uses)
@@ -124,9 +125,9 @@ def empty_adapters(root: nn.Module) -> Iterator[tuple[list[nn.Module], Callable[
     for path, layer in root.named_modules() if "peft" in sys.modules else ():
         if found := vars(layer).get("peft_config"):
             configs |= dict.fromkeys(layer.modules(), found)
-        if "adapter_layer_names" not in dir(type(layer)) or "base_layer" not in layer._modules:
+        if "adapter_layer_names" not in dir(type(layer)) or "base_layer" not in submodule_dict(layer):
             continue
-        parts = [layer._modules[name] for name in layer.adapter_layer_names if name in layer._modules]
+        parts = [submodule_dict(layer)[name] for name in layer.adapter_layer_names if name in submodule_dict(layer)]
         empty = {name.split(".")[0] for part in parts for name, each in part.named_parameters() if each.is_meta}
         if empty:
             owners = [owner for part in parts for owner in part.modules()]

@@ -16,8 +16,10 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
-from torch.utils._pytree import tree_leaves, tree_map
 
+from ..integrations.modules import buffer_dict, parameter_dict
+from ..integrations.pytree import tree_leaves, tree_map
+from ..integrations.tensors import storage_id, write_count
 from .plan import planned_for
 from .recipes import Call, Recipe, View, follow, keep_recipe
 
@@ -39,8 +41,8 @@ def on_meta_device() -> Iterator[None]:
 
     def note(owner: nn.Module, name: str, value: Any) -> None:
         seen[id(owner)] = owner
-        if _is_ours(value) and (name in owner._parameters or name in owner._buffers):
-            recorder.replacements.add(_key(value))
+        if _is_ours(value) and (name in parameter_dict(owner) or name in buffer_dict(owner)):
+            recorder.replacements.add(storage_id(value))
 
     with (
         module_hooks.register_module_buffer_registration_hook(note),
@@ -61,19 +63,19 @@ def on_meta_device() -> Iterator[None]:
 
 def _hand_out(recorder: "_Recorder", owners: list[nn.Module]) -> None:
     """Give each owner the recipes of its tensors, and the values of those that need no parameter."""
-    of_parameters = {_key(each) for owner in owners for each in owner._parameters.values() if _is_ours(each)}
+    of_parameters = {storage_id(each) for owner in owners for each in parameter_dict(owner).values() if _is_ours(each)}
     pretrained = {
-        _key(tensor): planned.stored.name
+        storage_id(tensor): planned.stored.name
         for owner in owners
         for name, planned in planned_for(owner).items()
         if _is_ours(tensor := getattr(owner, name, None))
     }
     small: dict[tuple[int, str], Recipe] = {}
     for place, owner in enumerate(owners):
-        for name, tensor in (*owner._parameters.items(), *owner._buffers.items(), *vars(owner).items()):
+        for name, tensor in (*parameter_dict(owner).items(), *buffer_dict(owner).items(), *vars(owner).items()):
             if not _is_ours(tensor) or (recipe := recorder.recipe_of(tensor)) is None:
                 continue
-            needed = {_key(tensor)}.union(*(call.reads for call in recipe.calls))
+            needed = {storage_id(tensor)}.union(*(call.reads for call in recipe.calls))
             if name not in planned_for(owner) and any(call.name == "copy_" for call in recipe.calls):
                 sources = needed & pretrained.keys()
                 recipe.pretrained_source = min((pretrained[key] for key in sources), default=None)
@@ -83,7 +85,7 @@ def _hand_out(recorder: "_Recorder", owners: list[nn.Module]) -> None:
                 small[place, name] = recipe
     for (place, name), value in follow(small, torch.device("cpu")).items():
         owner = owners[place]
-        if name in owner._buffers:  # it stays on the meta device, with the rest of its layer
+        if name in buffer_dict(owner):  # it stays on the meta device, with the rest of its layer
             vars(owner).setdefault(_ATTRIBUTE, {})[name] = value
         else:
             vars(owner)[name] = value
@@ -91,11 +93,6 @@ def _hand_out(recorder: "_Recorder", owners: list[nn.Module]) -> None:
 
 def _is_ours(value: Any) -> TypeGuard[Tensor]:
     return type(value) in (Tensor, nn.Parameter) and value.is_meta and value.layout == torch.strided
-
-
-def _key(tensor: Tensor) -> int:
-    key: int = tensor.untyped_storage()._cdata
-    return key
 
 
 @functools.cache
@@ -122,11 +119,11 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         if name in ("__get__", "__set__"):  # `.data = other` only points a tensor at other memory
             return func(*args, **kwargs)
         inputs = list(filter(_is_ours, tree_leaves((args, kwargs))))
-        reads = {_key(each) for each in inputs}
-        versions = [None if each.is_inference() else each._version for each in inputs]
+        reads = {storage_id(each) for each in inputs}
+        versions = [None if each.is_inference() else write_count(each) for each in inputs]
         result = func(*args, **kwargs)
-        written = [each for each, old in zip(inputs, versions, strict=True) if old is None or each._version != old]
-        new = [each if _is_ours(each) and _key(each) not in reads else None for each in tree_leaves(result)]
+        written = [each for each, old in zip(inputs, versions, strict=True) if old is None or write_count(each) != old]
+        new = [each if _is_ours(each) and storage_id(each) not in reads else None for each in tree_leaves(result)]
         if name == "__deepcopy__":
             func, args, kwargs, written = torch.clone, args[:1], {}, []
         if written or any(each is not None for each in new):
@@ -139,7 +136,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
             with self:  # a mode is off while it handles a call
                 value = torch.empty(value.shape, dtype=value.dtype, device="meta").copy_(value.detach())
         if _is_ours(value):
-            self.replacements.add(_key(value))
+            self.replacements.add(storage_id(value))
         return value
 
     def _note(self, function: Any, args: Any, kwargs: Any, written: list[Tensor], new: list[Tensor | None]) -> None:
@@ -154,13 +151,13 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         function = _method_names().get(id(function), function)
         self._count += 1
         call = Call(self._count, function, arguments, torch.get_default_dtype(), results, reads)
-        for key in {_key(each) for each in (*written, *new) if each is not None}:
+        for key in {storage_id(each) for each in (*written, *new) if each is not None}:
             self._writers[key].append(call)
 
     def _view_of(self, tensor: Tensor) -> View:
         self._memories.append(memory := tensor.untyped_storage())
         offset = int(tensor.storage_offset())
-        return View(_key(tensor), memory.nbytes(), tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
+        return View(storage_id(tensor), memory.nbytes(), tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
     def _note_skipped_initialiser(self, frame: FrameType) -> None:
         """Some of `torch.nn.init`, such as `orthogonal_`, ask whether a tensor is on the meta device, and return."""
@@ -185,10 +182,10 @@ class _Recorder(torch.overrides.TorchFunctionMode):
 
     def recipe_of(self, tensor: Tensor) -> Recipe | None:
         """`None` if no call in this block has written the tensor."""
-        if not self._writers.get(_key(tensor)):
+        if not self._writers.get(storage_id(tensor)):
             return None
         chosen: set[Call] = set()
-        waiting = [(_key(tensor), self._count + 1)]
+        waiting = [(storage_id(tensor), self._count + 1)]
         followed_to: dict[int, int] = {}
         while waiting:
             key, before = waiting.pop()
@@ -199,4 +196,4 @@ class _Recorder(torch.overrides.TorchFunctionMode):
                 if call.number < before and call not in chosen:
                     chosen.add(call)
                     waiting += [(read, call.number) for read in call.reads]
-        return Recipe(self._view_of(tensor), list(chosen), is_replacement=_key(tensor) in self.replacements)
+        return Recipe(self._view_of(tensor), list(chosen), is_replacement=storage_id(tensor) in self.replacements)

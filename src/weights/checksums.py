@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..utils.shards import is_sharded, local_part, local_region
+from ..integrations.dtensor import is_sharded, local_part, local_region
 
 Checksum = tuple[str, tuple[int, ...], int]
 """The dtype, the shape, and a sum over the values' bits, each times a factor for its position."""

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
+from ..integrations.compiler import COMPILED_CHILD
+from ..integrations.modules import submodule_dict
 from . import adapters
 from .state_dicts import clean_name
 
@@ -49,9 +51,12 @@ def module_in(given: Any, function: str) -> nn.Module:
     while True:
         is_wrapper = isinstance(given, nn.parallel.DistributedDataParallel | nn.DataParallel)
         is_ours = type(given).__module__.startswith(("fulmen.parallel.", "fulmen.fabric."))
-        inner = (
-            getattr(given, "module", None) if is_wrapper or is_ours else getattr(given, "_modules", {}).get("_orig_mod")
-        )
+        if is_wrapper or is_ours:
+            inner = getattr(given, "module", None)
+        elif isinstance(given, nn.Module):
+            inner = submodule_dict(given).get(COMPILED_CHILD)
+        else:
+            inner = None
         if inner is None:
             break
         given = inner

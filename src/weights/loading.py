@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, MisconfigurationException
+from ..integrations.transformers import outdated_key_patterns
 from ..plugins.io.weight_files import StoredWeight, find_weights
 from ..utils.libraries import check_built_empty
 from ..utils.messages import nearest
@@ -62,7 +63,7 @@ def load_weights(
     left_new, left_out = _chosen("new", new, tensors, "the module"), _chosen("unused", unused, stored, str(source))
     # Older files hold tables, such as positions, that their models now compute or do without.
     computed = {clean_name(name) for name, _ in module.named_buffers(remove_duplicate=False)} - tensors.keys()
-    outdated = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    outdated = outdated_key_patterns(module)
     computed |= {name for name in stored.keys() - tensors.keys() if any(re.search(each, name) for each in outdated)}
     skipped = left_new | left_out | computed
     stored = {name: each for name, each in stored.items() if name not in skipped}

@@ -14,8 +14,12 @@ from torch import Tensor, nn
 
 from ..distributed.ranks import Ranks
 from ..errors import MisconfigurationException
+from ..integrations.dtensor import is_sharded, local_part
+from ..integrations.modules import buffer_dict, non_persistent_buffers, parameter_dict, reset_method
+from ..integrations.tensors import write_count
+from ..integrations.transformers import layer_initialiser
 from ..utils.libraries import check_built_empty
-from ..utils.shards import as_part_of, broadcast_part, is_sharded, local_part, shard_like
+from ..utils.shards import as_part_of, broadcast_part, shard_like
 from .adapters import empty_adapters
 from .built_buffers import take_built
 from .plan import all_planned, planned_for, set_planned
@@ -24,8 +28,7 @@ from .recipes import Recipe, follow, take_recipes
 
 def direct_tensors(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
     """A module's own parameters and buffers, each after the dict that holds it and its name there."""
-    holder: dict[str, Any]
-    for holder in (module._parameters, module._buffers):
+    for holder in (parameter_dict(module), buffer_dict(module)):
         yield from ((holder, name, tensor) for name, tensor in list(holder.items()) if tensor is not None)
 
 
@@ -178,7 +181,7 @@ def _is_untouched(tensor: Tensor) -> bool:
     """Whether it is still as `_unset` made it."""
     if not _is_integral(tensor):
         return bool(tensor.isnan().all())
-    return hasattr(tensor, "_is_unset") and not tensor._version and not tensor.any()
+    return hasattr(tensor, "_is_unset") and not write_count(tensor) and not tensor.any()
 
 
 def _unset(meta: Tensor, device: torch.device, built: Tensor | None = None) -> Tensor:
@@ -200,9 +203,9 @@ def allocate(module: nn.Module) -> None:
             set_planned(owner, name, None)
             if tensor.is_meta and name in built:
                 holder[name] = built[name].to(tensor.dtype)
-            elif tensor.is_meta and (name not in owner._non_persistent_buffers_set or owner in of_library):
+            elif tensor.is_meta and (name not in non_persistent_buffers(owner) or owner in of_library):
                 holder[name] = done.setdefault(tensor, _as(tensor, torch.zeros_like(tensor, device="cpu")))
-        if owner in of_library and any(owner._buffers[name] is not None for name in owner._non_persistent_buffers_set):
+        if owner in of_library and any(buffer_dict(owner)[name] is not None for name in non_persistent_buffers(owner)):
             with torch.no_grad():
                 of_library[owner](owner)
 
@@ -213,12 +216,16 @@ def _as(old: Tensor, data: Tensor) -> Tensor:
 
 def _library_initialisers(root: nn.Module) -> dict[nn.Module, Any]:
     """For the layers of pretrained Hugging Face models: the method with which the innermost model initialises them."""
-    models = [each for each in root.modules() if hasattr(each, "save_pretrained") and hasattr(each, "_init_weights")]
-    return {layer: each._init_weights for each in models if any(all_planned(each)) for layer in each.modules()}
+    initialisers = {}
+    for model in root.modules():  # an inner model comes later, and so has the last word
+        initialise = layer_initialiser(model)
+        if initialise is not None and any(all_planned(model)):
+            initialisers.update(dict.fromkeys(model.modules(), initialise))
+    return initialisers
 
 
 def _reset_parameters(module: nn.Module, then: Callable[[nn.Module], Any] | None = None) -> None:
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    reset = reset_method(module)
     if reset is not None:
         reset()
     if then is not None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, MisconfigurationException
-from ..utils.shards import is_sharded
+from ..integrations.dtensor import is_sharded
 from .meta_init import Materialiser, children_first, direct_tensors
 from .plan import all_planned, read_share, set_planned
 from .state_dicts import clean_name

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ..errors import CheckpointError
+from ..integrations.dtensor import is_sharded, local_part, local_region
 from ..plugins.io.weight_files import StoredWeight
-from ..utils.shards import is_sharded, local_part, local_region
 
 _ATTRIBUTE = "_planned_weights"
 

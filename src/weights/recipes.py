@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
+from ..integrations.pytree import tree_leaves, tree_map
 from ..plugins.precision.precision import default_dtype
 
 _ATTRIBUTE = "_recipes"

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
+from ..integrations.dtensor import Region, is_sharded
 from ..plugins.io.sharded_checkpoint import StoredTensor
 from ..plugins.io.weight_folder import WeightFolder, into_files
-from ..utils.shards import Region, gather_whole, is_partial, is_sharded, source_rank
+from ..utils.shards import gather_whole, is_partial, source_rank
 from ..utils.sizes import byte_count
 from ..utils.storage import Path
 from .layout import Layout, layout_of, module_in, named_tensors

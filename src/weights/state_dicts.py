@@ -1,29 +1,24 @@
 """State dicts whose keys do not depend on whether parts of the module were compiled."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-_COMPILED = "_orig_mod"
+from ..integrations.compiler import COMPILED_CHILD
+from ..integrations.modules import renamed_state_dict
 
 
 def clean_name(name: str) -> str:
     """A parameter's or submodule's name without the parts that `torch.compile` adds."""
-    return ".".join(part for part in name.split(".") if part != _COMPILED) if _COMPILED in name else name
-
-
-def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
-    renamed = OrderedDict((rename(key), value) for key, value in state.items())
-    if hasattr(state, "_metadata"):  # the versions of layers, by the name of the submodule
-        renamed._metadata = _renamed(state._metadata, rename)  # type: ignore[attr-defined]
-    return renamed
+    if COMPILED_CHILD not in name:
+        return name
+    return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)
 
 
 def clean_state_dict(module: nn.Module) -> dict[str, Any]:
     """The module's state dict with clean names."""
-    return _renamed(module.state_dict(), clean_name)
+    return renamed_state_dict(module.state_dict(), clean_name)
 
 
 def load_clean_state_dict(module: nn.Module, state: Mapping[str, Any], strict: bool = True) -> Any:
@@ -36,4 +31,4 @@ def load_clean_state_dict(module: nn.Module, state: Mapping[str, Any], strict: b
         owner, _, leaf = key.rpartition(".")
         return owners.get(key) or (f"{owners[owner]}.{leaf}" if owner and owner in owners else key)
 
-    return module.load_state_dict(_renamed(state, rename), strict=strict)
+    return module.load_state_dict(renamed_state_dict(state, rename), strict=strict)

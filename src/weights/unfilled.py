@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from ..integrations.pytree import tree_leaves
 
 _ATTRIBUTE = "_skipped_initialiser"
 _INITIALISERS = ("torch.nn.init", "transformers.initialization")  # the second swaps its own in while a model is built

@@ -28,8 +28,11 @@ class Writers:
         """For all ranks, if there are several."""
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return cls()
-        cls._calls[call := (id(dist.group.WORLD), str(path))] += 1
-        return cls(dist.distributed_c10d._get_default_store(), f"fulmen/weights/{path}/{cls._calls[call]}")
+        world = dist.group.WORLD
+        assert world is not None
+        call = (id(world), str(path))
+        cls._calls[call] += 1
+        return cls(world.get_group_store(), f"fulmen/weights/{path}/{cls._calls[call]}")
 
     def meet(self, must_all_come: bool) -> None:
         """Raise rather than hang if ranks are absent. Rank zero can write whole tensors alone."""

@@ -5,10 +5,10 @@ import pytest
 import torch
 from strategy_kit import Net, fit, ranks
 
+from fulmen.integrations.dtensor import local_part
 from fulmen.plugins import AsyncCheckpointIO
 from fulmen.plugins.io.snapshots import HostBuffers, layout_of
 from fulmen.utils.nesting import tensors_by_place
-from fulmen.utils.shards import local_part
 
 
 def addresses(data):

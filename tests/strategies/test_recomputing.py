@@ -12,8 +12,8 @@ from strategy_kit import ROWS, Block, Net, ParallelNet, assert_same_weights, fit
 from torch import nn
 
 from fulmen.errors import MisconfigurationException
+from fulmen.integrations.replacing import replacing
 from fulmen.strategies import FSDPStrategy, ModelParallelStrategy, build_strategy
-from fulmen.utils.replacing import replacing
 
 ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))]
 CALLS = []

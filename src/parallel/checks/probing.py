@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
+from ...integrations.modules import buffer_dict, parameter_dict, without_forward_hooks
+from ...integrations.replacing import replacing
 from ...utils.random_state import isolate_rng
-from ...utils.replacing import replacing
 from ..recompute.recomputing import keeping_results
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -28,11 +29,6 @@ compares_values = ContextVar("compares_values", default=True)
 def is_cache(value: Any) -> bool:
     """Whether it is one of transformers' caches of keys and values."""
     return hasattr(value, "get_seq_length")
-
-
-def in_backward() -> bool:
-    """Whether a layer is being run again for a backward pass."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def map_arguments(
@@ -67,17 +63,19 @@ def probing(layer: nn.Module, in_float32: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(is_probing.reset, is_probing.set(True))
         for each in layer.modules():
-            buffers = {name: buffer.clone() for name, buffer in each._buffers.items() if buffer is not None}
+            buffers = {name: buffer.clone() for name, buffer in buffer_dict(each).items() if buffer is not None}
             # In place of the real ones, whose hooks must not fire.
-            parameters = {name: weight.detach() for name, weight in each._parameters.items() if weight is not None}
+            parameters = {name: weight.detach() for name, weight in parameter_dict(each).items() if weight is not None}
             if in_float32:
-                buffers, parameters = widened(buffers), widened(parameters)
-            stack.enter_context(replacing(each._buffers, **buffers))
-            stack.enter_context(replacing(each._parameters, **parameters))
+                buffers = widened(buffers)
+                parameters = widened(parameters)
+            stack.enter_context(replacing(buffer_dict(each), **buffers))
+            stack.enter_context(replacing(parameter_dict(each), **parameters))
             mode: dict[str, Any] = {"training": False}
             if isinstance(each, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode
                 mode = {"training": True, "dropout": 0.0}
-            stack.enter_context(replacing(vars(each), **mode, _forward_hooks=type(each._forward_hooks)()))
+            stack.enter_context(replacing(vars(each), **mode))
+            stack.enter_context(without_forward_hooks(each))
             stack.enter_context(keeping_results(vars(each)))
         if in_float32:
             for device_type in _autocast_devices():

@@ -1,9 +1,7 @@
 """Attention under context parallelism: the ranks trade parts of the sequence for parts of the heads, and back."""
 
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
-from ...utils.replacing import replacing
+from ...integrations.transformers import with_query_heads_per_key, wrapping_eager_attention
 from ..collectives import exchange, own_part
 
 
@@ -35,16 +33,7 @@ class WholeSequence(torch.overrides.TorchFunctionMode):
 
     def also_eager(self, block: nn.Module) -> AbstractContextManager[Any]:
         """The context in which the same holds for transformers' eager attention, which Gemma 2 needs."""
-        library = sys.modules.get("transformers.modeling_utils")
-        configs = (getattr(each, "config", None) for each in block.children())
-        if library is None or all(getattr(each, "_attn_implementation", None) != "eager" for each in configs):
-            return nullcontext()
-        choose = library.ALL_ATTENTION_FUNCTIONS.get_interface
-
-        def get_interface(name: str, default: Any) -> Any:
-            return partial(self._eager, default) if name == "eager" else choose(name, default)
-
-        return replacing(vars(library.ALL_ATTENTION_FUNCTIONS), get_interface=get_interface)
+        return wrapping_eager_attention(block, self._eager)
 
     def _fused(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
@@ -54,10 +43,16 @@ class WholeSequence(torch.overrides.TorchFunctionMode):
 
     def _eager(self, attend: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         query, key, value = args[:3]
-        tensors = self._by_heads(query, key, value, args[3] if args[3:] else kwargs.pop("attention_mask", None))
-        with replacing(vars(layer), num_key_value_groups=tensors[0].size(1) // tensors[1].size(1)):
-            result, weights = attend(layer, *tensors, *args[4:], **kwargs)
-        return self._by_positions(result, positions=1, heads=2), weights if self._sizes is None else None
+        if len(args) > 3:
+            mask = args[3]
+        else:
+            mask = kwargs.pop("attention_mask", None)
+        query, key, value, mask = self._by_heads(query, key, value, mask)
+        with with_query_heads_per_key(layer, query.size(1) // key.size(1)):
+            result, weights = attend(layer, query, key, value, mask, *args[4:], **kwargs)
+        if self._sizes is not None:
+            weights = None  # they are those of this rank's heads alone
+        return self._by_positions(result, positions=1, heads=2), weights
 
     def _by_heads(self, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> tuple[Tensor, Tensor, Tensor, Any]:
         if self._note is not None:

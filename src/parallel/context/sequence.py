@@ -19,14 +19,15 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
-from ...integrations.loss_graph import next_node_number, node_number, nodes_behind
+from ...integrations.autograd import in_autograd_function, in_backward, next_node_number, node_number
+from ...integrations.loss_graph import nodes_behind
+from ...integrations.modules import AnyRunningNorm
 from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import tensors_by_place
 from ..checks.probing import (
     Fault,
     check_split,
     first_difference,
-    in_backward,
     is_cache,
     map_arguments,
     probing,
@@ -66,7 +67,7 @@ class SequenceSplit:
         for block, path in blocks.items():
             for name, layer in block.named_modules(prefix=path):
                 is_wide = isinstance(layer, nn.Conv1d) and layer.kernel_size != (1,)
-                if is_wide or isinstance(layer, nn.RNNBase | nn.modules.batchnorm._NormBase):
+                if is_wide or isinstance(layer, nn.RNNBase | AnyRunningNorm):
                     raise MisconfigurationException(
                         f"{name} is a {type(layer).__name__}, which mixes positions, but under context parallelism a "
                         f"rank has only some. {_WAY_OUT}"
@@ -151,7 +152,7 @@ class SequenceSplit:
         whole = gather(part, 1, sizes, self._group, sums_gradients=True)
         if whole.grad_fn is not None and not in_backward():
             self._exits.append(node_number(whole.grad_fn))
-        elif not torch._C._is_fwd_grad_enabled():  # in a reentrant checkpoint's node
+        elif in_autograd_function():  # that of a reentrant checkpoint
             self._exits.append(self._start - 1)
         return map_arguments(lambda _, value: whole if value is part else value, [output], {})[0][0]
 

@@ -4,79 +4,69 @@ FSDP gathers a unit when a gradient reaches its output. Autograd runs the newest
 if the output is the last thing that the unit computed, and takes part in the loss.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...utils.nesting import items_of, map_nested, tensors_by_place
-from ...utils.replacing import replacing
-from .lockstep import own_modules, parameter_groups
+from ...integrations.autograd import next_node_number, node_number
+from ...integrations.fsdp.callbacks import around_forward, gather_when_reached
+from ...integrations.fsdp.units import own_modules, parameter_groups
+from ...utils.nesting import map_nested, tensors_by_place
 
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
-def follow_auxiliary_losses(unit: Any, stack: ExitStack) -> None:
+def follow_auxiliary_losses(unit: nn.Module, stack: ExitStack) -> None:
     """Do so for one unit, until the stack is closed."""
-    state, next_number, first = unit._get_fsdp_state(), torch._C._autograd._get_sequence_nr, 0
+    if not parameter_groups(unit):
+        return
+    # torch's own layers keep no results in attributes.
     owners = [each for each in own_modules(unit) if not type(each).__module__.startswith("torch.nn.")]
-    hook_outputs = state._register_pre_backward_hook
+    first_node = 0
 
-    def before(hook_inputs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        nonlocal first
-        first = next_number()
-        return _keeping_containers(hook_inputs, args, kwargs)
+    def before() -> None:
+        nonlocal first_node
+        first_node = next_node_number()
 
     def after(output: Any) -> Any:
         if not torch.is_grad_enabled():
             return output
         returned = [tensor for _, tensor in tensors_by_place(output) if tensor.requires_grad]
-        newest = max(map(_number, returned), default=-1)
-        if newest < next_number() - 1:
-            output = map_nested(output, Tensor, lambda tensor: tensor.clone() if tensor.requires_grad else tensor)
+        newest_node = max(map(_node_of, returned), default=-1)
+        if newest_node < next_node_number() - 1:
+            # The unit computed something after its output. A copy of the output is newer than that.
+            output = map_nested(output, Tensor, _renewed)
+        # The loss may not use the output at all, but only a result of this call that the unit keeps in an attribute.
         for owner in owners:
             for name in vars(owner).keys() - _OF_ANY_MODULE:
-                for kept in _latest(vars(owner)[name]):
-                    if isinstance(kept, Tensor) and _number(kept) >= first:
-                        kept.register_hook(state._pre_backward)
-        return hook_outputs(output)
+                for kept in _latest_values(vars(owner)[name]):
+                    if isinstance(kept, Tensor) and _node_of(kept) >= first_node:
+                        gather_when_reached(unit, kept)
+        return output
 
-    if not parameter_groups(unit):
-        return
-    # These run where the compiler does not look, unlike hooks of the module.
-    stack.enter_context(replacing(vars(state), _register_pre_backward_hook=after))
-    for group in parameter_groups(unit):
-        hook_inputs = functools.partial(before, group._register_post_backward_hook)
-        stack.enter_context(replacing(vars(group), _register_post_backward_hook=hook_inputs))
+    around_forward(unit, before, after, stack)
 
 
-def _keeping_containers(hook_inputs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """FSDP would give the unit copies of lists and dicts, and what it adds to those would be lost."""
-    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    containers = {key: value for key, value in given.items() if isinstance(value, list | dict)}
-    if not containers:
-        return hook_inputs(args, kwargs)
-    # One input is enough to tell FSDP that the unit's backward pass is over, as its hook is older than all of that.
-    has_other = any(isinstance(value, Tensor) and value.requires_grad for value in given.values())
-    values, _ = hook_inputs(tuple(None if has_other and key in containers else given[key] for key in given), {})
-    new = dict(zip(given, values, strict=True))
-    for key, container in containers.items():
-        if not has_other and new[key] is not container:
-            for place, item in (items_of(new[key]) or {}).items():
-                container[place] = item
-        new[key] = container
-    return tuple(new[index] for index in range(len(args))), {name: new[name] for name in kwargs}
+def _renewed(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad:
+        return tensor.clone()
+    return tensor
 
 
-def _number(tensor: Tensor) -> int:
+def _node_of(tensor: Tensor) -> int:
     """The tensor's place in the order in which autograd's nodes were made."""
-    return -1 if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()
+    if tensor.grad_fn is None:
+        return -1
+    return node_number(tensor.grad_fn)
 
 
-def _latest(attribute: Any) -> Any:
+def _latest_values(attribute: object) -> Iterable[object]:
+    """What a call may have stored there. A list or a dict may grow through a whole epoch, so the search is bounded."""
     if isinstance(attribute, list | tuple):
-        return attribute[-8:]  # a list may grow through a whole epoch
-    return attribute.values() if isinstance(attribute, dict) and len(attribute) < 64 else (attribute,)
+        return attribute[-8:]
+    if isinstance(attribute, dict) and len(attribute) < 64:
+        return attribute.values()
+    return (attribute,)

@@ -10,27 +10,33 @@ from torch import nn
 
 from ...distributed.ranks import Ranks
 from ...errors import MisconfigurationException
-from ...utils.replacing import replacing
+from ...integrations.modules import parameter_dict
+from ...integrations.replacing import replacing
+from ...integrations.transformers import has_save_pretrained, wrapping_save_pretrained
 from ...utils.shards import gather_whole, is_partial
 
 _names = itertools.count()
 
 
 def gather_for_exports(module: nn.Module, ranks: Ranks, reshard: Callable[[], None], stack: ExitStack) -> None:
-    """Make that method of each submodule see whole parameters, until the stack is closed."""
+    """Make that method of each submodule see full parameters, until the stack is closed."""
     for owner in module.modules():
-        if callable(getattr(type(owner), "save_pretrained", None)):
-            places = map(f"export/{next(_names)}/{{}}".format, itertools.count())
-            export = functools.partial(_export, owner, owner.save_pretrained, ranks, reshard, places)  # type: ignore[arg-type]
-            stack.enter_context(replacing(vars(owner), save_pretrained=export))
+        if has_save_pretrained(owner):
+            export = functools.partial(_export, owner, ranks, reshard, _barrier_names(next(_names)))
+            stack.enter_context(wrapping_save_pretrained(owner, export))
+
+
+def _barrier_names(owner_number: int) -> Iterator[str]:
+    """One for each call, which is the same on all ranks as long as all make each call."""
+    return map(f"export/{owner_number}/{{}}".format, itertools.count())
 
 
 def _export(
     owner: nn.Module,
-    save: Callable[..., Any],
     ranks: Ranks,
     reshard: Callable[[], None],
-    places: Iterator[str],
+    barrier_names: Iterator[str],
+    save: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
@@ -38,17 +44,20 @@ def _export(
     if kwargs.get("state_dict") is not None or kwargs.get("distributed_checkpoint"):
         return save(*args, **kwargs)  # the caller has seen to it
     reshard()
-    if not (shards := list(filter(is_partial, owner.parameters()))):
+    shards = list(filter(is_partial, owner.parameters()))
+    if not shards:
         return save(*args, **kwargs)
-    if not ranks.all_call(next(places)):
+    if not ranks.all_call(next(barrier_names)):
         raise MisconfigurationException(
             f"Not all ranks called {type(owner).__name__}.save_pretrained, but each holds only a part of the weights. "
             "Call it on all ranks, or in on_fit_end, where a module that came whole is whole again."
         )
-    whole = {shard: nn.Parameter(gather_whole(shard).cpu(), shard.requires_grad) for shard in shards}
+    full = {shard: nn.Parameter(gather_whole(shard).cpu(), shard.requires_grad) for shard in shards}
     with ExitStack() as stack:
-        for holder in (each._parameters for each in owner.modules()):
-            stack.enter_context(replacing(holder, **{name: whole[p] for name, p in holder.items() if p in whole}))
+        for layer in owner.modules():
+            parameters = parameter_dict(layer)
+            gathered = {name: full[shard] for name, shard in parameters.items() if shard in full}
+            stack.enter_context(replacing(parameters, **gathered))
         result = save(*args, **kwargs)
     ranks.barrier("after save_pretrained")  # one rank may write for all
     return result

@@ -5,56 +5,34 @@ as soon as the ranks do different things.
 """
 
 import functools
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ...errors import MisconfigurationException
+from ...integrations.autograd import after_backward
+from ...integrations.dtensor import is_sharded, local_part
+from ...integrations.fsdp.units import forget_repeated_forward, is_unit, own_modules
+from ...integrations.fsdp.unused import reduce_unused
+from ...integrations.modules import parameter_dict
+from ...integrations.pytree import tree_leaves
 from ...utils.elsewhere import is_on_this_rank
 from ...utils.nesting import tensors_by_place
-from ...utils.shards import as_part_of, is_sharded, lay_out_gradients, local_part
+from ...utils.shards import as_part_of, lay_out_gradients
 from ..sparse import average_sparse, sparse_parameters
-from .unused import reduce_unused
 
 _MODULUS = 2**61 - 1
 
 
-def is_unit(module: nn.Module) -> bool:
-    """Whether `fully_shard` was applied to the module."""
-    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
-
-
-def parameter_groups(unit: Any) -> list[Any]:
-    """FSDP's own objects that gather, free and reduce the unit's parameters."""
-    state = unit._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [group for group in groups if group is not None]
-
-
-def reshard_unit(unit: Any) -> None:
-    """Free a unit's gathered parameters. Torch would keep a prefetch that no pass took up, and use it however stale."""
-    if any(group._all_gather_result is not None for group in parameter_groups(unit)):
-        unit.unshard()  # which only waits for it
-    unit.reshard()
-
-
-def own_modules(module: nn.Module, is_boundary: Callable[[nn.Module], bool] = is_unit) -> Iterator[nn.Module]:
-    """The module and its submodules, without the units among them."""
-    yield module
-    for child in module.children():
-        if not is_boundary(child):
-            yield from own_modules(child, is_boundary)
-
-
 def is_spread_over(parameter: Any, group: Any) -> bool:
     """Whether a parameter's mesh takes in all ranks of `group`, so that FSDP averages its gradient over them."""
-    ranks = set(parameter.device_mesh.mesh.flatten().tolist()) if is_sharded(parameter) else set()
+    if not is_sharded(parameter):
+        return False
+    ranks = set(parameter.device_mesh.mesh.flatten().tolist())
     return ranks >= set(dist.get_process_group_ranks(group))
 
 
@@ -75,7 +53,10 @@ class Lockstep:
     def __init__(
         self, model: nn.Module, data_group: Any, flag_group: Any, device: torch.device, entry: nn.Module | None
     ) -> None:
-        self._data_group, self._flag_group, self._device, self._entry = data_group, flag_group, device, entry
+        self._data_group = data_group
+        self._flag_group = flag_group
+        self._device = device
+        self._entry = entry
         self._parameters: list[Any] = list(filter(is_on_this_rank, model.parameters()))
         self._units: list[Any] = [module for module in model.modules() if is_unit(module)]
         in_units = {parameter for unit in self._units for parameter in unit.parameters()}
@@ -96,7 +77,7 @@ class Lockstep:
         for index in self._replicated:
             self._watch(self._parameters[index], index)
         for number, unit in enumerate(self._units):
-            slots = [(owner, name, p) for owner in own_modules(unit) for name, p in owner._parameters.items()]
+            slots = [(owner, name, p) for owner in own_modules(unit) for name, p in parameter_dict(owner).items()]
             self._unwatched[unit] = [
                 (owner, name, positions[p]) for owner, name, p in slots if p in positions and not is_whole[positions[p]]
             ]
@@ -105,7 +86,7 @@ class Lockstep:
                 unit.register_forward_pre_hook(self._after_gather),
                 unit.register_forward_hook(self._after_forward),
             ]
-            reduce_unused(unit, parameter_groups(unit), self._patches)
+            reduce_unused(unit, self._patches)
 
     def release(self) -> None:
         """Stop watching."""
@@ -117,7 +98,8 @@ class Lockstep:
 
     def begin_training_step(self) -> None:
         """Call before `training_step`."""
-        self._is_training_step, self._outputs = True, []
+        self._is_training_step = True
+        self._outputs = []
 
     def end_training_step(self) -> None:
         """Call after `training_step`."""
@@ -168,14 +150,17 @@ class Lockstep:
             then: Called once FSDP's part of the pass is over.
             is_muted: Whether the pass is to add nothing, although it starts from `loss`.
         """
-        outputs, self._outputs, self._is_muted = self._outputs, [], is_muted or loss is None
+        outputs = self._outputs
+        self._outputs = []
+        self._is_muted = is_muted or loss is None
         if loss is None or is_stand_in:
             nothing = [(each.to_local() if is_sharded(each) else each).reshape(-1)[:0] for each in outputs]  # type: ignore[attr-defined]
             zero = torch.zeros((), device=self._device, requires_grad=True)
             loss = sum((part.sum().real.float() for part in nothing), zero if loss is None else loss)
             if self._entry is not None:
                 loss = self._join_entry(self._entry, loss)
-        had_gradient, joined = self._which_have_gradients(), loss.clone()
+        had_gradient = self._which_have_gradients()
+        joined = loss.clone()
         joined.register_hook(lambda _: self._finish_later(had_gradient, then))
         return joined
 
@@ -184,26 +169,28 @@ class Lockstep:
 
     def _finish_later(self, had_gradient: list[bool], then: Callable[[], None]) -> None:
         self._is_joined = True
-        # Queued from the queue, so that it comes after what FSDP queues.
-        _after_backward(lambda: _after_backward(lambda: self._finish(had_gradient, then)))
+        # FSDP registers a final callback, which waits for its reductions, later in this pass. Callbacks run in the
+        # order of registration, so ours is registered by a first callback, when FSDP's is already in the list.
+        finish = functools.partial(self._finish, had_gradient, then)
+        after_backward(lambda: after_backward(finish))
 
     def _join_entry(self, entry: nn.Module, zero: Tensor) -> Tensor:
         """Make `zero` an output of the root unit, which is still gathered, so that this takes no collective."""
         trace = self._trace
         joined: Tensor = entry(zero.clone)
         self._trace = trace
-        for group in parameter_groups(entry):  # FSDP prefetches by this record, which has to be that of the others
-            if len(group._post_forward_indices) > 1:
-                del group.comm_ctx.post_forward_order[group._post_forward_indices.pop()]
+        forget_repeated_forward(entry)  # or this rank would prefetch in another order than the others
         return joined
 
     def _finish(self, had_gradient: list[bool], then: Callable[[], None]) -> None:
         then()
-        used, self._used = self._used, set()
+        used = self._used
+        self._used = set()
         self._is_muted = self._is_joined = False
         self.check_last_step()
         flags = [index in used for index in range(len(self._parameters))]
-        self._message = message, _ = self._send([*flags, self._trace, -self._trace])
+        message, work = self._send([*flags, self._trace, -self._trace])
+        self._message = (message, work)
         if any(p.requires_grad and not flag for p, flag in zip(self._parameters, flags, strict=True)):
             self.check_last_step()  # only a rank that left a parameter unused has to wait for the others' flags
             flags = message.tolist()
@@ -231,7 +218,8 @@ class Lockstep:
     def check_last_step(self) -> None:
         """Raise if the ranks ran different units before the last backward pass."""
         if self._message is not None:
-            (message, work), self._message = self._message, None
+            message, work = self._message
+            self._message = None
             work.wait()
             self._check_traces(*message[-2:].tolist())
 
@@ -248,10 +236,6 @@ class Lockstep:
                 "The ranks ran different sharded units, so FSDP has mixed up their shards. Keep a branch that "
                 "depends on the batch inside one unit, by giving auto_wrap_policy the class that holds all its arms."
             )
-
-
-def _after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _mesh_names(parameter: Any) -> tuple[str, ...]:

@@ -9,30 +9,20 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-import torch
-
 from ...distributed.ranks import Ranks
 from ...errors import MisconfigurationException
-from ...utils.shards import as_part_of, gather_whole, local_part
-
-_READ = torch.ops.aten._local_scalar_dense.default  # every way to read a number ends here
+from ...integrations.dtensor import local_part, reading_numbers_with
+from ...utils.shards import as_part_of, gather_whole
 
 
 class ReducedNumbers:
     """Makes those give the number of the full tensor, until the stack is closed."""
 
     def __init__(self, ranks: Ranks, stack: ExitStack) -> None:
-        from torch.distributed.tensor import DTensor
-
         self._ranks = ranks
         self._shared_calls: set[Any] = set()
         self._reads: Counter[str] = Counter()
-        handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
-        if _READ in handlers:
-            stack.callback(handlers.update, {_READ: handlers[_READ]})
-        else:
-            stack.callback(handlers.pop, _READ, None)
-        handlers[_READ] = self._read
+        stack.enter_context(reading_numbers_with(self._read))
 
     def _read(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         (tensor,) = args

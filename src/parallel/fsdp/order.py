@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from torch import nn
 from ...distributed import rendezvous
 from ...distributed.ranks import Ranks
 from ...errors import MisconfigurationException
-from ...utils.replacing import replacing
-from .lockstep import is_unit, parameter_groups
+from ...integrations.fsdp.callbacks import before_collectives
+from ...integrations.fsdp.units import is_unit, parameter_groups
 
 _PASSES_TO_SETTLE = 8
 _END = 0
@@ -37,28 +38,15 @@ class CollectiveOrder:
         self._actions = ["is at the end"]
         self._expected: dict[str, list[int]] = {}
         self._repeats: Counter[str] = Counter()
-        self._kind, self._passes = "", 0
+        self._kind = ""
+        self._passes = 0
         self._seen: list[int] = []
         groups = {group: name for unit, name in units.items() if is_unit(unit) for group in parameter_groups(unit)}
         for group, name in groups.items():
-            self._follow(group, name, stack)
-
-    def _follow(self, group: Any, name: str, stack: ExitStack) -> None:
-        gather, reduce, number = group.unshard, group.post_backward, len(self._actions)
-        self._actions += [f"gathers {name}", f"reduces the gradients of {name}"]
-
-        def unshard(*args: Any, **kwargs: Any) -> Any:
-            if group._all_gather_result is None and not group.is_unsharded:
-                self._come_to(number)
-            return gather(*args, **kwargs)
-
-        def post_backward(*args: Any) -> Any:
-            if any(each.sharded_param.requires_grad for each in group.fsdp_params):
-                self._come_to(number + 1)
-            return reduce(*args)
-
-        disable: Any = torch.compiler.disable
-        stack.enter_context(replacing(vars(group), unshard=disable(unshard), post_backward=disable(post_backward)))
+            gathers = len(self._actions)
+            reduces = gathers + 1
+            self._actions += [f"gathers {name}", f"reduces the gradients of {name}"]
+            before_collectives(group, partial(self._come_to, gathers), partial(self._come_to, reduces), stack)
 
     @property
     def is_open(self) -> bool:
@@ -67,14 +55,20 @@ class CollectiveOrder:
 
     def begin(self, kind: str) -> None:
         """Start a pass of this kind, such as `"backward"`."""
-        self._kind, self._seen, self._passes = kind, [], self._passes + 1
+        self._kind = kind
+        self._seen = []
+        self._passes += 1
         self._store.set(f"{self._name}/pass/{self._group.rank()}", str(self._passes))  # nobody waits for this
 
     def end(self) -> None:
         """End the pass."""
         self._come_to(_END)
-        kind, self._kind = self._kind, ""
-        self._repeats[kind] = self._repeats[kind] + 1 if self._seen == self._expected.get(kind) else 1
+        kind = self._kind
+        self._kind = ""
+        if self._seen == self._expected.get(kind):
+            self._repeats[kind] += 1
+        else:
+            self._repeats[kind] = 1
         self._expected[kind] = self._seen
 
     @contextmanager
@@ -88,7 +82,9 @@ class CollectiveOrder:
             self._kind = ""
 
     def _come_to(self, action: int) -> None:
-        if not (kind := self._kind):
+        """Before a collective, or at the end of a pass: raise unless all ranks come to the same."""
+        kind = self._kind
+        if not kind:
             return
         self._seen.append(action)
         if self._repeats[kind] >= _PASSES_TO_SETTLE:
@@ -99,6 +95,7 @@ class CollectiveOrder:
                 raise self._refusal({f"rank {self._group.rank()}": self._describe(), "another": usual})
             self._repeats[kind] = 0
         code = self._name * 2**32 + action
+        # The maximum of the code and that of its negative cancel only if all ranks have the same.
         extremes = torch.tensor([code, -code], device="cpu")
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
         if extremes.sum():
@@ -125,7 +122,8 @@ class CollectiveOrder:
         return self._actions[self._seen[-1]]
 
     def _refusal(self, actions: dict[str, str]) -> MisconfigurationException:
-        kind, self._kind = self._kind, ""
+        kind = self._kind
+        self._kind = ""
         return MisconfigurationException(
             f"The ranks ran different sharded units in {kind}, though each needs the shards of all: "
             f"{', while '.join(f'{who} {action}' for who, action in actions.items())}. Keep a branch that depends on "

@@ -3,30 +3,32 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.utils._pytree import tree_map_only
 
 from ...distributed.ranks import Ranks
 from ...errors import MisconfigurationException
+from ...integrations.autograd import in_backward
+from ...integrations.dtensor import is_sharded
+from ...integrations.fsdp.gather_streams import are_neighbours
+from ...integrations.fsdp.undo import BeforeSharding
+from ...integrations.fsdp.units import is_unit, own_modules, reshard_unit, settle_root
+from ...integrations.modules import buffer_dict, parameter_dict
+from ...integrations.pytree import tree_map_only
+from ...integrations.tensors import is_view
 from ...plugins.precision import cast_floats
-from ...utils.shards import broadcast_part, gather_whole, is_sharded
+from ...utils.shards import broadcast_part, gather_whole
 from ...weights.meta_init import Materialiser, children_first, direct_tensors
 from ...weights.plan import planned_for
 from ..plan import FSDPPlan, ParallelPlan
 from ..sparse import sparse_parameters
 from ..wrappers import call_or_forward, runs_own_backward
-from .gather_streams import are_neighbours
-from .lockstep import is_unit, own_modules, reshard_unit
-from .recurrent import allow_flattening
 from .units import repeated_blocks, select, shared_between
 
 _ATTRIBUTE = "_sharded_model"
-_HOOK_DICTS = [name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)]
 
 
 class Entry(nn.Module):
@@ -59,11 +61,12 @@ class Entry(nn.Module):
 
     def free_if_idle(self, *_: Any) -> None:
         """Leave no gathered copy in the place of a parameter, where an optimizer or a callback would find it."""
-        for unit in filter(is_unit, self.modules()) if self._is_idle() else ():
-            reshard_unit(unit)
+        if self._is_idle():
+            for unit in filter(is_unit, self.modules()):
+                reshard_unit(unit)
 
     def _is_idle(self) -> bool:
-        return not self.depth and torch._C._current_graph_task_id() == -1  # backward may run layers again
+        return not self.depth and not in_backward()  # backward may run layers again
 
 
 class WeightCuts(Protocol):
@@ -99,14 +102,16 @@ class ShardedWeights:
         tensors = [*module.parameters(), *module.buffers()]
         self.was_whole = ranks.all(not any(tensor.is_meta or is_sharded(tensor) for tensor in tensors))
         self._materialise = Materialiser.agreed(module, ranks, self._options.initialise, self._options.synchronises)
-        self._before = {each: (type(each), _attributes(each)) for each in module.modules()}
+        self._before = {each: BeforeSharding(each) for each in module.modules()}
         self._buffer_dtypes: list[tuple[dict[str, Any], str, torch.dtype]] = []
         self.root: Any = module if plan.fsdp is None or is_unit(module) else Entry(module)
 
     def shard(self) -> None:
         """Apply `fully_shard` to the units. Those on the meta device get their values one by one on the way."""
         module = self.module
-        slots = [slot for owner in module.modules() for slot in direct_tensors(owner) if slot[0] is owner._parameters]
+        slots = [
+            slot for owner in module.modules() for slot in direct_tensors(owner) if slot[0] is parameter_dict(owner)
+        ]
         self._shard_units()
         for holder, name, old in slots:
             if holder[name] is not old and not old.is_meta and not is_sharded(old):
@@ -200,9 +205,12 @@ class ShardedWeights:
             # A manual step goes on after backward and after updates, by when the root's parameters would be freed.
             whole = dict.fromkeys(module.parameters()) if runs_own_backward(module) else _parameters_at(ignored)
             self._shard_unit(self.root, whole)
-        for parameter in filter(is_sharded, module.parameters()) if options.synchronises else ():
+        if not options.synchronises or self.was_whole:
+            return
+        # Under hybrid sharding, each replica has initialised its shards on its own.
+        for parameter in filter(is_sharded, module.parameters()):
             mesh = parameter.device_mesh  # type: ignore[attr-defined]
-            if mesh.ndim == 2 and parameter.placements[0].is_replicate() and not self.was_whole:  # type: ignore[attr-defined]
+            if mesh.ndim == 2 and parameter.placements[0].is_replicate():  # type: ignore[attr-defined]
                 broadcast_part(parameter, self._device, mesh.get_group(0))
 
     def place(self) -> None:
@@ -254,21 +262,24 @@ class ShardedWeights:
 
     def _cast_buffers(self) -> None:
         dtype = self.plan.dtypes.buffers
+        if dtype is None:
+            return
         ignored = {each for item in self._options.ignored if isinstance(item, nn.Module) for each in item.modules()}
-        for owner in self.module.modules() if dtype else ():
-            for name, buffer in list(owner._buffers.items()):
-                if (
-                    buffer is not None
-                    and buffer.is_floating_point()
-                    and not (owner in ignored or self._is_exempt(owner))
-                ):
-                    self._buffer_dtypes.append((owner._buffers, name, buffer.dtype))
-                    owner._buffers[name] = buffer.to(dtype)
+        for owner in self.module.modules():
+            if owner in ignored or self._is_exempt(owner):
+                continue
+            buffers = buffer_dict(owner)
+            for name, buffer in list(buffers.items()):
+                if buffer is not None and buffer.is_floating_point():
+                    self._buffer_dtypes.append((buffers, name, buffer.dtype))
+                    buffers[name] = buffer.to(dtype)
 
     def _cast_layer_inputs(self) -> None:
         """A float32 batch or buffer can reach a layer that autocast leaves alone, and that takes only one dtype."""
         dtype = self.plan.dtypes.parameters
-        for layer in self.module.modules() if dtype and not self.plan.dtypes.casts_batch else ():
+        if dtype is None or self.plan.dtypes.casts_batch:
+            return
+        for layer in self.module.modules():
             is_strict = "Norm" in type(layer).__name__ or isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Bilinear)
             if is_strict and any(map(is_sharded, layer.parameters(recurse=False))):
                 layer.register_forward_pre_hook(_CastInputs(dtype))
@@ -286,7 +297,7 @@ class ShardedWeights:
             return
         # FSDP would settle its root and its dtypes in the first pass, and get the latter wrong for frozen units.
         with torch.no_grad(), torch.inference_mode(False), _unfrozen(self.module):
-            self.root._get_fsdp_state()._lazy_init()  # a pass would gather the embeddings
+            settle_root(self.root)  # a pass to that end would gather the embeddings
         for unit in units[1:]:
             unit.register_forward_hook(self.root.free_if_idle)
         for each in own_modules(self.module):
@@ -296,8 +307,6 @@ class ShardedWeights:
 
     def make_whole(self) -> None:
         """Give the module back as it came, on the host and with its present values. Every rank has to call this."""
-        from torch.distributed._composable_state import _module_state_mapping
-
         if self.cuts is not None:
             self.cuts.detach()
         for unit in filter(is_unit, self.root.modules()):
@@ -308,33 +317,14 @@ class ShardedWeights:
             old.requires_grad_(new.requires_grad)
         if self._device.type != "cpu":
             self.root.cpu()  # the optimizers keep the shards
-        for module, (kind, before) in self._before.items():
-            module.__class__ = kind
-            _module_state_mapping.pop(module, None)
-            allow_flattening(module)
-            module._parameters.update({name: originals[p] for name, p in module._parameters.items() if p in originals})
-            for name in vars(module).keys() - before.keys():
-                if name in ("forward", _ATTRIBUTE) or "fsdp" in name or "composable_api" in name:
-                    del vars(module)[name]
-            if "forward" in before:
-                vars(module)["forward"] = before["forward"]
-            for name in _HOOK_DICTS:
-                for key, hook in list(vars(module)[name].items()):
-                    if key not in before[name] and _is_of_sharding(hook):
-                        for hooks in _HOOK_DICTS:
-                            vars(module)[hooks].pop(key, None)
+        for module, before in self._before.items():
+            before.restore(hooks_of=__name__)
+            parameters = parameter_dict(module)
+            parameters.update({name: originals[shard] for name, shard in parameters.items() if shard in originals})
+        vars(self.module).pop(_ATTRIBUTE, None)
         for buffers, name, dtype in self._buffer_dtypes:
             if buffers.get(name) is not None:
                 buffers[name] = buffers[name].to(dtype)
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: copy(value) if name in _HOOK_DICTS else value for name, value in vars(module).items()}
-
-
-def _is_of_sharding(hook: Any) -> bool:
-    home = str(getattr(getattr(hook, "hook", hook), "__module__", ""))
-    return home == __name__ or home.startswith("torch.distributed.fsdp")
 
 
 def _parameters_at(slots: list[tuple[nn.Module, str]]) -> dict[Any, None]:
@@ -360,13 +350,13 @@ class _CastInputs:
 def _without_views(unit: nn.Module, args: Any, output: Any) -> Any:
     """An in-place operation on a view would drop the hook that gathers the unit for the backward pass."""
 
-    def is_view(value: Any) -> bool:
-        return isinstance(value, Tensor) and value.requires_grad and value._is_view()
+    def is_trained_view(value: object) -> bool:
+        return isinstance(value, Tensor) and value.requires_grad and is_view(value)
 
     if isinstance(output, Tensor):
-        return output.clone() if is_view(output) else None
+        return output.clone() if is_trained_view(output) else None
     if type(output) in (tuple, list, dict):
-        return tree_map_only(is_view, Tensor.clone, output)
+        return tree_map_only(is_trained_view, Tensor.clone, output)
     return None
 
 

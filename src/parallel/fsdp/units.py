@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
+from ...integrations.fsdp.fsdp1 import is_wrap_policy, run_wrap_policy
 
 _SMALLEST_LAYER = 2**18
 """A single layer with fewer parameters is not worth collectives of its own."""
@@ -20,7 +21,7 @@ def check_policy(name: str, policy: Any) -> None:
     elif isinstance(policy, int):
         is_valid = policy > 0 and not isinstance(policy, bool)
     else:
-        is_valid = policy is None or hasattr(policy, "_run_policy") or callable(policy)
+        is_valid = policy is None or is_wrap_policy(policy) or callable(policy)
     if not is_valid or isinstance(policy, nn.Module):
         raise MisconfigurationException(
             f"{name}={policy!r} is not valid. Give a set of module classes, a least number of parameters, or a "
@@ -37,8 +38,8 @@ def select(root: nn.Module, policy: Any) -> set[nn.Module]:
         chosen = _by_recursion(
             root, lambda module, recurse, nonwrapped_numel: _is_large(module, recurse, nonwrapped_numel, policy)
         )
-    elif hasattr(policy, "_run_policy"):  # FSDP1's `ModuleWrapPolicy` and `CustomPolicy`
-        options = policy._run_policy(root, set(), {})
+    elif is_wrap_policy(policy):
+        options = run_wrap_policy(policy, root)
         for names in filter(None, options.values()):
             raise MisconfigurationException(
                 f"A CustomPolicy returned the options {list(names)} for one unit, but all units share the strategy's. "

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from ...integrations.torchmetrics.metric import is_metric
 from ...utils.elsewhere import is_on_this_rank
-from ...utils.metric_objects import is_metric
 from ...utils.nesting import map_nested
 from ...utils.shards import is_partial
 from ...utils.undo import holds_records, is_users_record

@@ -7,9 +7,10 @@ from torch.optim import Optimizer
 
 from ...distributed.ranks import Ranks
 from ...distributed.topology import PIPELINE
+from ...integrations.dtensor import is_sharded
 from ...utils.elsewhere import Elsewhere, is_on_this_rank
 from ...utils.nesting import map_nested
-from ...utils.shards import held_by, is_sharded
+from ...utils.shards import held_by
 
 
 class _Described:

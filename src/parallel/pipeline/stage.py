@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from ...distributed.ranks import Ranks
 from ...distributed.topology import PIPELINE
 from ...errors import MisconfigurationException, RankError
-from ...integrations.loss_graph import next_node_number, node_number, nodes_behind
+from ...integrations.autograd import in_backward, next_node_number, node_number
+from ...integrations.loss_graph import nodes_behind
 from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import map_nested, tensors_by_place
 from ...utils.random_state import RandomState, mix, seed_all
 from ..blocks import Stages
-from ..checks.probing import in_backward, is_cache, refuse_together
+from ..checks.probing import is_cache, refuse_together
 from .mirror import Mirror
 from .send_receive import Channel
 from .trial import Trial, TrialResult, keeps_results, out_of_order, side_loss

@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException, RankError
-from ...integrations.loss_graph import next_node_number, node_number, nodes_behind
+from ...integrations.autograd import next_node_number, node_number
+from ...integrations.loss_graph import nodes_behind
+from ...integrations.replacing import replacing
 from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import map_nested, tensors_by_place
 from ...utils.random_state import isolate_rng
-from ...utils.replacing import replacing
 from ..blocks import Stages
 from ..recompute.recomputing import keeping_results
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...utils.shards import local_part
+from ...integrations.dtensor import local_part
 
 _SAMPLED = 4096
 

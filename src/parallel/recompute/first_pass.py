@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ...errors import MisconfigurationException
+from ...integrations.dtensor import is_sharded, local_part
+from ...integrations.modules import FORWARD_ATTRIBUTES, buffer_dict, parameter_dict
+from ...integrations.replacing import replacing
+from ...integrations.tensors import write_count
 from ...utils.random_state import RandomState, is_generator
-from ...utils.replacing import replacing
-from ...utils.shards import is_sharded, local_part
 
 _CONTAINERS = {list, dict, set, OrderedDict, defaultdict, deque}
 _PLAIN = {bool, int, float, str, tuple, type(None)}
-_OF_ANY_MODULE = set(vars(nn.Module())) - {"training", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_OF_ANY_MODULE = set(vars(nn.Module())) - FORWARD_ATTRIBUTES
 
 
 class FirstPass:
@@ -31,7 +33,7 @@ class FirstPass:
         self._generators = [each for each in objects.values() if is_generator(each)]
         self._random_state = RandomState(self._generators)
         self._settings = [(each, _plain_fields(each)) for each in objects.values() if _may_hold_settings(each)]
-        self._versions = {weight: weight._version for layer in self._layers for weight in layer.trainable}
+        self._versions = {weight: write_count(weight) for layer in self._layers for weight in layer.trainable}
 
     def end(self) -> None:
         """Note what the block has done to itself."""
@@ -39,7 +41,7 @@ class FirstPass:
         # A lazy layer has become another class, and cannot be built a second time.
         self._layers = [layer.as_built() for layer in self._layers]
         # A weight that the block itself changes, as by clamping it, is no longer watched.
-        self._versions = {weight: version for weight, version in self._versions.items() if weight._version == version}
+        self._versions = {weight: count for weight, count in self._versions.items() if write_count(weight) == count}
 
     @contextmanager
     def again(self) -> Iterator[None]:
@@ -75,7 +77,7 @@ class FirstPass:
                 )
 
     def _check_weights(self) -> None:
-        if any(weight._version != version for weight, version in self._versions.items()):
+        if any(write_count(weight) != version for weight, version in self._versions.items()):
             raise MisconfigurationException(
                 f"A weight of {type(self._block).__name__} was changed in place after its forward pass, so it would "
                 "compute something else when it runs again in the backward pass. Make the change after backward, or "
@@ -90,8 +92,8 @@ class _Layer:
         self._module, self._class = module, type(module)
         self.attributes = {name: copied(value) for name, value in vars(module).items() if name not in _OF_ANY_MODULE}
         # All are copied, as batch norm and `.data` change them without a trace.
-        self._buffers = _cloned(module._buffers)
-        self._parameters = {name: weight for name, weight in module._parameters.items() if weight is not None}
+        self._buffers = _cloned(buffer_dict(module))
+        self._parameters = {name: weight for name, weight in parameter_dict(module).items() if weight is not None}
         self.trainable = {weight: weight.requires_grad for weight in self._parameters.values()}
 
     def has_other_flags(self) -> bool:
@@ -107,11 +109,11 @@ class _Layer:
         of_any_module = {name: value for name, value in attributes.items() if name in _OF_ANY_MODULE}
         _set_attributes(module, of_any_module | {name: copied(value) for name, value in self.attributes.items()})
         if self._buffers:
-            stack.enter_context(replacing(module._buffers, **_cloned(self._buffers)))
+            stack.enter_context(replacing(buffer_dict(module), **_cloned(self._buffers)))
         for name, weight in self._parameters.items():
-            present = module._parameters.get(name)
+            present = parameter_dict(module).get(name)
             if present is not weight and not is_sharded(present) and not is_sharded(weight):  # FSDP's to swap
-                stack.enter_context(replacing(module._parameters, **{name: weight}))
+                stack.enter_context(replacing(parameter_dict(module), **{name: weight}))
         for weight, is_trainable in self.trainable.items():
             if weight.requires_grad != is_trainable:
                 stack.callback(weight.requires_grad_, weight.requires_grad)

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...errors import MisconfigurationException
+from ...integrations.autograd import innermost_checkpoint
+from ...integrations.pytree import tree_leaves
 from ..random_streams import own_random_stream
 
 _DROPOUTS = {F.dropout, F.alpha_dropout, torch.dropout, torch.dropout_, torch.alpha_dropout}
@@ -47,7 +48,7 @@ class SplitDropout(TorchFunctionMode):
         super().__init__()
         self._name, self._rank = name, rank
         self._split = WeakTensorKeyDictionary()
-        self._outer_checkpoint = _innermost_checkpoint()
+        self._outer_checkpoint = innermost_checkpoint()
         self.has_drawn = False
 
     def note(self, tensor: Tensor, is_split: bool) -> None:
@@ -74,7 +75,7 @@ class SplitDropout(TorchFunctionMode):
         return result
 
     def _check_can_be_repeated(self) -> None:
-        if _innermost_checkpoint() != self._outer_checkpoint:
+        if innermost_checkpoint() != self._outer_checkpoint:
             raise MisconfigurationException(
                 f"{self._name} has dropout inside a checkpoint of its own, which would run again with other masks than "
                 f"this rank's. Remove that checkpoint, and recompute all of {self._name} with activation_checkpointing."
@@ -92,8 +93,3 @@ def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
         return bool(given.get("p", 0.5) and given.get("training", given.get("train", True)))
     return func in _OTHER_DRAWS and kwargs.get("generator") is None
-
-
-def _innermost_checkpoint() -> Any:
-    """torch's `checkpoint` has hooks for saved tensors, or else is a `Function`, in which forward gradients are off."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False), torch._C._is_fwd_grad_enabled()

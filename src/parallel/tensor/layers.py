@@ -8,14 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...integrations.autograd import in_backward
+from ...integrations.dtensor import is_sharded, local_region
+from ...integrations.modules import parameter_dict
+from ...integrations.replacing import replacing
+from ...integrations.tensors import write_count
 from ...utils.nesting import tensors_by_place
-from ...utils.replacing import replacing
-from ...utils.shards import is_sharded, local_region
 from ..checks.probing import (
     Fault,
     check_split,
     first_difference,
-    in_backward,
     is_probing,
     map_arguments,
     probing,
@@ -111,8 +113,8 @@ class _Region:
             return sum_gradient(tensor, self._group)
         if not torch.is_grad_enabled():
             return tensor
-        if self._entered is None or self._entered[0] is not tensor or self._entered[1] != tensor._version:
-            self._entered = tensor, tensor._version, sum_gradient(tensor, self._group)
+        if self._entered is None or self._entered[0] is not tensor or self._entered[1] != write_count(tensor):
+            self._entered = tensor, write_count(tensor), sum_gradient(tensor, self._group)
         return self._entered[2]
 
     def _check(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -224,7 +226,7 @@ def _look_up(layer: Any, forward: Any, style: str, region: Any, group: Any, /, i
     indices = torch.where(is_own, input - rows.start, is_invalid * -1)
     has_padding = layer.padding_idx is not None and rows.start <= layer.padding_idx < rows.stop
     with (
-        replacing(layer._parameters, weight=weight.to_local()),
+        replacing(parameter_dict(layer), weight=weight.to_local()),
         replacing(vars(layer), padding_idx=layer.padding_idx - rows.start if has_padding else None),
     ):
         return sum_parts(forward(indices) * is_own.unsqueeze(-1), group)
@@ -233,6 +235,6 @@ def _look_up(layer: Any, forward: Any, style: str, region: Any, group: Any, /, i
 def _on_parts(layer: Any, forward: Any, style: str, region: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
     if region is None or not region.is_running:
         return forward(*args, **kwargs)
-    summed = {name: sum_gradient(each, group) for name, each in layer._parameters.items() if each is not None}
-    with replacing(layer._parameters, **summed):
+    summed = {name: sum_gradient(each, group) for name, each in parameter_dict(layer).items() if each is not None}
+    with replacing(parameter_dict(layer), **summed):
         return forward(*args, **kwargs)

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 from ...errors import MisconfigurationException
+from ...integrations.modules import parameter_dict, submodule_dict
+from ...integrations.transformers import declared_tensor_parallel_plan
 from ...utils.messages import nearest, unknown_choice
 from ...weights.state_dicts import clean_name
 
@@ -61,10 +63,9 @@ def split_dimension(style: str | None, name: str) -> int | None:
 
 
 def _of_library(model: nn.Module) -> Plan:
-    if not hasattr(type(model), "get_input_embeddings") or not (patterns := getattr(model, "_tp_plan", None)):
+    patterns = declared_tensor_parallel_plan(model)
+    if not patterns:
         return {}
-    # Some versions of transformers replace the class's plan, which has the output layer, by the base model's.
-    patterns = {**(getattr(type(model), "_tp_plan", None) or {}), **patterns}
     styles = {pattern: _OLDER_NAMES.get(style, style) for pattern, style in patterns.items()}
     plan = {layer: style for layer, style in _matches(model, styles) if style in STYLES}
     # A pair of which one half cannot be split, as with packed experts, stays whole.
@@ -96,11 +97,11 @@ def _matches(model: nn.Module, plan: Mapping[str, str], must_match: bool = False
 
 def _layers(module: nn.Module, style: str, name: str) -> Iterator[tuple[nn.Module, str]]:
     """The plain layers that make up one of a plan, which `peft` may have wrapped."""
-    parts = module._modules
+    parts = submodule_dict(module)
     if style == WHOLE:
         return
     if style == ON_PARTS:
-        yield from ((each, style) for each in module.modules() if each._parameters)
+        yield from ((each, style) for each in module.modules() if parameter_dict(each))
     elif "modules_to_save" in parts:
         for each in (parts["original_module"], *parts["modules_to_save"].values()):  # type: ignore[union-attr, operator]
             yield from _layers(each, style, name)  # type: ignore[arg-type]
@@ -111,7 +112,7 @@ def _layers(module: nn.Module, style: str, name: str) -> Iterator[tuple[nn.Modul
             yield from _layers(each, style, name)  # type: ignore[arg-type]
     elif isinstance(module, nn.Embedding) and style in (ROWS, VOCABULARY) and _can_split(module):
         yield module, VOCABULARY
-    elif type(module).forward is nn.Linear.forward and "weight" in module._parameters and style != VOCABULARY:
+    elif type(module).forward is nn.Linear.forward and "weight" in parameter_dict(module) and style != VOCABULARY:
         yield module, style
     else:
         raise MisconfigurationException(
@@ -122,11 +123,11 @@ def _layers(module: nn.Module, style: str, name: str) -> Iterator[tuple[nn.Modul
 
 
 def _is_plain_lora(module: nn.Module) -> bool:
-    return bool(module._modules.get("lora_A")) and not getattr(module, "lora_variant", None)
+    return bool(submodule_dict(module).get("lora_A")) and not getattr(module, "lora_variant", None)
 
 
 def _can_split(table: nn.Embedding) -> bool:
-    return not (table.sparse or table.max_norm or table.scale_grad_by_freq) and "weight" in table._parameters
+    return not (table.sparse or table.max_norm or table.scale_grad_by_freq) and "weight" in parameter_dict(table)
 
 
 def _check_sizes(root: nn.Module, plan: Plan, names: dict[nn.Module, str], size: int) -> None:

@@ -18,12 +18,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...errors import CheckpointError, DamagedCheckpointError
+from ...integrations.dispatch import new_wrapper_tensor
+from ...integrations.distributed_checkpoint import shard_writer
+from ...integrations.dtensor import Region, local_part
+from ...integrations.pytree import tree_map_only
 from ...utils import storage
 from ...utils.elsewhere import is_on_this_rank
-from ...utils.shards import Region, is_partial, local_part
+from ...utils.shards import is_partial
 from ...utils.storage import SHARDED_META, Path
 
 STORED, FILES = "fulmen-stored-tensor", "fulmen-shard-files"
@@ -92,7 +95,9 @@ def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_opti
         planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # buffers may differ, and rank zero's count
         # To copy ahead, torch takes a stream of this thread's GPU, even if no tensor is there.
         copies_ahead = any(local_part(tensor).is_cuda for tensor in tensors.values())
-        writer = _writer(partial, token, options if copies_ahead else {**options, "per_thread_copy_ahead": 0})
+        if not copies_ahead:
+            options = {**options, "per_thread_copy_ahead": 0}
+        writer = shard_writer(partial, token, storage.move, sync_files=storage.is_local(partial), **options)
         writer.finish = _followed_by(writer.finish, commit)
         state_dict_saver.save(tensors, storage_writer=writer, planner=planner, process_group=group)
     except CheckpointException as error:  # not an `Exception`
@@ -112,22 +117,6 @@ def _followed_by(finish: Callable[..., None], commit: Callable[..., None]) -> Ca
         commit(metadata, results)
 
     return both
-
-
-def _writer(folder: str, token: str, options: dict[str, Any]) -> Any:
-    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
-
-    class Writer(FsspecWriter):
-        def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-            plans = super().prepare_global_plan(plans)
-            for plan in plans:
-                plan.storage_data.prefix += f"{token}_"  # so that new shards can lie beside those that they replace
-            return plans
-
-    writer: Any = Writer(folder, sync_files=storage.is_local(folder), **options)
-    writer.fs.rename = functools.partial(storage.move, writer.fs.fs)  # torch's own take a path for a pattern
-    writer.fs.rm_file = writer.fs.fs.rm_file
-    return writer
 
 
 def _describe(metadata: Any, results: Any) -> tuple[dict[str, dict[str, Any]], dict[str, int]]:
@@ -238,7 +227,7 @@ class StoredTensor(Tensor):
 
     @staticmethod
     def __new__(cls, description: dict[str, Any], folder: str, verify: Verify) -> "StoredTensor":
-        return Tensor._make_wrapper_subclass(cls, description["shape"], dtype=description["dtype"], device=_HOST)
+        return new_wrapper_tensor(cls, description["shape"], description["dtype"], _HOST)
 
     def __init__(self, description: dict[str, Any], folder: str, verify: Verify) -> None:
         self._chunks, self._folder, self._verify = description["chunks"], folder, verify

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...integrations.dtensor import local_part
 from ...utils.nesting import map_nested
-from ...utils.shards import as_part_of, local_part
+from ...utils.shards import as_part_of
 
 Layout = tuple[torch.Size, torch.dtype]
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ...errors import CheckpointError, DamagedCheckpointError, MisconfigurationException
+from ...integrations.dtensor import Region
 from ...utils import storage
 from ...utils.messages import import_extra
-from ...utils.shards import Region
 from ...utils.storage import Path
 
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"

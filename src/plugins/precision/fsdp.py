@@ -1,16 +1,14 @@
 """Precision for models whose parameters are sharded over ranks."""
 
 from contextlib import AbstractContextManager, nullcontext
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
+from ...integrations.grad_scaler import ShardedScaler
 from ...utils.messages import unknown_choice
-from ...utils.shards import local_part
 from .precision import ScaledPrecision, cast_floats, default_dtype
 
 DTYPES = {
@@ -20,28 +18,6 @@ DTYPES = {
     "16-mixed": torch.float16,
     "bf16-mixed": torch.bfloat16,
 }
-
-
-class ShardedScaler(GradScaler):
-    """A gradient scaler with which all ranks skip a step if the gradients of any have overflowed."""
-
-    def _unscale_grads_(
-        self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
-    ) -> dict[torch.device, Tensor]:
-        # Working on the local parts lets sharded and whole parameters share an optimizer.
-        holders = []
-        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-            if parameter.grad is not None:
-                holders.append(local_part(parameter.grad).detach())
-                holders[-1].grad = local_part(parameter.grad)
-        stand_in: Any = SimpleNamespace(param_groups=[{"params": holders}])
-        # The scaler's own copy to the host, for offloaded gradients, would not wait for the device.
-        place = "cpu" if any(holder.is_cpu for holder in holders) else found_inf.device
-        found = super()._unscale_grads_(stand_in, inv_scale.to(place), found_inf.to(place), allow_fp16)
-        anywhere = sum((flag.to(found_inf.device) for flag in found.values()), torch.zeros_like(found_inf))
-        if dist.is_initialized():
-            dist.all_reduce(anywhere, dist.ReduceOp.MAX)
-        return {found_inf.device: anywhere}
 
 
 class FSDPPrecision(ScaledPrecision):

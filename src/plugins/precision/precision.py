@@ -11,10 +11,11 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
 from ...errors import MisconfigurationException
+from ...integrations.grad_scaler import release_device_state
+from ...integrations.torch_internals import require
 from ...utils.messages import unknown_choice
 from ...utils.nesting import map_nested
 from ...utils.shards import gradient_entries
-from ...utils.torch_internals import require
 
 Closure = Callable[[], Any]
 
@@ -332,13 +333,10 @@ class ScaledPrecision(Precision):
 
     def teardown(self) -> None:
         self._scale_before_step = self._loss_device = None
-        if (scaler := self.scaler) is not None and getattr(scaler, "_scale", None) is not None:
-            # Back to numbers on the host, from which the next run makes tensors on its own device.
-            state = scaler.state_dict()
-            scaler._scale = scaler._growth_tracker = None
-            scaler._per_optimizer_states.clear()
-            scaler.load_state_dict(state)
-        self._unscaled, self._update_is_due = set(), False
+        if self.scaler is not None:
+            release_device_state(self.scaler)  # the next run may be on another device
+        self._unscaled = set()
+        self._update_is_due = False
 
     def _first_gradient(self, optimizer: Optimizer) -> Tensor | None:
         return next((parameter.grad for parameter in self.main_params(optimizer) if parameter.grad is not None), None)

@@ -6,12 +6,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
 import torch.distributed as dist
 
 from ...errors import MisconfigurationException
+from ...integrations import windows
 from ...plugins.environments import ClusterEnvironment, LightningEnvironment
 
 T = TypeVar("T")
@@ -77,14 +77,7 @@ def exit_with_parent(is_parent_alive: Callable[[], bool]) -> None:
 def is_alive(parent: int) -> bool:
     """Whether the process that started this one still runs."""
     if sys.platform == "win32":  # where `getppid` never changes, and in a virtual environment is a go-between's
-        import _winapi
-
-        with suppress(OSError):
-            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent)
-            state = _winapi.WaitForSingleObject(handle, 0)
-            _winapi.CloseHandle(handle)
-            return state == _winapi.WAIT_TIMEOUT
-        return False
+        return windows.is_process_running(parent)
     return os.getppid() == parent
 
 

@@ -19,6 +19,7 @@ import torch
 
 from ...distributed import shipping
 from ...errors import MisconfigurationException, Preempted, RankError
+from ...integrations.compiler import DYNAMO
 from ...plugins.environments import ClusterEnvironment
 from ...utils.random_state import RandomState
 from .launcher import (
@@ -66,7 +67,7 @@ class SpawnLauncher(Launcher):
                 "runs (in a notebook, restart the kernel), or use strategy='ddp' or 'ddp_spawn' from a script."
             )
         if packed is None:
-            importlib.import_module("torch._dynamo")  # optimizers need it; else each rank of each call imports it anew
+            importlib.import_module(DYNAMO)  # optimizers need it; else each rank of each call imports it anew
         variables, _store = host_meeting_point(self.environment, self.processes)
         first_rank = self.environment.node_rank() * self.processes
         ranks: list[_Rank] = []

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from ...errors import MisconfigurationException
+from ...integrations.modules import AnyBatchNorm, parameter_dict, submodule_dict
 from ...utils.messages import rank_zero_info, rank_zero_warn
 from .callback import Callback
 from .situation import is_resuming_inside_epoch, require_whole_weights
@@ -44,14 +44,14 @@ class BaseFinetuning(Callback):
     def flatten_modules(modules: Modules) -> list[nn.Module]:
         """The layers in any nesting of modules: those without children, and those with parameters of their own."""
         if isinstance(modules, nn.Module):
-            return [each for each in modules.modules() if each._parameters or not each._modules]
+            return [each for each in modules.modules() if parameter_dict(each) or not submodule_dict(each)]
         return [layer for each in modules for layer in BaseFinetuning.flatten_modules(each)]
 
     @staticmethod
     def filter_params(modules: Modules, train_bn: bool = True, requires_grad: bool = True) -> Iterator[Tensor]:
         """The parameters whose `requires_grad` is as given. Those of batch norms only with `train_bn`."""
         for layer in BaseFinetuning.flatten_modules(modules):
-            if train_bn or not isinstance(layer, _BatchNorm):
+            if train_bn or not isinstance(layer, AnyBatchNorm):
                 yield from (each for each in layer.parameters(recurse=False) if each.requires_grad == requires_grad)
 
     @staticmethod
@@ -69,7 +69,7 @@ class BaseFinetuning(Callback):
     def freeze(modules: Modules, train_bn: bool = True) -> None:
         """Freeze these modules. With `train_bn`, their batch norms go on training."""
         for layer in BaseFinetuning.flatten_modules(modules):
-            _set_trainable(layer, train_bn and isinstance(layer, _BatchNorm))
+            _set_trainable(layer, train_bn and isinstance(layer, AnyBatchNorm))
 
     @staticmethod
     def filter_on_optimizer(optimizer: Optimizer, params: Iterable[Tensor]) -> list[Tensor]:
@@ -122,7 +122,7 @@ class BaseFinetuning(Callback):
             "tracking": {
                 name: each.track_running_stats
                 for name, each in pl_module.named_modules()
-                if isinstance(each, _BatchNorm)
+                if isinstance(each, AnyBatchNorm)
             },
             "groups": [
                 [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
@@ -167,7 +167,7 @@ def _check_rate_can_apply(modules: Modules, optimizer: Optimizer, rate: float, t
 
 
 def _set_trainable(layer: nn.Module, is_trainable: bool) -> None:
-    if isinstance(layer, _BatchNorm) and layer.running_mean is not None:
+    if isinstance(layer, AnyBatchNorm) and layer.running_mean is not None:
         layer.track_running_stats = is_trainable
     for parameter in layer.parameters(recurse=False):
         parameter.requires_grad = is_trainable

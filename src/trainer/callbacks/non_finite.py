@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from ...utils.shards import local_part
+from ...integrations.dtensor import local_part
 from ...weights.state_dicts import clean_name
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -9,8 +9,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from ...errors import MisconfigurationException
+from ...integrations.dtensor import local_part
 from ...strategies.mesh import MeshStrategy
-from ...utils.shards import as_part_of, is_partial, local_part
+from ...utils.shards import as_part_of, is_partial
 from ..metrics import to_floats
 
 if TYPE_CHECKING:

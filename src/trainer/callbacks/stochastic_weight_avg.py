@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import SWALR, get_swa_avg_fn
 
 from ...data.source import END
 from ...errors import MisconfigurationException
+from ...integrations.dtensor import local_part
+from ...integrations.modules import AnyBatchNorm
 from ...utils.messages import unknown_choice
-from ...utils.shards import as_part_of, is_partial, local_part, shard_like
+from ...utils.shards import as_part_of, is_partial, shard_like
 from ..optimizers import LRSchedulerConfig
 from .callback import Callback
 from .situation import copy_of, for_saving, is_resuming_inside_epoch, require_known_sharding
@@ -187,7 +188,7 @@ class StochasticWeightAveraging(Callback):
 
 def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
     """What `swa_utils.update_bn` does, but through `training_step`, which knows how to feed the model a batch."""
-    layers = [each for each in module.modules() if isinstance(each, _BatchNorm) and each.training]
+    layers = [each for each in module.modules() if isinstance(each, AnyBatchNorm) and each.training]
     momenta = {layer: layer.momentum for layer in layers if layer.track_running_stats}
     if not momenta:
         return

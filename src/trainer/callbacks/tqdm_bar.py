@@ -18,7 +18,6 @@ class Tqdm(tqdm):  # type: ignore[type-arg]
     """A tqdm without a monitor thread or a process-wide semaphore, which forked and killed ranks would leak."""
 
     monitor_interval = 0
-    _lock = threading.RLock()
 
 
 class _Nowhere(io.StringIO):
@@ -30,7 +29,6 @@ class UndrawnTqdm(std.tqdm):  # type: ignore[type-arg]
     """Holds a bar's title, count and metrics where they are printed as lines."""
 
     monitor_interval = 0
-    _lock = Tqdm._lock
 
     def __init__(self, **options: Any) -> None:
         options["file"] = _Nowhere()
@@ -38,3 +36,9 @@ class UndrawnTqdm(std.tqdm):  # type: ignore[type-arg]
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         pass
+
+
+# With a lock of its own, a class never makes tqdm's default one, which holds the semaphore.
+_LOCK = threading.RLock()
+Tqdm.set_lock(_LOCK)
+UndrawnTqdm.set_lock(_LOCK)

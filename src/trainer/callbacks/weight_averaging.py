@@ -11,10 +11,11 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_swa_avg_fn
 
 from ...errors import MisconfigurationException
+from ...integrations.dtensor import local_part
+from ...integrations.tensors import foreach_lerp_
 from ...plugins.transfer import move_data_to_device
 from ...utils.keywords import takes_keywords
 from ...utils.messages import rank_zero_warn
-from ...utils.shards import local_part
 from ...weights.state_dicts import clean_state_dict, load_clean_state_dict
 from .callback import Callback
 from .situation import copy_of, for_saving, is_sharded, require_known_sharding
@@ -71,7 +72,7 @@ class _Average(AveragedModel):
             if self.multi_avg_fn is not None:
                 self.multi_avg_fn(averages, currents, count)
             elif self.avg_fn is None and device.type == "cuda" and dtype.is_floating_point:
-                torch._foreach_lerp_(averages, currents, 1 / (self.count + 1))
+                foreach_lerp_(averages, currents, 1 / (self.count + 1))
             else:
                 combine = self.avg_fn or get_swa_avg_fn()
                 for average, current in pairs:

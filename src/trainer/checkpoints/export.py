@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import CheckpointError, MisconfigurationException
+from ...integrations.dispatch import new_wrapper_tensor
+from ...integrations.dtensor import Region
 from ...plugins.io import serialization
 from ...plugins.io.sharded_checkpoint import StoredTensor, reading_lazily
 from ...plugins.io.weight_files import StoredWeight, find_weights
 from ...utils import storage
 from ...utils.messages import nearest
-from ...utils.shards import Region
 from ...utils.storage import Path
 from ...weights.adapters import is_peft_model
 from ...weights.checksums import Checksum, checksums
@@ -153,7 +154,7 @@ class _BaseTensor(StoredTensor):
 
     @staticmethod
     def __new__(cls, stored: StoredWeight, dtype: torch.dtype) -> "_BaseTensor":
-        return Tensor._make_wrapper_subclass(cls, stored.shape, dtype=dtype, device=torch.device("cpu"))
+        return new_wrapper_tensor(cls, stored.shape, dtype, torch.device("cpu"))
 
     def __init__(self, stored: StoredWeight, dtype: torch.dtype) -> None:
         self._stored, self._whole = stored, None

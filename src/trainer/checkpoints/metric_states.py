@@ -6,7 +6,8 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from ...utils.metric_objects import is_metric
+from ...integrations.torchmetrics.metric import is_metric
+from ...integrations.torchmetrics.states import read_metric_state, state_reduction, was_updated
 from ...weights.state_dicts import clean_name
 
 
@@ -22,9 +23,9 @@ def get_metric_states(module: nn.Module, without: list[Any]) -> dict[str, dict[s
     """Copies of the states of those metrics that have been updated."""
     left_out = set(map(id, without))
     return {
-        path: {name: _copied(getattr(metric, name), "cpu") for name in (*metric._defaults, "_update_count")}
+        path: _copied(read_metric_state(metric), "cpu")
         for path, metric in _metrics_of(module).items()
-        if metric._update_count and id(metric) not in left_out
+        if was_updated(metric) and id(metric) not in left_out
     }
 
 
@@ -32,16 +33,21 @@ def load_metric_states(module: nn.Module, states_of_ranks: list[dict[str, dict[s
     """Give each metric the state that it had on one rank, or the combined states of several."""
     metrics = _metrics_of(module)
     for metric in metrics.values():
-        if metric._update_count:
+        if was_updated(metric):
             metric.reset()
     for path, metric in metrics.items():
         states = [of_rank[path] for of_rank in states_of_ranks if path in of_rank]
-        for name in states[0] if states else ():
-            setattr(metric, name, _copied(_combined(metric, name, [state[name] for state in states]), metric.device))
+        if not states:
+            continue
+        for name in states[0]:
+            combined = _combined(metric, name, [state[name] for state in states])
+            setattr(metric, name, _copied(combined, metric.device))
 
 
 def _combined(metric: Any, name: str, values: list[Any]) -> Any:
     if isinstance(values[0], list):
         return [item for value in values for item in value]
-    reduction = metric._reductions.get(name)
-    return values[0] if len(values) == 1 or reduction is None else reduction(torch.stack(values))
+    reduction = state_reduction(metric, name)
+    if len(values) == 1 or reduction is None:
+        return values[0]
+    return reduction(torch.stack(values))

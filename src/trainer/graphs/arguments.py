@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ..setup.compiling import without_compile_wrapper
+from ...integrations.compiler import without_compile_wrapper
 from .obstacle import Authors, Place
 from .source import operands, syntax_of
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...integrations.fused_optimizers import can_run_fused, running_fused
-from ...utils.replacing import replacing
+from ...integrations.replacing import replacing
 
 
 class FusedUpdate:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...errors import CudaGraphError
+from ...integrations.torch_internals import require
 from ...plugins.cuda_graphs import CudaGraphs
 from ...utils.messages import rank_zero_warn, unknown_choice
-from ...utils.torch_internals import require
 from ..loops.base_step import Step
 from ..loops.fit import FitLoop, new_step
 from ..loops.manual_step import ManualStep

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...integrations.replacing import replacing
+from ...integrations.torchmetrics.metric import is_metric
 from ...plugins.precision import default_dtype
-from ...utils.metric_objects import is_metric
 from ...utils.nesting import map_nested
-from ...utils.replacing import replacing
 from ..metrics import Metrics
 from .obstacle import Authors, Obstacle, Place
 from .trace import Trace, tensors_in

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ...utils.replacing import replacing
+from ...integrations.replacing import replacing
 
 
 @contextmanager

@@ -24,10 +24,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from ...data.source import length_of
+from ...integrations.torchmetrics.metric import is_metric, is_metric_collection
 from ...loggers.logger import Logger
 from ...plugins.precision import Precision
 from ...strategies import Strategy
-from ...utils.metric_objects import is_metric, is_metric_collection
 from ...utils.random_state import is_generator
 from ..callbacks.callback import Callback
 from ..datamodule import LightningDataModule

@@ -8,11 +8,11 @@ from typing import Any
 from torch import OutOfMemoryError, Tensor
 
 from ...errors import MisconfigurationException
+from ...integrations.torchmetrics.metric import is_metric
 from ...parallel.replica_results import loss_in, merge_training_outputs
 from ...step.token_weights import tokens_of
 from ...step.window import EMPTY, Window
 from ...utils import splitting
-from ...utils.metric_objects import is_metric
 from ...utils.nesting import map_nested
 from ..metrics.micro_batch_logs import MicroBatchLogs
 from ..run.run import Run

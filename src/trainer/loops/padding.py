@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ...utils.metric_objects import is_metric
+from ...integrations.torchmetrics.metric import is_metric
 from ...utils.undo import Gathered, undo_of
 from ..run.run import Run
 

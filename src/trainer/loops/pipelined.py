@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import MisconfigurationException
+from ...integrations.replacing import replacing
+from ...integrations.torchmetrics.metric import is_metric
 from ...parallel.replica_results import loss_in
 from ...step.pipeline_batches import PipelineBatches
 from ...step.schedule import one_forward_one_backward
 from ...step.window import Window
-from ...utils.metric_objects import is_metric
-from ...utils.replacing import replacing
 from ..run.run import Run
 from .base_step import NO_BATCH
 from .batch_passes import BatchPasses

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ...integrations.dtensor import local_part
 from ...plugins.io.checkpoint_io import AsyncCheckpointIO
-from ...utils.shards import local_part
 from ..run.run import Run
 
 

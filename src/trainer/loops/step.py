@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from ...errors import MisconfigurationException
+from ...integrations.direct_update import direct_update
 from ...plugins.precision import Precision, ScaledPrecision
-from ...plugins.precision.updating import direct_update
 from ...step.gradients import scale_gradients
 from ...step.loss_group import mean_of_all_ranks
 from ...step.loss_weights import invalid_weight

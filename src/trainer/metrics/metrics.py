@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...errors import MisconfigurationException, MissingMetricError
+from ...integrations.torchmetrics.metric import is_metric
 from ...utils.messages import nearest, rank_zero_warn
-from ...utils.metric_objects import is_metric
 from ..state.progress import Progress
 from ..state.settings import Settings
 from ..state.states import RunningStage

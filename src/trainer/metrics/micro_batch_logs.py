@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...integrations.replacing import replacing
+from ...integrations.torchmetrics.metric import is_metric
 from ...parallel.replica_results import merge_values
-from ...utils.metric_objects import is_metric
 from ...utils.nesting import tensors_by_place
-from ...utils.replacing import replacing
 from .metrics import Metrics
 from .series import Series, scalar
 

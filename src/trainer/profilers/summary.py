@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
+from ...integrations.compiler import is_scripted
 from ...utils.modes import undisturbed
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ class ModelSummary:
             if all(type(each) is nn.Parameter for each in model.parameters()):  # shards would count a part only
                 stack.enter_context(counter)
             for index, (_, module) in enumerate(self.named_modules):
-                if type(module).__module__ != "torch.jit._script":  # those take no hooks
+                if not is_scripted(module):
                     watch(index, module)
             model(*args, **kwargs)
         self.total_flops = counter.get_total_flops()

@@ -1,7 +1,6 @@
 """`torch.compile`: for the `compile` flag, and for modules that the user passed through it."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,10 +9,11 @@ import torch
 from torch import nn
 
 from ...errors import MisconfigurationException
+from ...integrations.compiler import compiled_in_place, compiled_like
+from ...integrations.replacing import replacing
+from ...integrations.torch_internals import require
 from ...strategies import Strategy
 from ...utils.messages import unknown_choice
-from ...utils.replacing import replacing
-from ...utils.torch_internals import require
 from ..module import LightningModule
 from ..run.run import Run
 
@@ -37,12 +37,6 @@ def compile_options(given: object, strategy: Strategy) -> dict[str, Any] | None:
     return options
 
 
-def without_compile_wrapper(model: Any) -> Any:
-    """The module inside what `torch.compile` returned, or else `model` itself."""
-    wrapper = getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ())  # importing it takes a second
-    return model._orig_mod if isinstance(model, wrapper) else model
-
-
 @contextmanager
 def compiled(run: Run, model: Any) -> Iterator[None]:
     """Run compiled inside the block, as far as the flag or a wrapper around `model` asks for it."""
@@ -55,7 +49,7 @@ def compiled(run: Run, model: Any) -> Iterator[None]:
             stack.enter_context(replacing(vars(owner), **{name: value}))
 
         if module is not model:
-            replace(module, "_compiled_call_impl", model.dynamo_ctx(module._call_impl))
+            stack.enter_context(compiled_like(module, model))
         if options is None:
             pass
         elif blocks := strategy.placed.blocks_to_compile():
@@ -63,7 +57,7 @@ def compiled(run: Run, model: Any) -> Iterator[None]:
                 replace(block, "forward", torch.compile(block.forward, **options))
         elif not module.automatic_optimization:  # the step itself calls backward and the optimizers
             for part in _callable_parts(module):
-                replace(part, "_compiled_call_impl", torch.compile(_traceable(part._call_impl), **options))
+                stack.enter_context(compiled_in_place(part, options))
         else:
             steps = {name: _logging_afterwards(run, torch.compile(getattr(module, name), **options)) for name in _STEPS}
             replace(strategy.placed, "replaced_steps", steps)
@@ -77,11 +71,6 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
             yield from _callable_parts(child)
         elif any(True for _ in child.parameters()):
             yield child
-
-
-def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler skips a call that starts in torch's own code, such as that of a `Sequential`, without a word."""
-    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def _logging_afterwards(run: Run, step: Callable[..., Any]) -> Callable[..., Any]:

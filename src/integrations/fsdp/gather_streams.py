@@ -4,16 +4,21 @@ FSDP gathers on streams of its own, which wait for the step's stream only as the
 would end the overlap of a block's gather with the block before it, so that one case goes on without waiting.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from ...utils.replacing import replacing
-from ...utils.shards import local_part
-from .lockstep import parameter_groups
+from ..dtensor import local_part
+from ..replacing import replacing
+from .units import needs_all_gather, parameter_groups
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 
 def are_neighbours(name: str, other: str) -> bool:
@@ -29,21 +34,22 @@ class GatherStreams:
     """Watches the units inside `root`, which come with their names, until the stack is closed."""
 
     def __init__(self, root: nn.Module, units: Mapping[nn.Module, str], device: torch.device, stack: ExitStack) -> None:
-        self._root, self._device = root, device
+        self._root = root
+        self._device = device
         self._names = {group: name for unit, name in units.items() for group in parameter_groups(unit)}
-        self._versions: dict[Any, int] = {}
+        self._versions: dict[FSDPParamGroup, int] = {}
         self._latest = ""
         for group in self._names:
             self._follow(group, stack)
 
-    def _follow(self, group: Any, stack: ExitStack) -> None:
+    def _follow(self, group: FSDPParamGroup, stack: ExitStack) -> None:
         gather = group.unshard
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def unshard(*args: Any, **kwargs: Any) -> Any:
             streams = group.comm_ctx
-            is_idle = group._all_gather_result is not None or group.is_unsharded
-            if is_idle or not hasattr(streams, "all_gather_stream"):  # they are made in the first pass
+            has_streams = hasattr(streams, "all_gather_stream")  # FSDP makes them in the first pass
+            if not (needs_all_gather(group) and has_streams):
                 return gather(*args, **kwargs)
             if self._may_have_changed(group):
                 current = torch.cuda.current_stream(self._device)
@@ -56,7 +62,8 @@ class GatherStreams:
 
         stack.enter_context(replacing(vars(group), unshard=unshard))
 
-    def _may_have_changed(self, group: Any) -> bool:
+    def _may_have_changed(self, group: FSDPParamGroup) -> bool:
+        """Whether the step may have written into the group's shards since the gather streams last waited for it."""
         name = self._names[group]
         follows_neighbour = are_neighbours(name, self._latest)
         self._latest = name
@@ -68,6 +75,6 @@ class GatherStreams:
         return is_frozen or self._versions[group] != _count_writes(group)
 
 
-def _count_writes(group: Any) -> int:
+def _count_writes(group: FSDPParamGroup) -> int:
     shards = [each.sharded_param for each in group.fsdp_params]
     return sum(shard._version + local_part(shard)._version for shard in shards)

@@ -7,7 +7,7 @@ import warnings
 
 from torch import nn
 
-from ...utils.shards import is_sharded
+from ..dtensor import is_sharded
 
 
 def keep_weights_in_place(root: nn.Module) -> None:

@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 
-from ...utils.replacing import replacing
+from ..replacing import replacing
 
 _InferenceMode = torch._C._InferenceMode
 
 
 def inference_mode_as_no_grad() -> AbstractContextManager[None]:
-    """The context in which that mode only turns gradients off, which gives the same values."""
+    """The context in which that mode only turns gradients off, which gives the same values.
+
+    `torch.inference_mode` looks up the class of its guard each time that it is entered.
+    """
     return replacing(vars(torch._C), _InferenceMode=_without_gradients)
 
 

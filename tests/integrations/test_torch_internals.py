@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fulmen
 from fulmen.errors import MisconfigurationException
-from fulmen.utils import torch_internals
-from fulmen.utils.torch_internals import RELIED_ON, holds, require
+from fulmen.integrations import torch_internals
+from fulmen.integrations.torch_internals import RELIED_ON, holds, require
 
 ENTRIES = [entry for entries in RELIED_ON.values() for entry in entries]
 

@@ -2,7 +2,7 @@
 
 `"module:name"` says that the name exists. `"module:name uses word"` says that the code of this class or function still
 has that word, for attributes of instances and for what we replace, where a new name would pass without an error.
-Alternatives for different versions are joined by `" or "`. `tests/utils/test_torch_internals.py` checks each entry,
+Alternatives for different versions are joined by `" or "`. `tests/integrations/test_torch_internals.py` checks each entry,
 and that the list is complete.
 """
 

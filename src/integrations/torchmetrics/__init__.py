@@ -1,0 +1,1 @@
+"""The inside of torchmetrics' `Metric`. Nothing here imports that library."""
