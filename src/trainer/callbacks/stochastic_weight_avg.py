@@ -16,6 +16,7 @@ from ...integrations.dtensor import local_part
 from ...integrations.modules import AnyBatchNorm
 from ...utils.messages import unknown_choice
 from ...utils.shards import as_part_of, is_partial, shard_like
+from ..metrics.buffer import DROPPED
 from ..optimizers import LRSchedulerConfig
 from .callback import Callback
 from .situation import copy_of, for_saving, is_resuming_inside_epoch, require_known_sharding
@@ -199,7 +200,7 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
     feed = run.train_feed
     feed.set_epoch(trainer.current_epoch)
     feed.open()
-    run.metrics.is_muted = True
+    run.metrics.buffer = DROPPED
     try:
         while strategy.reduce_boolean_decision((batch := feed.fetch()) is not END):
             arguments = (transfer(batch, 0), feed.delivered - 1)[: 1 + trainer.fit_loop.step.takes_index]
@@ -209,7 +210,7 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
                 with trainer.precision_plugin.forward_context():
                     module.training_step(*arguments)
     finally:
-        run.metrics.is_muted = False
+        run.metrics.buffer = None
         feed.close()
         for layer, momentum in momenta.items():
             layer.momentum = momentum
