@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import MisconfigurationException
+from ..integrations.autograd import node_number, set_node_number
 from ..utils.nesting import items_of, rebuilt, tensors_by_place
 
 _Place = tuple[Any, ...]
@@ -46,7 +47,7 @@ def with_gathers_first(loss: Tensor, gathers: list[Tensor]) -> Tensor:
     DDP sends a bucket once its gradients are there. If that came before a gather's all-reduce on one rank and after it
     on another, NCCL could deadlock. Autograd runs the newest ready node first, so an old one holds them back.
     """
-    oldest = min(rows.grad_fn._sequence_nr() for rows in gathers)  # type: ignore[union-attr]
+    oldest = min(node_number(rows.grad_fn) for rows in gathers)
     queue: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
     seen, early = set(queue), []
     for node in queue:
@@ -56,12 +57,12 @@ def with_gathers_first(loss: Tensor, gathers: list[Tensor]) -> Tensor:
             seen.add(following)
             if hasattr(following, "variable"):
                 early.append(following.variable)
-            elif following._sequence_nr() > oldest:
+            elif node_number(following) > oldest:
                 queue.append(following)
     if not early:
         return loss
     zero = _Holding.apply(loss.detach(), *early)  # type: ignore[no-untyped-call]
-    zero.grad_fn._set_sequence_nr(max(oldest - 1, 0))
+    set_node_number(zero.grad_fn, max(oldest - 1, 0))
     held: Tensor = loss + zero
     return held
 

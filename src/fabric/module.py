@@ -5,13 +5,14 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
+from ..integrations.modules import parameter_dict
 from ..strategies import PlacedModel, Strategy
 from ..utils.nesting import tensors_by_place
 from ..utils.shards import gather_whole, is_partial
@@ -59,6 +60,8 @@ class FabricModule(nn.Module):
     _micro_batch_step: MicroBatchStep | None
     _marked: set[str]
     _strategy: Strategy
+    _own_forward: Callable[..., Any] | None
+    _roll_calls: Iterator[int]
 
     def __init__(self, forward_module: nn.Module, strategy: Strategy, original_module: nn.Module | None = None) -> None:
         super().__init__()
@@ -204,5 +207,5 @@ def found_in(module: Any) -> FabricModule | None:
 
 def slots_of(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
     """Where each parameter is held, so that the one which takes its place can be found."""
-    holders = [each._parameters for each in module.modules()]
+    holders = [parameter_dict(each) for each in module.modules()]
     return [(holder, name, each) for holder in holders for name, each in holder.items() if each is not None]

@@ -1,7 +1,7 @@
 """What `Fabric.setup` returns in place of an optimizer."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..errors import MisconfigurationException
+from ..integrations.direct_update import direct_update
 from ..plugins.precision import Precision
-from ..plugins.precision.updating import direct_update
 from ..strategies import DDPShardedStrategy, PlacedModel, Strategy
 
 _names = itertools.count()
@@ -28,6 +28,8 @@ class FabricOptimizer:
 
     optimizer: Optimizer
     _strategy: Strategy
+    _direct: Callable[..., Any] | None
+    _roll_calls: Iterator[int]
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
+from ..integrations.modules import submodule_dict
 from ..utils.messages import nearest
 from ..weights.state_dicts import clean_name
 
@@ -118,7 +119,7 @@ def _blocks_of(container: nn.Module, name: str) -> Blocks:
 
 
 def _items(container: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(key, each) for key, each in container._modules.items() if each is not None and _size(each)]
+    return [(key, each) for key, each in submodule_dict(container).items() if each is not None and _size(each)]
 
 
 def _size(module: nn.Module) -> int:

@@ -9,16 +9,18 @@ from torch.utils.hooks import RemovableHandle
 from ..distributed.ranks import Ranks
 from ..distributed.topology import CONTEXT, PIPELINE, TENSOR
 from ..errors import MisconfigurationException
+from ..integrations.dtensor import is_sharded
+from ..integrations.fsdp.units import is_unit
+from ..integrations.modules import after_state_dict, buffer_dict, parameter_dict
 from ..utils.elsewhere import Elsewhere
 from ..utils.libraries import require_libraries
 from ..utils.messages import rank_zero_info
-from ..utils.shards import broadcast_part, gather_whole, held_by, is_sharded
+from ..utils.shards import broadcast_part, gather_whole, held_by
 from ..weights.meta_init import direct_tensors
 from ..weights.plan import planned_for
 from .blocks import Blocks, Stages, cut_into_stages, find_blocks, find_blocks_within, frozen_lists
 from .checks.same_batch import SameBatch
 from .context.sequence import SequenceSplit
-from .fsdp.lockstep import is_unit
 from .fsdp.units import repeated_blocks
 from .pipeline.stage import Pipeline
 from .plan import ParallelPlan
@@ -148,7 +150,7 @@ class ModelSplit:
             if name not in planned_for(layer):  # else each rank reads its own part from the weights' files
                 broadcast_part(tensor, self._device)
             part = self._part_of(tensor, layer, name, f"{path}.{name}".lstrip("."))
-            if part is not tensor and holder is layer._parameters:
+            if part is not tensor and holder is parameter_dict(layer):
                 part = nn.Parameter(part, tensor.requires_grad)
                 tensor.data = tensor.new_empty(0, device="cpu")  # or the whole model would pile up on the device
             for entries, key in self._places.pop(original):
@@ -169,13 +171,13 @@ class ModelSplit:
         """Those of other stages."""
         stage = self._topology.index(PIPELINE)
         absent = [slot for slot, holders in self.holders.items() if stage not in holders]
-        return [(layer, name) for layer, name in absent if name in layer._parameters]
+        return [(layer, name) for layer, name in absent if name in parameter_dict(layer)]
 
     def attach(self) -> None:
         """After sharding, so that these hooks are outside of FSDP's."""
         self.mark_holders()
         for layer in dict.fromkeys(layer for layer, _ in self.holders):
-            self._hooks.append(layer._register_state_dict_hook(self._mark_state))
+            self._hooks.append(after_state_dict(layer, self._mark_state))
         if self.pipeline is not None:
             self._hooks += self.pipeline.attach()
         if self.sequence is not None:
@@ -197,14 +199,14 @@ class ModelSplit:
     def detach(self) -> None:
         """Before the parameters are gathered: do so for the buffers, and take the hooks off."""
         self.mark_holders()
-        buffers = [(layer, name) for layer, name in self.holders if name in layer._buffers]
+        buffers = [(layer, name) for layer, name in self.holders if name in buffer_dict(layer)]
         gathered: dict[Tensor, Tensor] = {}
         for layer, name in buffers:
             part = getattr(layer, name)
             if part not in gathered:
                 gathered[part] = gather_whole(part).to("cpu", copy=True)
         for layer, name in buffers:
-            layer._buffers[name] = gathered[getattr(layer, name)]
+            buffer_dict(layer)[name] = gathered[getattr(layer, name)]
         for hook in self._hooks:
             hook.remove()
 

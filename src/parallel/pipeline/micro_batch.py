@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
-from ...integrations.loss_graph import next_node_number
+from ...integrations.autograd import next_node_number
 from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import map_nested, tensors_by_place
 from ...utils.random_state import mix, seed_all

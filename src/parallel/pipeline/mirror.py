@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from ...integrations.tensors import write_count
+from ...integrations.torchmetrics.metric import is_metric
 from ...utils.elsewhere import is_on_this_rank
-from ...utils.metric_objects import is_metric
 from ...utils.nesting import map_nested
 from ...utils.shards import is_partial
 from ...utils.undo import holds_records, is_users_record
@@ -128,7 +129,8 @@ def _entries_of(value: Any) -> dict[Any, Any]:
         return value
     if isinstance(value, list):
         return dict(enumerate(value))
-    return vars(value)
+    attributes: dict[str, Any] = vars(value)
+    return attributes
 
 
 def _mark(value: Any) -> Any:
@@ -141,7 +143,7 @@ def _mark(value: Any) -> Any:
         return len(value)
     if isinstance(value, np.ndarray) and value.size <= _LARGEST_COMPARED_ARRAY:
         return value.tobytes()
-    return value._version if isinstance(value, Tensor) else None
+    return write_count(value) if isinstance(value, Tensor) else None
 
 
 def _is_plain(value: Any) -> bool:

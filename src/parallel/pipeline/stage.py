@@ -14,11 +14,12 @@ from torch.utils.hooks import RemovableHandle
 from ...distributed.ranks import Ranks
 from ...distributed.topology import PIPELINE
 from ...errors import MisconfigurationException
-from ...integrations.loss_graph import next_node_number, node_number, nodes_behind
+from ...integrations.autograd import in_backward, next_node_number, node_number
+from ...integrations.loss_graph import nodes_behind
 from ...utils.nesting import tensors_by_place
 from ...utils.random_state import RandomState
 from ..blocks import Stages
-from ..checks.probing import in_backward, refuse_together
+from ..checks.probing import refuse_together
 from . import refusals
 from .joint_pass import JointPass
 from .micro_batch import Activations, MicroBatch, StageEnd, refuse_placeholders, reseed
@@ -243,7 +244,9 @@ class Pipeline:
 
     @property
     def _first_block_name(self) -> str:
-        return self._stages.names[self._stages.lists[0].blocks[0]]
+        first_block = self._stages.lists[0].blocks[0]
+        name: str = self._stages.names[first_block]
+        return name
 
     # Noticing that the step has changed
 

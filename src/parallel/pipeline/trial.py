@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ...errors import MisconfigurationException, RankError
-from ...integrations.loss_graph import next_node_number, node_number, nodes_behind
+from ...integrations.autograd import in_autograd_function, next_node_number, node_number
+from ...integrations.loss_graph import nodes_behind
+from ...integrations.modules import buffer_dict
+from ...integrations.replacing import replacing
 from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import map_nested, tensors_by_place
 from ...utils.random_state import isolate_rng
-from ...utils.replacing import replacing
 from ..blocks import Stages
 from ..recompute.recomputing import keeping_results
 from . import refusals
@@ -40,7 +41,7 @@ def isolated(root: nn.Module) -> Iterator[None]:
         stack.enter_context(isolate_rng())
         for each in root.modules():
             own = {name: buffer for name, buffer in each.named_buffers(recurse=False) if type(buffer) is Tensor}
-            stack.enter_context(replacing(each._buffers, **{name: buffer.clone() for name, buffer in own.items()}))
+            stack.enter_context(replacing(buffer_dict(each), **{name: buffer.clone() for name, buffer in own.items()}))
             stack.enter_context(keeping_results(vars(each)))
         yield
 
@@ -131,7 +132,7 @@ class Trial:
             list_index, index = self._stages.positions[layer]
             if index != self._next_index[list_index]:
                 raise refusals.out_of_order(self._names[layer])
-            if not torch._C._is_fwd_grad_enabled():  # as inside an autograd function
+            if in_autograd_function():
                 raise MisconfigurationException(
                     f"{self._names[layer]} runs inside a reentrant checkpoint, which hides its output from the "
                     "pipeline. Pass use_reentrant=False there, or use the flag activation_checkpointing."

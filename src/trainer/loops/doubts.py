@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.lr_scheduler import OneCycleLR
 
 from ...errors import MisconfigurationException, PossibleUserWarning
+from ...integrations.modules import AnyRunningNorm
 from ...loggers.logger import DummyLogger
 from ...utils.messages import rank_zero_warn
 from ..run.run import Run
@@ -42,7 +42,7 @@ def _trained_in_evaluation_mode(module: nn.Module, name: str) -> Iterator[str]:
         for child_name, child in module.named_children():
             yield from _trained_in_evaluation_mode(child, f"{name}.{child_name}")
     # A lone batch norm in that mode has had its statistics frozen on purpose.
-    elif not isinstance(module, _NormBase) and any(each.requires_grad for each in module.parameters()):
+    elif not isinstance(module, AnyRunningNorm) and any(each.requires_grad for each in module.parameters()):
         yield name
 
 

@@ -13,6 +13,8 @@ from ..state.progress import Task
 class _View:
     """Attributes to read. Those that stand for one of the loop's counters can be set, and setting another raises."""
 
+    _counters: dict[str, str]
+
     def __init__(self, progress: Any = None, counters: dict[str, str] | None = None, **values: Any) -> None:
         vars(self).update(values, _progress=progress, _counters=counters or {})
 

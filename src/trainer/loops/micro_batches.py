@@ -7,13 +7,13 @@ from typing import Any
 from torch import OutOfMemoryError, Tensor, nn
 
 from ...errors import MisconfigurationException
+from ...integrations.torchmetrics.metric import is_metric
 from ...parallel.replica_results import loss_in, merge_training_outputs
 from ...step.cut import Cut, Cutter
 from ...step.schedule import in_turn
 from ...step.token_weights import tokens_of
 from ...step.window import EMPTY, Number, Window
 from ...utils import slicing
-from ...utils.metric_objects import is_metric
 from ...utils.nesting import map_nested
 from ..metrics.micro_batch_logs import MicroBatchLogs
 from ..run.run import Run

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...errors import MisconfigurationException, MissingMetricError
+from ...integrations.torchmetrics.metric import compute_on_this_rank, is_metric, step_value
 from ...utils.messages import nearest, rank_zero_warn
-from ...utils.metric_objects import is_metric
 from ..state.progress import Progress
 from ..state.settings import Settings
 from ..state.states import RunningStage
@@ -140,8 +140,8 @@ class Metrics:
                 path for path, module in self._settings.strategy.lightning_module.named_modules() if module is metric
             )
             series.metric, series.metric_path = metric, series.metric_path or next(paths, None)
-        if series.on_step and metric._forward_cache is not None:
-            series.latest = scalar(series.name, metric._forward_cache)
+        if series.on_step and step_value(metric) is not None:
+            series.latest = scalar(series.name, step_value(metric))
         elif series.on_step:
             rank_zero_warn(
                 f"self.log({series.name!r}) has no value for the step, as the metric was only updated. Call it as "
@@ -215,11 +215,7 @@ class Metrics:
 
     def _compute_now(self, series: Series, metric: Any) -> Any:
         if series.stays_local:
-            metric._to_sync, was = False, metric._to_sync
-            try:
-                return scalar(series.name, metric.compute())
-            finally:
-                metric._to_sync = was
+            return scalar(series.name, compute_on_this_rank(metric))
         return scalar(series.name, metric.compute())
 
     def _metric_of(self, series: Series) -> Any:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...integrations.modules import clear_forward_hooks
+from ...integrations.torchmetrics.metric import is_metric, set_step_value, sync_as_in_a_step
 from ...parallel.replica_results import merge_values
-from ...utils.metric_objects import is_metric
 from ...utils.nesting import tensors_by_place
 from .buffer import DROPPED, LogBuffer, LogCall
 from .metrics import Metrics
@@ -86,8 +87,8 @@ class MicroBatchLogs(LogBuffer):
             self._of_this_batch[id(metric)] = twin = copy.deepcopy(metric, shared)
             twin.reset()
             for part in filter(is_metric, twin.modules()):
-                part._forward_hooks.clear()
-                part._to_sync = part.dist_sync_on_step
+                clear_forward_hooks(part)
+                sync_as_in_a_step(part)
         with torch.no_grad():
             self._of_this_batch[id(metric)].update(*args, **kwargs)
 
@@ -99,7 +100,7 @@ class MicroBatchLogs(LogBuffer):
             if not is_metric(value):
                 value = _merged(calls)
             elif series.on_step and id(value) in self._of_this_batch:
-                value._forward_cache = self._of_this_batch[id(value)].compute()
+                set_step_value(value, self._of_this_batch[id(value)].compute())
             sizes = [call.batch_size for call in calls if call.batch_size is not None]
             merged.append(LogCall(hook, name, value, sum(sizes) if sizes else None, series.arguments or ()))
         self._metrics.commit(merged)
