@@ -22,14 +22,16 @@ __all__ = [
     "RandomIterableDatasetWithLen",
 ]
 
-_FEATURES, _SAMPLES = 32, 64
+_FEATURES = 32
+_SAMPLES = 64
 
 
 class RandomDataset(Dataset[Any]):
     """`length` vectors of `size` normal numbers."""
 
     def __init__(self, size: int, length: int) -> None:
-        self.data, self.len = torch.randn(length, size), length
+        self.data = torch.randn(length, size)
+        self.len = length
 
     def __len__(self) -> int:
         return self.len
@@ -49,7 +51,8 @@ class RandomIterableDataset(IterableDataset[Tensor]):
     """A stream of `count` vectors, drawn anew in each pass."""
 
     def __init__(self, size: int, count: int) -> None:
-        self.size, self.count = size, count
+        self.size = size
+        self.count = count
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(torch.randn, [self.size] * self.count)
@@ -117,7 +120,8 @@ class DemoModel(LightningModule):
 
     def __init__(self, out_dim: int = 10, learning_rate: float = 0.02) -> None:
         super().__init__()
-        self.l1, self.learning_rate = nn.Linear(_FEATURES, out_dim), learning_rate
+        self.l1 = nn.Linear(_FEATURES, out_dim)
+        self.learning_rate = learning_rate
 
     def forward(self, x: Tensor) -> Any:
         return self.l1(x.flatten(1)).relu()

@@ -11,7 +11,9 @@ from ..compat.modules import PATHS, Alias
 from ..errors import MisconfigurationException
 from ..utils.moved_classes import migrate_text
 
-MOST_BYTES, MOST_LEVELS, MOST_VALUES = 1_000_000, 50, 100_000
+MOST_BYTES = 1_000_000
+MOST_LEVELS = 50
+MOST_VALUES = 100_000
 _MOST_DIGITS = 300  # more than any float has before its point
 
 _LIMITS = (
@@ -175,7 +177,10 @@ def with_own_class_paths(text: str) -> str:
 
     def replace(match: re.Match[str]) -> str:
         module, _, name = match[2].rpartition(".")
-        found = getattr(Alias("fulmen.alias", *PATHS[module]), name, None) if module in PATHS else None
+        if module in PATHS:
+            found = getattr(Alias("fulmen.alias", *PATHS[module]), name, None)
+        else:
+            found = None
         if found is None:
             raise MisconfigurationException(f"Fulmen has no {match[2]}.")
         if found.__module__.endswith("compat.extras"):
@@ -193,4 +198,6 @@ def with_own_classes(config: Any) -> Any:
     if type(config) is not dict:
         return config
     own = {name: with_own_classes(value) for name, value in config.items()}
-    return own | {"class_path": with_own_class_paths(path)} if isinstance(path := own.get("class_path"), str) else own
+    if isinstance(path := own.get("class_path"), str):
+        return own | {"class_path": with_own_class_paths(path)}
+    return own

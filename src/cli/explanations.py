@@ -19,7 +19,10 @@ def explain(message: str, keys: Iterable[str], files: dict[str, str], failed_fil
     if unknown := re.search(_UNKNOWN, message):
         key = unknown[1] or unknown[2]
         names = arguments_of(class_paths[-1]) if class_paths else keys
-        owner = f" of {class_paths[-1].rpartition('.')[2]} in {section[1]}" if class_paths and section else ""
+        if class_paths and section:
+            owner = f" of {class_paths[-1].rpartition('.')[2]} in {section[1]}"
+        else:
+            owner = ""
         message = f"{key!r} is no setting{owner}.{nearest(key, names)}"
         if not unknown[2] and not class_paths:  # such keys are only noticed once everything is read
             failed_file = next((file for file in reversed(files) if _has_key(files[file], key)), None)
@@ -30,13 +33,19 @@ def explain(message: str, keys: Iterable[str], files: dict[str, str], failed_fil
         message = f"{section[1]}: {_shortened(message[section.end() + 1 :])}"
     elif message.startswith("Unexpected config"):
         message = "A config is a mapping with sections such as trainer, model and data."
-    return f"{os.path.relpath(failed_file)}: {message}" if failed_file else message
+    if failed_file:
+        return f"{os.path.relpath(failed_file)}: {message}"
+    return message
 
 
 def arguments_of(class_path: str) -> list[str]:
     """The arguments that a config may give a class or function, also through `**kwargs`."""
-    parser, target = import_extra("jsonargparse", "cli").ArgumentParser(), pkgutil.resolve_name(class_path)
-    add = parser.add_class_arguments if inspect.isclass(target) else parser.add_function_arguments
+    parser = import_extra("jsonargparse", "cli").ArgumentParser()
+    target = pkgutil.resolve_name(class_path)
+    if inspect.isclass(target):
+        add = parser.add_class_arguments
+    else:
+        add = parser.add_function_arguments
     return list(dict.fromkeys(key.split(".")[1] for key in add(target, "of", fail_untyped=False)))
 
 
@@ -50,7 +59,8 @@ def _shortened(details: str) -> str:
         r"Problem with given class_path '[\w.]+':\n(.*?)(?=\n {4}- |\n {2}Given|$)", details, re.DOTALL
     ):
         details = inner[1]
-    types, value = re.search(r"Subtypes: \[(.*)\]", details), re.search(r"Given value: (.*)", details)
+    types = re.search(r"Subtypes: \[(.*)\]", details)
+    value = re.search(r"Given value: (.*)", details)
     if types and value:
         key = re.search(r'Parser key "([^"]+)"', details)
         details = f"{key[1] + ': ' if key else ''}{value[1][:80]} is none of: {types[1]}."

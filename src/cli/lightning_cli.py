@@ -80,16 +80,18 @@ class LightningCLI:
         auto_configure_optimizers: bool = True,
         load_from_checkpoint_support: bool = True,
     ) -> None:
-        self.model_class, self.datamodule_class = model_class, datamodule_class
+        self.model_class = model_class
+        self.datamodule_class = datamodule_class
         self.subclass_mode_model = subclass_mode_model or model_class is None
         self.subclass_mode_data = subclass_mode_data or datamodule_class is None
-        self.save_config_callback, self.save_config_kwargs = save_config_callback, save_config_kwargs or {}
-        self.trainer_class, self.trainer_defaults = trainer_class, trainer_defaults or {}
-        self.seed_everything_default, self.auto_configure_optimizers = (
-            seed_everything_default,
-            auto_configure_optimizers,
-        )
-        self.parser_kwargs, self.parser_class = parser_kwargs or {}, parser_class
+        self.save_config_callback = save_config_callback
+        self.save_config_kwargs = save_config_kwargs or {}
+        self.trainer_class = trainer_class
+        self.trainer_defaults = trainer_defaults or {}
+        self.seed_everything_default = seed_everything_default
+        self.auto_configure_optimizers = auto_configure_optimizers
+        self.parser_kwargs = parser_kwargs or {}
+        self.parser_class = parser_class
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for the classes that a config names
 
@@ -182,10 +184,14 @@ class LightningCLI:
         self.config = _parse(parser, args)
 
     def _parser(self, subcommand: str | None) -> LightningArgumentParser:
-        return self.parser if subcommand is None else self.parser._subparsers_by_name[subcommand]
+        if subcommand is None:
+            return self.parser
+        return self.parser._subparsers_by_name[subcommand]
 
     def _section(self, config: Any) -> Any:
-        return config if self.subcommand is None else config[self.subcommand]
+        if self.subcommand is None:
+            return config
+        return config[self.subcommand]
 
     def _get(self, config: Any, key: str, default: Any = None) -> Any:
         return self._section(config).get(key, default)
@@ -204,7 +210,8 @@ class LightningCLI:
         name = draft.get("subcommand")
         if name is None or draft.get(f"{name}.ckpt_path") in (None, "last", "best", "hpc"):
             return
-        path, weights_only = os.fspath(draft[name].ckpt_path), draft[name].get("weights_only")
+        path = os.fspath(draft[name].ckpt_path)
+        weights_only = draft[name].get("weights_only")
         if is_printing and not storage.exists(path):
             return
         meta = os.path.join(path, SHARDED_META)
@@ -215,7 +222,8 @@ class LightningCLI:
             self.parser.error(str(error))
 
     def _restore_sections(self, subcommand: str, args: ArgsType, checkpoint: dict[str, Any], trusted: bool) -> None:
-        parser, refused = self._parser(subcommand), {}
+        parser = self._parser(subcommand)
+        refused = {}
         kinds: dict[str, Any] = {"model": LightningModule, "data": LightningDataModule}
         for key, base, names_class in (
             ("model", self.model_class, self.subclass_mode_model),
@@ -264,7 +272,8 @@ class LightningCLI:
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         """Build the Trainer, with `kwargs` over the config's flags."""
-        parser, flags = self._parser(self.subcommand), {**vars(self._get(self.config_init, "trainer")), **kwargs}
+        parser = self._parser(self.subcommand)
+        flags = {**vars(self._get(self.config_init, "trainer")), **kwargs}
         flags = {name: value for name, value in flags.items() if not name.startswith("__")}
         callbacks = [
             *_listed(flags.get("callbacks")),
@@ -290,7 +299,9 @@ class LightningCLI:
         """What the module's `configure_optimizers` returns for the config's optimizer and scheduler."""
         if isinstance(lr_scheduler, ReduceLROnPlateau):
             return {"optimizer": optimizer, "lr_scheduler": lr_scheduler, "monitor": lr_scheduler.monitor}
-        return optimizer if lr_scheduler is None else ([optimizer], [lr_scheduler])
+        if lr_scheduler is None:
+            return optimizer
+        return ([optimizer], [lr_scheduler])
 
     def _give_model_its_optimizer(self) -> None:
         parser = self._parser(self.subcommand)
@@ -353,15 +364,17 @@ def _parse(parser: LightningArgumentParser, args: ArgsType, **options: Any) -> A
 
 
 def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [given]
 
 
 def _spec(kind: Any, settings: Any) -> dict[str, Any]:
     """A section as `class_path` and `init_args`, whether or not the config chose the class."""
     plain: dict[str, Any] = settings.as_dict() if isinstance(settings, jsonargparse.Namespace) else settings
-    return (
-        plain if isinstance(kind, tuple) else {"class_path": f"{kind.__module__}.{kind.__name__}", "init_args": plain}
-    )
+    if isinstance(kind, tuple):
+        return plain
+    return {"class_path": f"{kind.__module__}.{kind.__name__}", "init_args": plain}
 
 
 def _configure_optimizers(module: LightningModule, finish: Any, optimizer: Any, scheduler: Any = None) -> Any:

@@ -56,7 +56,9 @@ def _applied(link: Any, section: str, owner: Any) -> Any:
         except AttributeError:
             return _UNKNOWN
         value = link.compute_fn(*sources) if link.compute_fn else sources[0]
-    return value.item() if type(value).__module__ == "numpy" and value.shape == () else value
+    if type(value).__module__ == "numpy" and value.shape == ():
+        return value.item()
+    return value
 
 
 def _replaced(config: Any, path: list[str], value: Any, adds: bool = False) -> Any:

@@ -41,8 +41,12 @@ class SaveConfigCallback(Callback):
     ) -> None:
         if not save_to_log_dir and type(self).save_config is SaveConfigCallback.save_config:
             raise MisconfigurationException("With save_to_log_dir=False nothing is saved. Override save_config.")
-        self.parser, self.config, self.config_filename = parser, config, config_filename
-        self.overwrite, self.multifile, self.save_to_log_dir = overwrite, multifile, save_to_log_dir
+        self.parser = parser
+        self.config = config
+        self.config_filename = config_filename
+        self.overwrite = overwrite
+        self.multifile = multifile
+        self.save_to_log_dir = save_to_log_dir
         self.already_saved = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

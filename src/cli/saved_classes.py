@@ -22,4 +22,6 @@ def unusable(path: str, base: type, trusted: bool) -> str | None:
         return f"which cannot be imported ({error})."
     if found is None:
         return "which is not imported, and only --weights_only=false lets a checkpoint import code."
-    return None if isinstance(found, type) and issubclass(found, base) else f"which is no {base.__name__}."
+    if isinstance(found, type) and issubclass(found, base):
+        return None
+    return f"which is no {base.__name__}."

@@ -19,13 +19,15 @@ def read_runs(paths: list[str]) -> dict[str, Curves]:
     """The curves of every run in or below these paths, by the part of its path that tells it from the others."""
     runs: dict[str, Curves] = {}
     for path in map(storage.absolute, paths):
-        filesystem, found = storage.get_filesystem(path), dict[str, Curves]()
-        for file in filesystem.find(path) if storage.exists(path) else ():
-            folder, name = posixpath.split(file)
-            if name == "metrics.csv" or ".tfevents." in name:
-                read = _read_csv if name == "metrics.csv" else _read_events
-                for metric, points in read(filesystem.cat_file(file)).items():
-                    found.setdefault(folder, {}).setdefault(metric, []).extend(points)
+        filesystem = storage.get_filesystem(path)
+        found = dict[str, Curves]()
+        if storage.exists(path):
+            for file in filesystem.find(path):
+                folder, name = posixpath.split(file)
+                if name == "metrics.csv" or ".tfevents." in name:
+                    read = _read_csv if name == "metrics.csv" else _read_events
+                    for metric, points in read(filesystem.cat_file(file)).items():
+                        found.setdefault(folder, {}).setdefault(metric, []).extend(points)
         if not found:
             raise MisconfigurationException(
                 f"{path} holds no logged values. Give a folder with a metrics.csv or TensorBoard files in or below it."

@@ -8,11 +8,16 @@ from torch import Tensor, nn
 
 from ..trainer.module import LightningModule
 
-STEPS, CLIP = 6, 1.0
+STEPS = 6
+CLIP = 1.0
 MOST_RANKS = 8
 """The blocks, the heads and the rows of a batch divide between any power of two up to this."""
 
-_WORDS, _WIDTH, _HEAD_WIDTH, _ROWS, _LENGTH = 50, 32, 4, 16, 16
+_WORDS = 50
+_WIDTH = 32
+_HEAD_WIDTH = 4
+_ROWS = 16
+_LENGTH = 16
 
 
 class Block(nn.Module):

@@ -83,7 +83,10 @@ def try_strategies(checks: list[Check] = CHECKS) -> bool:
             unbroken, resumed = _launch(check, accelerator, count, blocks)
         except RankError as error:
             has_hung = time.monotonic() - began >= PATIENCE_SECONDS
-            cause = f"it did not end in {PATIENCE_SECONDS} s. Its ranks' tracebacks are above." if has_hung else error
+            if has_hung:
+                cause = f"it did not end in {PATIENCE_SECONDS} s. Its ranks' tracebacks are above."
+            else:
+                cause = str(error)
             failures.append(f"{check.name}: {cause}")
             print(_ROW.format(check.name, count, "-", "-", "HUNG" if has_hung else "FAILED"), flush=True)
             continue
@@ -130,7 +133,11 @@ def _train_and_resume(
     results = []
     for resumes in (False, True):
         saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=_SAVED_STEP, save_top_k=0 if resumes else -1)
-        strategy = check.strategy if isinstance(check.strategy, str) else ModelParallelStrategy(**check.strategy)
+        strategy: str | ModelParallelStrategy
+        if isinstance(check.strategy, str):
+            strategy = check.strategy
+        else:
+            strategy = ModelParallelStrategy(**check.strategy)
         trainer = Trainer(
             accelerator=accelerator,
             devices=devices,

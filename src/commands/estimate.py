@@ -48,7 +48,8 @@ def estimate_config(words: list[str], **options: Any) -> Estimates:
     """Estimate what `fulmen fit` would run with these arguments. `options` are those of `estimate`, and win."""
     config = _Config(words)
     flags = {name: value for name, value in vars(config.section("trainer")).items() if not name.startswith("__")}
-    per_node, nodes = flags.pop("devices"), flags.pop("num_nodes")
+    per_node = flags.pop("devices")
+    nodes = flags.pop("num_nodes")
     if "devices" not in options:
         per_node = len(per_node) if isinstance(per_node, list) else per_node
         if not str(per_node).isdigit():

@@ -37,7 +37,9 @@ def _in_group(name: str, changed: str) -> Callable[..., Any]:
 def _operation(given: Any) -> Any:
     if isinstance(given, str) and not hasattr(dist.ReduceOp, given.upper()):
         raise unknown_choice("op", given, ("sum", "avg", "product", "min", "max"))
-    return getattr(dist.ReduceOp, given.upper()) if isinstance(given, str) else given
+    if isinstance(given, str):
+        return getattr(dist.ReduceOp, given.upper())
+    return given
 
 
 class TorchCollective:
@@ -46,7 +48,8 @@ class TorchCollective:
     _group: Any = None
     _has_started_world = False
 
-    is_available, is_initialized = staticmethod(dist.is_available), staticmethod(dist.is_initialized)
+    is_available = staticmethod(dist.is_available)
+    is_initialized = staticmethod(dist.is_initialized)
 
     def setup(self, main_address: str | None = None, main_port: Any = None, **kwargs: Any) -> "TorchCollective":
         """Start the default group, unless it runs already. `kwargs` go to `init_process_group`."""
@@ -67,7 +70,8 @@ class TorchCollective:
 
     def teardown(self) -> "TorchCollective":
         """End the group, and the default one if `setup` started it."""
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if isinstance(group, dist.ProcessGroup):
             dist.destroy_process_group(group)
         if self._has_started_world and dist.is_initialized():
@@ -78,7 +82,9 @@ class TorchCollective:
     @property
     def group(self) -> Any:
         """The group of `create_group`, or else all ranks."""
-        return dist.group.WORLD if self._group is None else self._group
+        if self._group is None:
+            return dist.group.WORLD
+        return self._group
 
     @property
     def rank(self) -> int:
@@ -118,9 +124,12 @@ class TorchCollective:
         dist.recv(tensor, src, self.group, tag)
         return tensor
 
-    broadcast, scatter = _in_group("broadcast", "tensor"), _in_group("scatter", "tensor")
-    reduce, all_reduce = _in_group("reduce", "tensor"), _in_group("all_reduce", "tensor")
-    all_gather, reduce_scatter = _in_group("all_gather", "tensor_list"), _in_group("reduce_scatter", "output")
+    broadcast = _in_group("broadcast", "tensor")
+    scatter = _in_group("scatter", "tensor")
+    reduce = _in_group("reduce", "tensor")
+    all_reduce = _in_group("all_reduce", "tensor")
+    all_gather = _in_group("all_gather", "tensor_list")
+    reduce_scatter = _in_group("reduce_scatter", "output")
     all_to_all = _in_group("all_to_all", "output_tensor_list")
     all_gather_object = _in_group("all_gather_object", "object_list")
     broadcast_object_list = _in_group("broadcast_object_list", "object_list")

@@ -53,9 +53,14 @@ def _sync_ddp_if_available(result: Tensor, group: Any = None, reduce_op: Any = N
         return result
     name = reduce_op.upper() if isinstance(reduce_op, str) else None
     averages = name in ("AVG", "MEAN")
-    operation = dist.ReduceOp.SUM if averages or reduce_op is None else getattr(dist.ReduceOp, name or "", reduce_op)
+    if averages or reduce_op is None:
+        operation = dist.ReduceOp.SUM
+    else:
+        operation = getattr(dist.ReduceOp, name or "", reduce_op)
     dist.all_reduce(result, operation, group)
-    return result.copy_(result / dist.get_world_size(group)) if averages else result
+    if averages:
+        return result.copy_(result / dist.get_world_size(group))
+    return result
 
 
 def _all_gather_ddp_if_available(tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:

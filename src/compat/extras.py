@@ -34,11 +34,15 @@ from ..utils.random_state import seed_all, seed_everything
 from ..utils.storage import Path
 from .table import ABSENT
 
-LightningEnum, WarningCache, rank_prefixed_message = StrEnum, rank_zero.WarningCache, rank_zero.rank_prefixed_message
-num_cuda_devices, sized_len = torch.cuda.device_count, length_of
+LightningEnum = StrEnum
+WarningCache = rank_zero.WarningCache
+rank_prefixed_message = rank_zero.rank_prefixed_message
+num_cuda_devices = torch.cuda.device_count
+sized_len = length_of
 rank_zero_debug = rank_zero_only(log.debug)
 pl_legacy_patch = contextlib.nullcontext  # the old module names in pickles are served anyway
-_PRECISION_INPUT, _LITERAL_WARN = str | int, Literal["warn"]
+_PRECISION_INPUT = str | int
+_LITERAL_WARN = Literal["warn"]
 
 
 @functools.cache

@@ -69,7 +69,11 @@ def _unwrap_objects(collection: Any) -> Any:
     def itself(obj: Any) -> Any:
         if model := found_in(obj):
             return model.module
-        return obj.optimizer if isinstance(obj, FabricOptimizer) else obj._dataloader if is_wrapped(obj) else obj
+        if isinstance(obj, FabricOptimizer):
+            return obj.optimizer
+        if is_wrapped(obj):
+            return obj._dataloader
+        return obj
 
     return map_nested(collection, FabricModule | nn.Module | FabricOptimizer | FabricDataLoader, itself)  # type: ignore[arg-type]
 
@@ -111,7 +115,8 @@ def _runif_reasons(
     linux_only: bool = False,
 ) -> tuple[list[str], dict[str, bool]]:
     """What a test needs and this machine lacks, and the marks by which test runners pick it."""
-    version, python = TorchVersion(torch.__version__), TorchVersion(".".join(map(str, sys.version_info[:3])))
+    version = TorchVersion(torch.__version__)
+    python = TorchVersion(".".join(map(str, sys.version_info[:3])))
     lacks = {
         f"{min_cuda_gpus} GPUs": torch.cuda.device_count() < min_cuda_gpus,
         f"torch {min_torch} or newer": min_torch and version < min_torch,

@@ -36,7 +36,9 @@ class _Finder:
 
             class Served(Distribution):
                 def read_text(self, filename: str) -> str | None:
-                    return f"Name: {name}\nVersion: {LIGHTNING_API_VERSION}\n" if filename == "METADATA" else None
+                    if filename == "METADATA":
+                        return f"Name: {name}\nVersion: {LIGHTNING_API_VERSION}\n"
+                    return None
 
                 def locate_file(self, path: Any) -> Any:
                     raise FileNotFoundError(path)

@@ -71,7 +71,9 @@ def _find(name: str, home: str) -> Any:
         if name in _ours(path).__all__:
             return getattr(_ours(path), name)
     extras = _ours("compat.extras")
-    return extras.absent(name) if name in ABSENT else getattr(extras, name)
+    if name in ABSENT:
+        return extras.absent(name)
+    return getattr(extras, name)
 
 
 @functools.cache
@@ -79,10 +81,11 @@ def _pickled_classes() -> dict[type, str]:
     """The classes of callbacks and loggers, each with the deepest path that has it."""
     classes = {}
     for path in sorted(PYTORCH, key=lambda path: path.count(".")):
-        for entry in PYTORCH[path].split() if path.startswith(("callbacks.", "loggers.")) else ():
-            name, _, home = entry.partition("=")
-            if name not in ABSENT and isinstance(value := _find(name, home), type):
-                classes[value] = path
+        if path.startswith(("callbacks.", "loggers.")):
+            for entry in PYTORCH[path].split():
+                name, _, home = entry.partition("=")
+                if name not in ABSENT and isinstance(value := _find(name, home), type):
+                    classes[value] = path
     return classes
 
 

@@ -38,7 +38,9 @@ def _map_leaves(
     if isinstance(value, Mapping):
         return {key: _map_leaves(function, item, is_branch, is_branch(item)) for key, item in value.items()}
     items = [_map_leaves(function, item, is_branch, is_branch(item)) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if hasattr(value, "_fields"):
+        return type(value)(*items)
+    return type(value)(items)
 
 
 def _is_container(value: Any) -> bool:
@@ -66,7 +68,8 @@ class CombinedLoader(Iterable[tuple[Any, int, int]]):
         """What a user passed as data, as a `CombinedLoader` of our own."""
         combined = cls([], data._mode if isinstance(data, cls) else mode)
         if isinstance(data, cls):
-            combined._loaders, combined._positions = data.flattened, data._positions
+            combined._loaders = data.flattened
+            combined._positions = data._positions
         else:
             combined._positions = _map_leaves(
                 combined._add, data, holds_loaders, isinstance(data, Mapping) or holds_loaders(data)
@@ -126,8 +129,6 @@ class CombinedLoader(Iterable[tuple[Any, int, int]]):
         lengths = [length for length in map(length_of, self._loaders) if length is not None]
         if len(lengths) < len(self._loaders):
             raise TypeError("This CombinedLoader has no length, because one of its loaders has none.")
-        return (
-            sum(lengths)
-            if self._mode == "sequential"
-            else (min if self._mode == "min_size" else max)(lengths, default=0)
-        )
+        if self._mode == "sequential":
+            return sum(lengths)
+        return (min if self._mode == "min_size" else max)(lengths, default=0)

@@ -31,7 +31,9 @@ class StreamCount:
             return None
         place, dimension = self._where
         shape = shapes.get(place, ())
-        return shape[dimension] if dimension < len(shape) and shape[dimension] <= self._batch_size else None
+        if dimension < len(shape) and shape[dimension] <= self._batch_size:
+            return shape[dimension]
+        return None
 
     def _find(self, shapes: dict[tuple[Any, ...], Any]) -> tuple[tuple[Any, ...], int] | None:
         lengths = [shape[0] for shape in shapes.values()]

@@ -36,7 +36,10 @@ class Feed:
     def __init__(
         self, sources: list[Source], mode: str, assemble: Callable[[list[Any]], Any], is_resumable: bool = False
     ) -> None:
-        self.sources, self._mode, self._assemble, self._is_resumable = sources, mode, assemble, is_resumable
+        self.sources = sources
+        self._mode = mode
+        self._assemble = assemble
+        self._is_resumable = is_resumable
         self._only = sources[0] if len(sources) == 1 and assemble([END]) is END else None
         self.limit: int | None = None
         self.is_open = False
@@ -51,7 +54,11 @@ class Feed:
     def _measure(self) -> None:
         lengths = [source.length for source in self.sources if source.length is not None]
         is_known = len(lengths) == len(self.sources)
-        self.full_length = self._offset + (min if self._mode == "min_size" else max)(lengths) if is_known else None
+        self.full_length: int | None = None
+        if is_known and self._mode == "min_size":
+            self.full_length = self._offset + min(lengths)
+        elif is_known:
+            self.full_length = self._offset + max(lengths)
         self._end = min((count for count in (self.full_length, self.limit) if count is not None), default=None)
 
     @property
@@ -99,7 +106,9 @@ class Feed:
     def _open(self) -> None:
         if self.is_open and not self.delivered and any(source.is_one_shot for source in self.sources):
             return  # starting over would lose the batch that was fetched ahead
-        self.is_open, self.delivered, self._offset = True, 0, 0
+        self.is_open = True
+        self.delivered = 0
+        self._offset = 0
         for source in self.sources:
             source.has_ended = False
             source.open()
@@ -108,7 +117,9 @@ class Feed:
 
     def close(self) -> None:
         """End the pass."""
-        self.is_open, self._ahead, self._before_ahead = False, END, None
+        self.is_open = False
+        self._ahead = END
+        self._before_ahead = None
         for source in self.sources:
             source.close()
 
@@ -136,7 +147,8 @@ class Feed:
         return batch
 
     def _look_ahead(self) -> None:
-        self._ahead, self._before_ahead = END, None
+        self._ahead = END
+        self._before_ahead = None
         self.is_exhausted = self._end is not None and self.delivered >= self._end
         if self.full_length is None and not self.is_exhausted:
             self._before_ahead = [source.position() for source in self.sources] if self._is_resumable else None
@@ -181,7 +193,9 @@ class Feed:
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Go to a saved position, and tell whether the data has the order that it had. This moves the generators."""
-        self.is_open, self.delivered, self._offset = state["is_open"], state["delivered"], state["offset"]
+        self.is_open = state["is_open"]
+        self.delivered = state["delivered"]
+        self._offset = state["offset"]
         self._reserved = [RandomState.from_state_dict(each) for each in state.get("reserved", ())]
         has_more = self.is_open and not state["is_complete"]
         for source, saved in zip(self.sources, state["sources"], strict=True):

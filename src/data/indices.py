@@ -22,10 +22,13 @@ class OrderDraws:
     A loader that is given its own state starts its sampler once more than it did at first, and at another time.
     """
 
-    ITERATOR, FIRST_INDEX = "iterator", "first index"
+    ITERATOR = "iterator"
+    FIRST_INDEX = "first index"
 
     def __init__(self, moments: dict[str, RandomState], generators: Sequence[Any], repeats: bool) -> None:
-        self.moments, self.generators, self.repeats = moments, generators, repeats
+        self.moments = moments
+        self.generators = generators
+        self.repeats = repeats
 
     def reach(self, name: str) -> None:
         """The sampler is about to make its iterator, or to give its first index."""
@@ -54,7 +57,11 @@ class IndexStream:
     def __init__(
         self, sampler: Any, seed: int | None, start: int = 0, draws: OrderDraws | None = None, ahead: Iterable[Any] = ()
     ) -> None:
-        self.sampler, self.seed, self.start, self.draws, self.ahead = sampler, seed, start, draws, list(ahead)
+        self.sampler = sampler
+        self.seed = seed
+        self.start = start
+        self.draws = draws
+        self.ahead = list(ahead)
         self.current: _IndexIterator | None = None
         for name in filter(lambda name: hasattr(sampler, name), _STATE_METHODS):
             setattr(self, name, getattr(sampler, name))  # protocols are checked without `__getattr__`
@@ -74,7 +81,9 @@ class _IndexIterator:
     def __init__(self, stream: IndexStream) -> None:
         self.issued: deque[Any] = deque()
         self.first_skipped: Any = None
-        self._seed, self._start, self._ahead = stream.seed, stream.start, deque(stream.ahead)
+        self._seed = stream.seed
+        self._start = stream.start
+        self._ahead = deque(stream.ahead)
         self._to_skip = 0 if stream.draws else stream.start
         self._position = 0
         self._draws = stream.draws  # until the first index is drawn
@@ -110,7 +119,8 @@ class _IndexIterator:
         if self._to_skip:
             self.first_skipped = next(self._indices, None)
             deque(islice(self._indices, self._to_skip - 1), maxlen=0)
-        self._position, self._to_skip = self._position + self._to_skip, 0
+        self._position = self._position + self._to_skip
+        self._to_skip = 0
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -125,7 +135,9 @@ class _IndexIterator:
             indices = self._ahead.popleft() if self._ahead else indices
             self.issued.append(indices)
         self._position += 1
-        return indices if self._seed is None else SeededIndices(indices, (self._seed, self._position))
+        if self._seed is None:
+            return indices
+        return SeededIndices(indices, (self._seed, self._position))
 
 
 def plain_indices(indices: Any) -> list[int] | int | None:
@@ -157,7 +169,9 @@ class SeenSamples:
             marked = SeenSamples(0)
             marked._seen = self._seen.copy()
             marked.add(also)
-        return None if marked._seen is None else torch.from_numpy(np.packbits(marked._seen))
+        if marked._seen is None:
+            return None
+        return torch.from_numpy(np.packbits(marked._seen))
 
     @classmethod
     def from_packed(cls, size: int, *parts: torch.Tensor | None) -> "SeenSamples":
@@ -181,4 +195,6 @@ class SeenSamples:
         # A sampler that repeats samples means a number of draws. Each marked sample stands for one of them.
         once = {index: place for place, index in reversed(list(enumerate(dealt))) if self._seen[index]}
         rest = [index for place, index in enumerate(dealt) if once.get(index) != place]
-        return rest[: max(len(dealt) - draws, 0)] if len(once) <= draws else dealt[draws:]
+        if len(once) <= draws:
+            return rest[: max(len(dealt) - draws, 0)]
+        return dealt[draws:]

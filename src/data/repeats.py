@@ -26,9 +26,13 @@ def checksum(batch: Any) -> int | None:
     """A number that is equal for equal batches, or `None` if a part cannot be compared."""
     if isinstance(batch, torch.Tensor):
         is_dense = batch.layout == torch.strided and not (batch.is_nested or batch.is_meta or batch.is_quantized)
-        return zlib.crc32(bytes_of(batch)) if is_dense and not hasattr(batch, "full_tensor") else None
+        if is_dense and not hasattr(batch, "full_tensor"):
+            return zlib.crc32(bytes_of(batch))
+        return None
     if isinstance(batch, np.ndarray):
-        return checksum(batch.tolist()) if batch.dtype.hasobject else zlib.crc32(batch.tobytes())
+        if batch.dtype.hasobject:
+            return checksum(batch.tolist())
+        return zlib.crc32(batch.tobytes())
     if isinstance(batch, np.generic | str | bytes | int | float | None):
         return zlib.crc32(repr(batch).encode())
     parts = [checksum(item) for item in (items_of(batch) or {}).values()]

@@ -21,7 +21,10 @@ def check_same_samples(loader: Any, strategy: Strategy, name: str) -> None:
         strategy: The one that splits it.
         name: What a message calls the data.
     """
-    own = None if loader is None else (_length(loader.dataset), _choices(loader.dataset, sampler_in_use(loader)))
+    if loader is None:
+        own = None
+    else:
+        own = (_length(loader.dataset), _choices(loader.dataset, sampler_in_use(loader)))
     everyones = [each for each in strategy.ranks.all_gather_object(own) if each is not None]
     if all(each == everyones[0] for each in everyones):
         return
@@ -40,7 +43,9 @@ def check_same_samples(loader: Any, strategy: Strategy, name: str) -> None:
 def subset_marks(loader: Any) -> list[int]:
     """The length and checksums of a loader's data set, if that is a `Subset`. Else it is empty."""
     dataset = getattr(loader, "dataset", None)
-    return [len(dataset), *_choices(dataset)] if isinstance(dataset, Subset) else []
+    if isinstance(dataset, Subset):
+        return [len(dataset), *_choices(dataset)]
+    return []
 
 
 def are_parts_of_one(loader: Any, other: Any) -> bool:

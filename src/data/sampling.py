@@ -51,8 +51,12 @@ class RankShare(Sampler[Any]):
     """
 
     def __init__(self, sampler: Any, num_replicas: int, rank: int, pads: bool, seed: int) -> None:
-        self.sampler, self.num_replicas, self.rank = sampler, num_replicas, rank
-        self.pads, self.seed, self.epoch = pads, seed, 0
+        self.sampler = sampler
+        self.num_replicas = num_replicas
+        self.rank = rank
+        self.pads = pads
+        self.seed = seed
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

@@ -1,6 +1,7 @@
 """One loader, and the position in it."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
@@ -36,7 +37,8 @@ def length_of(loader: object) -> int | None:
 
 def _generators_of(loader: Any) -> list[Any]:
     """The random generators that a loader, its samplers and its data set hold as attributes."""
-    owners, dataset = [loader, *samplers_of(loader, also_wrapped=True)], getattr(loader, "dataset", None)
+    owners = [loader, *samplers_of(loader, also_wrapped=True)]
+    dataset = getattr(loader, "dataset", None)
     while dataset is not None and len(owners) < 16:  # through `Subset` and its like
         owners.append(dataset)
         dataset = getattr(dataset, "__dict__", {}).get("dataset")
@@ -103,7 +105,8 @@ class Source:
     def another(self) -> "Source":
         """A source for the next pass, which can run while this one's is still open."""
         following = copy.copy(self)
-        following._moments, following.has_ended = dict(self._moments), False
+        following._moments = dict(self._moments)
+        following.has_ended = False
         following.close()
         return following
 
@@ -135,11 +138,13 @@ class Source:
         """Begin a pass."""
         self.passes += 1
         self.consumed = self.consumed if self.is_one_shot else 0
-        self._left_out, self._left_out_draws = None, 0
+        self._left_out = None
+        self._left_out_draws = 0
         self._first = None
         forget_saved_position(self._stream if self.passes > 1 else None)
         self.measure()
-        self._seen, self.latest_indices = SeenSamples(self._sample_count or 0), None
+        self._seen = SeenSamples(self._sample_count or 0)
+        self.latest_indices = None
         self._moments["open"] = RandomState(self._generators)
         self._moments.setdefault("first open", self._moments["open"])
         for name in ("first batch", OrderDraws.ITERATOR, OrderDraws.FIRST_INDEX):
@@ -227,7 +232,7 @@ class Source:
             seed = mix(
                 int(torch.randint(1 << 62, (), generator=peek, device=peek.device)),
                 self.passes,
-                self._strategy.topology.first_peer,
+                self._strategy.topology.first_model_parallel_rank,
             )
         if sampler is None:
             sampler = index_sampler(self.loader)
@@ -244,14 +249,18 @@ class Source:
     @contextmanager
     def _adapted(self) -> Iterator[None]:
         """Lend the loader our sampler and worker set-up while it builds its iterator."""
-        loader, changes = self.loader, dict[str, Any]()
+        loader = self.loader
+        changes = dict[str, Any]()
         if self._indices is not None:
             changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._indices
         if self._has_workers:
             first_pass = self.passes - 1 if self._is_persistent and not is_map_style(loader) else None
-            epoch = self._epoch.share_memory_() if first_pass is not None and self._stream is not None else None
+            if first_pass is not None and self._stream is not None:
+                epoch = self._epoch.share_memory_()
+            else:
+                epoch = None
             changes["worker_init_fn"] = WorkerSetup(
-                loader.worker_init_fn, self._strategy.topology.first_peer, first_pass, epoch
+                loader.worker_init_fn, self._strategy.topology.first_model_parallel_rank, first_pass, epoch
             )
         if not changes:
             yield
@@ -282,7 +291,10 @@ class Source:
 
     def position(self) -> dict[str, Any]:
         """Where the pass stands. It is cheap enough to take at every step."""
-        issued = self._indices.current.issued if self._indices is not None and self._indices.current else ()
+        if self._indices is not None and self._indices.current:
+            issued = self._indices.current.issued
+        else:
+            issued = deque()
         return {
             "passes": self.passes,
             "consumed": self.consumed,
@@ -315,7 +327,9 @@ class Source:
         moments = {name: RandomState.from_state_dict(moment) for name, moment in state["moments"].items()}
         self._moments = {name: moment for name, moment in moments.items() if name != "now"}
         is_open = (is_open or self.is_one_shot) and "open" in moments
-        self.passes, self.consumed, self.has_ended = state["passes"] - is_open, 0, state["has_ended"]
+        self.passes = state["passes"] - is_open
+        self.consumed = 0
+        self.has_ended = state["has_ended"]
         if (
             self.passes
             and isinstance(self.loader, DataLoader)
@@ -341,7 +355,8 @@ class Source:
 
     def _reopen(self, state: dict[str, Any]) -> None:
         self._moments.setdefault("open", RandomState(self._generators)).restore(self._generators)
-        self.consumed, self._left_out = state["consumed"], state["left_out"]
+        self.consumed = state["consumed"]
+        self._left_out = state["left_out"]
         self._left_out_draws = state.get("left_out_draws", 0)
         self._first = state.get("first")
         if self.consumed:  # the workers' turns are no longer known
@@ -364,7 +379,8 @@ class Source:
         from tqdm.auto import tqdm
 
         assert self._iterator is not None
-        self._indices, is_quiet = None, not self._strategy.is_global_zero
+        is_quiet = not self._strategy.is_global_zero
+        self._indices = None
         with self._adapted():
             for number in tqdm(
                 range(self.consumed), "Replaying data to resume", delay=1, leave=False, disable=is_quiet or None
@@ -386,9 +402,12 @@ class Source:
     def _exact_position(self, states: list[dict[str, Any]]) -> dict[str, Any] | None:
         """This rank's count of batches and its random states, if a pass in the saved order can be replayed to there."""
         own = states[self._strategy.topology.index(DATA) % len(states)]
-        layout, size = own.get("layout", {}), self.layout["batch size"]
+        layout = own.get("layout", {})
+        size = self.layout["batch size"]
         if isinstance(self.loader, Sequence):  # with the same length, its batches are other parts of the same ones
-            return own if layout.get("number of batches") == len(self.loader) else None
+            if layout.get("number of batches") == len(self.loader):
+                return own
+            return None
         has_same_shares = len(states) == len(self._strategy.ranks.data_ranks)
         if not (has_same_shares and is_stream(self.loader)) or self._has_own_state or self._stream_workers > 1:
             return None
@@ -406,7 +425,8 @@ class Source:
         """This rank's batches of a pass that leaves samples out, because it began under another layout."""
         if self._left_out is None:
             return None
-        size, batch_sampler = self.layout["batch size"], self.loader.batch_sampler
+        size = self.layout["batch size"]
+        batch_sampler = self.loader.batch_sampler
         orders = self._strategy.ranks.all_gather_object([int(index) for indices in batch_sampler for index in indices])
         split = self._strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         left_out = SeenSamples.from_packed(self._sample_count or 0, self._left_out)
@@ -439,7 +459,8 @@ class Source:
             return {**fresh, "consumed": 0, "seen": seen, "left_out": seen, "left_out_draws": draws}
         if (exact := self._exact_position(states)) is not None:
             return {**fresh, "consumed": exact["consumed"], "moments": dict(exact["moments"])}
-        old_size, new_size = states[0].get("layout", {}).get("batch size"), self.layout["batch size"]
+        old_size = states[0].get("layout", {}).get("batch size")
+        new_size = self.layout["batch size"]
         ratio = old_size / new_size if old_size and new_size else 1
         consumed = int(sum(state["consumed"] for state in states) * ratio / len(self._strategy.ranks.data_ranks))
         moments = {name: moment for name, moment in states[0]["moments"].items() if name != "now"}

@@ -12,7 +12,9 @@ from ..utils.messages import rank_zero_info
 from .feed import Feed
 from .whole_batches import is_in_memory
 
-_SECONDS, _BATCHES = 10.0, 8  # the least to judge by
+# The least to judge by.
+_SECONDS = 10.0
+_BATCHES = 8
 _NOTICEABLE = 1e-3
 
 
@@ -40,7 +42,10 @@ class DataWaits:
                 self._waited_for_first += now - before
         if now - self._since > _SECONDS and self._batches >= _BATCHES:
             self._judge(feed, self._waited / (now - self._since), getattr(strategy, "num_processes", 1))
-            self._since, self._waited, self._waited_for_first, self._batches = now, 0.0, 0.0, 0
+            self._since = now
+            self._waited = 0.0
+            self._waited_for_first = 0.0
+            self._batches = 0
         return batch
 
     def _judge(self, feed: Feed, share: float, processes: int) -> None:
@@ -55,7 +60,9 @@ class DataWaits:
         if not isinstance(loader, DataLoader):
             return "Make the batches in the workers of a DataLoader, or prepare them ahead of training."
         if is_in_memory(loader):
-            return "Tensors in memory load fastest with num_workers=0." if loader.num_workers else None
+            if loader.num_workers:
+                return "Tensors in memory load fastest with num_workers=0."
+            return None
         if loader.num_workers and not loader.persistent_workers and self._waited_for_first > self._waited / 2:
             return "The DataLoader starts its workers anew in each epoch. Give it persistent_workers=True."
         if loader.num_workers < most:

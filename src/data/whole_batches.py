@@ -68,7 +68,9 @@ def _gathered(dataset: Any, indices: Any) -> Any:
     columns = [
         each.index_select(0, index if each.is_cpu else index.to(each.device, non_blocking=True)) for each in tensors
     ]
-    return columns if type(dataset) is TensorDataset else columns[0]
+    if type(dataset) is TensorDataset:
+        return columns
+    return columns[0]
 
 
 def _looked_up(table: Any, indices: list[int]) -> Any:

@@ -27,7 +27,8 @@ class SeededIndices:
     """
 
     def __init__(self, indices: Any, seed: tuple[int, int]) -> None:
-        self.indices, self.seed = indices, seed
+        self.indices = indices
+        self.seed = seed
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _seed_and_unwrap, (self.indices, self.seed)
@@ -49,7 +50,10 @@ class WorkerSetup:
     def __init__(
         self, own: Callable[[int], None] | None, rank: int, first_pass: int | None, epoch: torch.Tensor | None = None
     ) -> None:
-        self.own, self.rank, self.first_pass, self.epoch = own, rank, first_pass, epoch
+        self.own = own
+        self.rank = rank
+        self.first_pass = first_pass
+        self.epoch = epoch
 
     def __call__(self, worker_id: int) -> None:
         _outlive_stop_signals()
@@ -70,7 +74,8 @@ def _prepare_each_pass(dataset: Any, first_pass: int, epoch: torch.Tensor | None
         mix(random.getstate()),
         mix(np.random.get_state()[1].tobytes()),  # type: ignore[index]
     ]
-    numbers, kind = itertools.count(first_pass), type(dataset)
+    numbers = itertools.count(first_pass)
+    kind = type(dataset)
 
     def __iter__(self: Any) -> Any:
         if number := next(numbers):

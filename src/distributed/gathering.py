@@ -30,7 +30,9 @@ class SyncedGathers:
     def missed_by(self, loss: Tensor | None) -> Tensor | None:
         """A zero that leads to those which only other ranks' losses reach. Every rank has to call this."""
         own = reached_nodes(loss, {rows.grad_fn for rows, _ in self.waiting})
-        waiting, self.waiting, missed = self.waiting, [], []
+        waiting = self.waiting
+        self.waiting = []
+        missed = []
         for rows, host_group in waiting:
             everyone = [False] * dist.get_world_size(host_group)
             dist.all_gather_object(everyone, rows.grad_fn in own, group=host_group)
@@ -49,7 +51,8 @@ def with_gathers_first(loss: Tensor, gathers: list[Tensor]) -> Tensor:
     """
     oldest = min(node_number(rows.grad_fn) for rows in gathers)
     queue: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen, early = set(queue), []
+    seen = set(queue)
+    early = []
     for node in queue:
         for following, _ in node.next_functions:
             if following is None or following in seen:
@@ -83,7 +86,8 @@ class _Holding(torch.autograd.Function):
 def reached_nodes(loss: Tensor | None, nodes: set[Any]) -> set[Any]:
     """Those of the nodes that a backward pass from `loss` would run."""
     queue: list[Any] = [] if loss is None or loss.grad_fn is None else [loss.grad_fn]
-    seen, left = set(queue), set(nodes)
+    seen = set(queue)
+    left = set(nodes)
     for node in queue:
         left.discard(node)
         if not left:
@@ -125,7 +129,11 @@ def _map(data: Any, function: Any, place: _Place) -> Any:
     if isinstance(data, Tensor):
         return function(place, data)
     items = {key: _map(item, function, (*place, key)) for key, item in (items_of(data) or {}).items()}
-    return items if isinstance(data, Mapping) else rebuilt(data, items) if items else data
+    if isinstance(data, Mapping):
+        return items
+    if items:
+        return rebuilt(data, items)
+    return data
 
 
 def _gather(
@@ -145,7 +153,10 @@ def _gather(
         )
     shape, dtype = filled[0]
     sizes = [math.prod(layout[0]) if layout else 0 for layout in layouts]
-    flat = torch.empty(0) if tensor is None else tensor.reshape(-1)[: sizes[dist.get_rank(group)]]
+    if tensor is None:
+        flat = torch.empty(0)
+    else:
+        flat = tensor.reshape(-1)[: sizes[dist.get_rank(group)]]
     flat = flat.to(device, dtype) if synced else flat.detach().to(device, dtype)
     padded = torch.cat([flat, flat.new_zeros(max(*sizes, 1) - len(flat))])
     if synced:

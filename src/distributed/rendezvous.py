@@ -10,7 +10,9 @@ PATIENCE_SECONDS = 20.0
 
 def patience_of(rank: int) -> float:
     """Rank zero is the one that writes, so it may be much later than the others."""
-    return PATIENCE_SECONDS if rank == 0 else 30 * PATIENCE_SECONDS
+    if rank == 0:
+        return PATIENCE_SECONDS
+    return 30 * PATIENCE_SECONDS
 
 
 def all_arrive(store: Store, key: str, count: int, seconds: float) -> bool:

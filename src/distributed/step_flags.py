@@ -26,7 +26,8 @@ class StepFlags:
 
     def take(self) -> list[int]:
         """Hand over the counts that have not left yet."""
-        counts, self._outgoing = self._outgoing, [0] * FLAG_COUNT
+        counts = self._outgoing
+        self._outgoing = [0] * FLAG_COUNT
         return counts
 
     def deliver(self, sums: list[int]) -> None:
@@ -44,5 +45,6 @@ class StepFlags:
             work.wait()
             self.deliver(message.tolist())
         self._under_way.clear()
-        sums, self._arrived = self._arrived, [0] * FLAG_COUNT
+        sums = self._arrived
+        self._arrived = [0] * FLAG_COUNT
         return sums

@@ -4,7 +4,10 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-PIPELINE, DATA, CONTEXT, TENSOR = "pipeline_parallel", "data_parallel", "context_parallel", "tensor_parallel"
+PIPELINE = "pipeline_parallel"
+DATA = "data_parallel"
+CONTEXT = "context_parallel"
+TENSOR = "tensor_parallel"
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,13 @@ class Topology:
         return Topology(0, self.sizes).ranks_along(DATA)
 
     @property
-    def batch_peers(self) -> list[int]:
+    def model_parallel_ranks(self) -> list[int]:
         """The ranks that read the same batches as this one, and so need the same random numbers."""
-        return self._spanned(self.first_peer, [name for name in self.sizes if name != DATA])
+        return self._spanned(self.first_model_parallel_rank, [name for name in self.sizes if name != DATA])
 
     @property
-    def first_peer(self) -> int:
-        """The first of `batch_peers`."""
+    def first_model_parallel_rank(self) -> int:
+        """The first of `model_parallel_ranks`."""
         return self.first_rank(DATA, self.index(DATA))
 
     def first_rank(self, dimension: str, index: int) -> int:
@@ -68,4 +71,6 @@ class Topology:
 
     def _stride(self, dimension: str) -> int:
         names = list(self.sizes)
-        return math.prod(self.sizes[name] for name in names[names.index(dimension) + 1 :]) if dimension in names else 1
+        if dimension in names:
+            return math.prod(self.sizes[name] for name in names[names.index(dimension) + 1 :])
+        return 1

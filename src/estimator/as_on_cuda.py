@@ -52,7 +52,9 @@ def _autocast_as_on_cuda(library: Any) -> None:
 
 def _in_float32(operation: Any, *args: Any, **kwargs: Any) -> Any:
     def widened(tensor: Tensor) -> Tensor:
-        return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+        if tensor.dtype in (torch.float16, torch.bfloat16):
+            return tensor.float()
+        return tensor
 
     is_told = any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
@@ -61,7 +63,9 @@ def _in_float32(operation: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
     """CUDA keeps a mask of one byte an element, where the CPU keeps floats."""
-    return torch.native_dropout(tensor, probability, train)[0] if train and probability else tensor
+    if train and probability:
+        return torch.native_dropout(tensor, probability, train)[0]
+    return tensor
 
 
 def _attention(

@@ -19,7 +19,7 @@ from ..trainer.module import LightningModule
 from ..trainer.setup.flags import whole
 from ..utils.messages import process_rank, set_process_rank, unknown_choice
 from ..utils.sizes import byte_count
-from .absent_ranks import stand_ins
+from .fake_ranks import representatives
 from .results import Estimate, Estimates
 from .trial import FIXED_FLAGS, Trial, run_rank
 
@@ -61,11 +61,17 @@ def estimate(
     card = None if memory is None else byte_count(memory, "memory")
     _check(build, strategies, counts, whole("devices_per_node", devices_per_node, 1), accelerator, flags)
     _check_rank(rank, min(counts))
-    room = None if card is None else card * _USABLE_SHARE - _RESERVED_BYTES * (accelerator == "cuda")
+    if card is None:
+        room = None
+    else:
+        room = card * _USABLE_SHARE - _RESERVED_BYTES * (accelerator == "cuda")
     results = Estimates()
     for (name, each), count in itertools.product(strategies, counts):
         for found in _run(Trial(build, data, flags, each, count, devices_per_node, accelerator == "cuda"), rank):
-            fits = None if room is None else "refusal" not in found and found["peak"] + found["communicators"] <= room
+            if room is None:
+                fits = None
+            else:
+                fits = "refusal" not in found and found["peak"] + found["communicators"] <= room
             results.append(Estimate(name, count, fits=fits, **found))
     if all(each.refusal for each in results):
         raise MisconfigurationException(results[0].refusal)
@@ -75,7 +81,10 @@ def estimate(
 def _named(given: Any) -> list[tuple[str, Any]]:
     if isinstance(given, Mapping):
         return [(str(name), each) for name, each in given.items()]
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        listed = list(given)
+    else:
+        listed = [given]
     return [(each if isinstance(each, str) else type(each).__name__, each) for each in listed]
 
 
@@ -128,7 +137,7 @@ def _run(trial: Trial, rank: int | str) -> list[dict[str, Any]]:
         layout = build_strategy(**copy.deepcopy(trial.hardware(rank=0)))
         if layout.world_size != trial.devices:
             return [{"refusal": f"{type(layout).__name__} runs its devices in one process, which cannot be estimated."}]
-        ranks = stand_ins(layout.topology, rank if isinstance(rank, int) else 0)
+        ranks = representatives(layout.topology, rank if isinstance(rank, int) else 0)
         (environment := _ThisMachine()).set_world_size(processes := len(set(ranks)))
         is_fresh = not (torch.cuda.is_initialized() or dist.is_initialized())
         method = "fork" if is_fresh and "fork" in multiprocessing.get_all_start_methods() else "spawn"
@@ -138,8 +147,8 @@ def _run(trial: Trial, rank: int | str) -> list[dict[str, Any]]:
     finally:
         set_process_rank(before[0])
         Launcher.spawned_by = before[1]
-    doubts = tuple(dict.fromkeys(doubt for each in found for doubt in each["doubts"]))
+    warnings = tuple(dict.fromkeys(warning for each in found for warning in each["warnings"]))
     sizes = {name: size for name, size in layout.topology.sizes.items() if size > 1}
     if rank == "fullest":
         rank = max(found, key=lambda each: each["peak"] + each["communicators"])["rank"]
-    return [each | {"layout": sizes, "doubts": doubts} for each in found if rank in ("each", each["rank"])]
+    return [each | {"layout": sizes, "warnings": warnings} for each in found if rank in ("each", each["rank"])]

@@ -45,7 +45,7 @@ class Estimate:
         traffic: What the rank sends, by group.
         fits: Whether the peak and the communicators leave room on the card, if one was given.
         refusal: Why this set-up cannot run. All sizes are then zero.
-        doubts: Why the figures may be too low.
+        warnings: Why the figures may be too low.
     """
 
     strategy: str
@@ -62,7 +62,7 @@ class Estimate:
     traffic: tuple[Traffic, ...] = ()
     fits: bool | None = None
     refusal: str | None = None
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 class Estimates(list[Estimate]):
@@ -70,7 +70,7 @@ class Estimates(list[Estimate]):
 
     def __str__(self) -> str:
         notes = [f"{each.strategy} on {each.devices}: {each.refusal}" for each in self if each.refusal]
-        notes += dict.fromkeys(doubt for each in self for doubt in each.doubts)
+        notes += dict.fromkeys(warning for each in self for warning in each.warnings)
         return "\n\n".join(filter(None, [self._memory(), self._traffic(), "\n".join(notes)]))
 
     def _memory(self) -> str:
@@ -113,7 +113,15 @@ def _short(dimension: str) -> str:
 
 
 def _in_unit(count: int, largest: int) -> str:
-    unit, scale = ("GB", 1e9) if largest >= 1e9 else ("MB", 1e6) if largest >= 1e6 else ("kB", 1e3)
+    if largest >= 1e9:
+        unit = "GB"
+        scale = 1e9
+    elif largest >= 1e6:
+        unit = "MB"
+        scale = 1e6
+    else:
+        unit = "kB"
+        scale = 1e3
     return f"{count / scale:.1f} {unit}"
 
 

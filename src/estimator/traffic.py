@@ -28,15 +28,19 @@ def group_of(given: Mapping[str, Any]) -> Any:
     group = given.get("process_group", given.get("group_name"))
     if isinstance(group, str):
         return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined,arg-type]
-    return group if group is None or isinstance(group, dist.ProcessGroup) else dist.ProcessGroup.unbox(group)
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return group
+    return dist.ProcessGroup.unbox(group)
 
 
 def sent_by(func: Any, args: Any, kwargs: Any) -> Sent:
     """What this rank sends in one operation of `NAMESPACES`."""
-    given, name = named_arguments(func, args, kwargs), func.overloadpacket.__name__.replace("_", "")
+    given = named_arguments(func, args, kwargs)
+    name = func.overloadpacket.__name__.replace("_", "")
     if (group := group_of(given)) is None or group.size() == 1 or "recv" in name or "barrier" in name:
         return Counter()
-    ranks, own = dist.get_process_group_ranks(group), group.rank()
+    ranks = dist.get_process_group_ranks(group)
+    own = group.rank()
     inputs = next((value for key, value in given.items() if "input" in key or key.startswith("tensor")), ())
     size = sum(map(_bytes, tree_leaves(inputs)))
     if name == "send":
@@ -57,7 +61,9 @@ def sent_by(func: Any, args: Any, kwargs: Any) -> Sent:
 def _bytes(value: Any) -> int:
     if not isinstance(value, Tensor):
         return 0
-    return value._values().nbytes + value._indices().nbytes if value.is_sparse else value.nbytes
+    if value.is_sparse:
+        return value._values().nbytes + value._indices().nbytes
+    return value.nbytes
 
 
 def described(sent: Sent, sizes: Mapping[str, int], ranks_per_node: int) -> tuple[Traffic, ...]:

@@ -22,6 +22,7 @@ from ..data.combined import CombinedLoader
 from ..errors import MisconfigurationException
 from ..loggers.logger import DummyLogger
 from ..parallel.checks.probing import compares_values
+from ..strategies.strategy import Strategy
 from ..trainer.callbacks.callback import Callback, Checkpoint
 from ..trainer.callbacks.model_summary import ModelSummary
 from ..trainer.callbacks.progress_bar import ProgressBar
@@ -29,12 +30,12 @@ from ..trainer.datamodule import LightningDataModule
 from ..trainer.module import LightningModule
 from ..trainer.trainer import Trainer
 from ..weights.loading import reads_weights
-from .absent_ranks import AbsentRanks, ImaginedCluster
 from .as_on_cuda import behave_as_on_cuda
 from .communicators import COMMUNICATOR_BYTES, Communicators
-from .gauge import Gauge, Measured
-from .hollow import HollowTensors
-from .ledger import Ledger
+from .fake_ranks import FakeRanks, ImaginedCluster
+from .fake_tensors import FakeTensors
+from .memory_tracker import MemoryTracker
+from .step_monitor import Measured, StepMonitor
 from .traffic import described
 
 FIXED_FLAGS = {
@@ -67,7 +68,8 @@ class Trial:
 
     def hardware(self, rank: int) -> dict[str, Any]:
         """The Trainer's flags for one rank, on the CPU."""
-        per_node, given = min(self.devices, self.devices_per_node), self.flags.get("plugins") or []
+        per_node = min(self.devices, self.devices_per_node)
+        given = self.flags.get("plugins") or []
         plugins = [
             *(given if isinstance(given, list | tuple) else [given]),
             ImaginedCluster(rank, self.devices, per_node),
@@ -76,23 +78,25 @@ class Trial:
         return {"accelerator": "cpu", "strategy": self.strategy, "plugins": plugins, **sizes}
 
 
-def run_rank(trial: Trial, stand_ins: list[int]) -> list[dict[str, Any]]:
+def run_rank(trial: Trial, representatives: list[int]) -> list[dict[str, Any]]:
     """The fields of an `Estimate` for each rank that is run."""
-    run_ranks, own = sorted(set(stand_ins)), int(os.environ["LOCAL_RANK"])
+    run_ranks = sorted(set(representatives))
+    own = int(os.environ["LOCAL_RANK"])
     store: Any = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(minutes=10))
     with tempfile.TemporaryDirectory() as folder:
-        result = _measure(trial, run_ranks[own], AbsentRanks(run_ranks[own], stand_ins, store), folder)
+        result = _measure(trial, run_ranks[own], FakeRanks(run_ranks[own], representatives, store), folder)
     store.set(f"result/{own}", pickle.dumps(result))
     return [pickle.loads(store.get(f"result/{each}")) for each in range(len(run_ranks))]
 
 
-def _measure(trial: Trial, rank: int, absent: AbsentRanks, folder: str) -> dict[str, Any]:
+def _measure(trial: Trial, rank: int, fake_ranks: FakeRanks, folder: str) -> dict[str, Any]:
     _take_over_process(trial.is_for_cuda)
-    mode, ledger = HollowTensors(absent), Ledger()
-    gauge = Gauge(ledger, mode.sent)
-    mode.before_backward = gauge.note_backward
+    mode = FakeTensors(fake_ranks)
+    tracker = MemoryTracker()
+    monitor = StepMonitor(tracker, mode.sent)
+    mode.before_backward = monitor.note_backward
     flags = {"max_epochs": None if "max_steps" in trial.flags else 1, **trial.flags, **FIXED_FLAGS}
-    flags |= trial.hardware(rank) | {"callbacks": [*_that_train(flags.get("callbacks")), gauge]}
+    flags |= trial.hardware(rank) | {"callbacks": [*_that_train(flags.get("callbacks")), monitor]}
     flags["default_root_dir"] = folder
     trainer = Trainer(**flags)
     if getattr(plugin := trainer.strategy.precision_plugin, "device", "cpu") != "cpu":
@@ -102,9 +106,9 @@ def _measure(trial: Trial, rank: int, absent: AbsentRanks, folder: str) -> dict[
         )
     accumulated = trainer.accumulate_grad_batches
     trainer.accumulate_grad_batches = min(accumulated, 2)  # more batches take no more memory
-    absent.join()
+    fake_ranks.join()
     communicators = Communicators(trial.devices)
-    _count_from_placing(trainer.strategy, mode, ledger)
+    _count_from_placing(trainer.strategy, mode, tracker)
     try:
         with mode:
             with trainer.init_module():
@@ -114,17 +118,17 @@ def _measure(trial: Trial, rank: int, absent: AbsentRanks, folder: str) -> dict[
             module.save_trained_only = False
             of_module = module.configure_callbacks
             vars(module)["configure_callbacks"] = lambda: _that_train(of_module())
-            trainer.fit(module, **_data_arguments(module, trial.data, ledger))
+            trainer.fit(module, **_data_arguments(module, trial.data, tracker))
     except Measured:
-        doubts = gauge.doubts() + [
+        warnings = monitor.warnings() + [
             f"The step calls {name} on what the model computes, so its shapes depend on values. Zeros stood in."
             for name in sorted(mode.guessed)
         ]
         is_offloaded = trial.is_for_cuda and bool(getattr(trainer.strategy, "cpu_offload", False))
-        traffic = described(gauge.sent(accumulated), trainer.strategy.topology.sizes, trial.devices_per_node)
-        sizes = gauge.sizes(is_offloaded)
+        traffic = described(monitor.sent(accumulated), trainer.strategy.topology.sizes, trial.devices_per_node)
+        sizes = monitor.sizes(is_offloaded)
         sizes["communicators"] = communicators.count * COMMUNICATOR_BYTES if trial.is_for_cuda else 0
-        return {"rank": rank, **sizes, "traffic": traffic, "doubts": tuple(doubts)}
+        return {"rank": rank, **sizes, "traffic": traffic, "warnings": tuple(warnings)}
     raise MisconfigurationException("Training ended before its second step. Raise max_steps, or remove what stops it.")
 
 
@@ -140,18 +144,18 @@ def _take_over_process(is_for_cuda: bool) -> None:
         behave_as_on_cuda()
 
 
-def _count_from_placing(strategy: Any, mode: HollowTensors, ledger: Ledger) -> None:
+def _count_from_placing(strategy: Strategy, mode: FakeTensors, tracker: MemoryTracker) -> None:
     """What is made before that is on the host, unless it turns out to be a weight."""
     resize = torch.UntypedStorage.resize_
 
-    class CountedModel(strategy.placed_class):  # type: ignore[misc]
+    class CountedModel(strategy.placed_class):  # type: ignore[misc, name-defined]
         def prepare(self, training: bool) -> None:
-            mode.ledger = ledger
+            mode.tracker = tracker
             super().prepare(training)
 
     def resize_and_count(storage: torch.UntypedStorage, size: int) -> Any:  # as FSDP frees and gathers
         resize(storage, size)
-        ledger.update(storage)
+        tracker.update(storage)
         return storage
 
     strategy.placed_class = CountedModel
@@ -159,11 +163,16 @@ def _count_from_placing(strategy: Any, mode: HollowTensors, ledger: Ledger) -> N
 
 
 def _that_train(callbacks: Any) -> list[Callback]:
-    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks] if callbacks else []
+    if isinstance(callbacks, list | tuple):
+        listed = list(callbacks)
+    elif callbacks:
+        listed = [callbacks]
+    else:
+        listed = []
     return [each for each in listed if not isinstance(each, Checkpoint | ProgressBar | ModelSummary)]
 
 
-def _data_arguments(module: LightningModule, data: Any, ledger: Ledger) -> dict[str, Any]:
+def _data_arguments(module: LightningModule, data: Any, tracker: MemoryTracker) -> dict[str, Any]:
     """Have `fit` read real data, and repeat its first batch."""
     is_datamodule = isinstance(data, LightningDataModule)
     owner: Any = data if is_datamodule else module
@@ -173,15 +182,15 @@ def _data_arguments(module: LightningModule, data: Any, ledger: Ledger) -> dict[
 
     @_with_values
     def train_dataloader() -> list[Any]:
-        batch = apply_to_collection(_first_batch(load()), Tensor, _own_copy, ledger)
+        batch = apply_to_collection(_first_batch(load()), Tensor, _own_copy, tracker)
         return [batch] * _BATCHES
 
     vars(owner)["train_dataloader"] = train_dataloader
     return {"datamodule": data} if is_datamodule else {}
 
 
-def _own_copy(tensor: Tensor, ledger: Ledger) -> Tensor:
-    ledger.enter_all([copy := tensor.clone()])  # it may be a view of the whole data set
+def _own_copy(tensor: Tensor, tracker: MemoryTracker) -> Tensor:
+    tracker.enter_all([copy := tensor.clone()])  # it may be a view of the whole data set
     return copy
 
 

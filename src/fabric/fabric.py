@@ -17,6 +17,7 @@ from ..loggers.values import number
 from ..parallel.wrappers import unwrapped
 from ..plugins.precision import Precision
 from ..strategies import build_strategy
+from ..strategies.strategy import Strategy
 from ..utils.messages import rank_zero_warn
 from ..utils.nesting import map_nested
 from ..utils.random_state import seed_everything
@@ -48,10 +49,10 @@ class Fabric(Ranks):
         self,
         *,
         accelerator: Any = "auto",
-        strategy: Any = "auto",
+        strategy: str | Strategy = "auto",
         devices: Any = "auto",
         num_nodes: int = 1,
-        precision: Any = None,
+        precision: str | int | Precision | None = None,
         plugins: Any = None,
         callbacks: Any = None,
         loggers: Any = None,
@@ -143,14 +144,17 @@ class Fabric(Ranks):
         if not isinstance(module, nn.Module):
             raise TypeError(f"setup got a {type(module).__name__}. Pass the model first, and then its optimizers.")
         self._need_ranks("setup")
-        strategy, known = self._strategy, found_in(module)
+        strategy = self._strategy
+        known = found_in(module)
         if known is not None and known._placed in strategy.models:
             raise MisconfigurationException("This model has been set up already. Pass each to setup only once.")
         module = module if known is None else known.module
-        original = (
-            getattr(module, "_orig_mod", module) if unwraps_compiled or not strategy.plan.allows_compiling else module
-        )
-        slots, placed = slots_of(original), strategy.models.of(original)
+        if unwraps_compiled or not strategy.plan.allows_compiling:
+            original = getattr(module, "_orig_mod", module)
+        else:
+            original = module
+        slots = slots_of(original)
+        placed = strategy.models.of(original)
         if placed not in strategy.models:  # else it was set up before, as in a notebook's cell that runs again
             placed = strategy.place(original, moves=moves)
         self._successors.update({old: holder[name] for holder, name, old in slots if holder.get(name, old) is not old})
@@ -159,7 +163,8 @@ class Fabric(Ranks):
         model = earlier or FabricModule(module if is_compiled else placed.module, strategy, placed.module)
         self._models.add(model)
         if _is_lightning_module(original):
-            original.fabric, original._fabric_optimizers = self, []
+            original.fabric = self
+            original._fabric_optimizers = []
             self._callbacks += [] if any(each is original for each in self._callbacks) else [original]
         return model
 
@@ -275,7 +280,8 @@ class Fabric(Ranks):
             raise MisconfigurationException("clip_gradients needs either clip_val or max_norm. Give one of them.")
         if isinstance(optimizer, FabricOptimizer):
             optimizer.complete_gradients()
-        module, optimizer = found_in(module) or module, plain_optimizer(optimizer)
+        module = found_in(module) or module
+        optimizer = plain_optimizer(optimizer)
         if clip_val is not None:
             self._strategy.clip_gradients_value(module, optimizer, clip_val)
             return None
@@ -394,7 +400,11 @@ def _is_lightning_module(module: nn.Module) -> bool:
 
 
 def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [] if given is None or given is False else [given]
+    if isinstance(given, list | tuple):
+        return list(given)
+    if given is None or given is False:
+        return []
+    return [given]
 
 
 def _check_new_optimizers(optimizers: tuple[Any, ...]) -> None:

@@ -32,7 +32,8 @@ def load_gradients(optimizer: Any, saved: list[dict[str, Any]], strategy: Strate
     if len(models) != len(saved):
         raise _unusable("the optimizer is not yet set up with its models. Load after fabric.setup")
     for model, of_model in zip(models, saved, strict=True):
-        placed, ranks = model._placed, of_model["ranks"]
+        placed = model._placed
+        ranks = of_model["ranks"]
         has_same_ranks = len(ranks) == strategy.world_size and of_model["data_ranks"] == strategy.ranks.data_ranks
         if has_same_ranks and of_model["layout"] == placed.sync.layout:
             gradients = ranks[strategy.global_rank]

@@ -45,12 +45,15 @@ class FabricDataLoader:
     allow_inexact_resume = False
 
     def __init__(self, dataloader: Any, strategy: Strategy, moves: bool = True) -> None:
-        self._dataloader, self._strategy, self._moves = dataloader, strategy, moves
+        self._dataloader = dataloader
+        self._strategy = strategy
+        self._moves = moves
         self._latest = Source(dataloader, True, strategy)
         self._open: list[Source] = []
         self._left_at: dict[str, Any] | None = None
         self._to_resume: dict[str, Any] | None = None
-        self._next_epoch, self._epoch_told = 0, self._epoch_of_sampler()
+        self._epoch_told = self._epoch_of_sampler()
+        self._next_epoch = 0
 
     @property
     def device(self) -> torch.device | None:
@@ -66,7 +69,8 @@ class FabricDataLoader:
         return getattr(self._dataloader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        source, move = self._begin_pass(), self._strategy.batch_to_device
+        source = self._begin_pass()
+        move = self._strategy.batch_to_device
         self._open.append(source)
         try:
             while (batch := source.fetch()) is not END:
@@ -74,12 +78,17 @@ class FabricDataLoader:
         finally:
             self._open.remove(source)
             has_more = not source.has_ended and source.consumed != source.length
-            self._left_at = self._position(source, True) if has_more and source is self._latest else self._left_at
+            if has_more and source is self._latest:
+                self._left_at = self._position(source, True)
+            else:
+                self._left_at = self._left_at
             source.close()
 
     def _begin_pass(self) -> Source:
         source = self._latest = self._latest.another()
-        saved, self._to_resume, self._left_at = self._to_resume, None, None
+        saved = self._to_resume
+        self._to_resume = None
+        self._left_at = None
         goes_on = saved is not None and saved["is_open"]
         if saved is not None and goes_on:
             self._tell_epoch(saved["epoch"])
@@ -114,7 +123,11 @@ class FabricDataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's position. A pass that was left early, as by `break`, counts as still open."""
-        position = self._position(self._open[-1], True) if self._open else self._to_resume or self._left_at
+        position: dict[str, Any] | None
+        if self._open:
+            position = self._position(self._open[-1], True)
+        else:
+            position = self._to_resume or self._left_at
         position = position or self._position(self._latest, False)
         ours = {**position, "next_epoch": self._next_epoch, "parts": len(self._strategy.ranks.data_ranks)}
         ours["seeds"] = [each.seed for each in self._shares()]
@@ -130,9 +143,11 @@ class FabricDataLoader:
 
     def load_states(self, of_ranks: list[dict[str, Any]], is_own: bool = False) -> None:
         """As `load_state_dict`, given the states of all ranks that read different data, however many they were."""
-        states, strategy = [each[_OURS] for each in of_ranks], self._strategy
+        states = [each[_OURS] for each in of_ranks]
+        strategy = self._strategy
         part = 0 if is_own else strategy.topology.index(DATA)
-        saved, sources = states[part % len(states)], [each["source"] for each in states]
+        saved = states[part % len(states)]
+        sources = [each["source"] for each in states]
         for share, seed in zip(self._shares(), saved["seeds"], strict=False):
             share.seed = seed  # the script may have been seeded differently this time
         is_same = saved["parts"] == len(strategy.ranks.data_ranks) and saved["source"]["layout"] == self._latest.layout
@@ -140,7 +155,8 @@ class FabricDataLoader:
             leaves_out = saved["is_open"] and len(states) == saved["parts"] and self._latest.can_leave_out(sources)
             source = self._latest.state_for_new_layout(sources, leaves_out)
             source["moments"].setdefault("open", RandomState().state_dict())
-            source["layout"], source["passes"] = self._latest.layout, int(saved["is_open"])
+            source["layout"] = self._latest.layout
+            source["passes"] = int(saved["is_open"])
             saved = {**saved, "source": source}
             is_exact = leaves_out or (len(states) == saved["parts"] and self._latest.keeps_position(sources))
             if saved["is_open"] and not is_exact:
@@ -148,7 +164,9 @@ class FabricDataLoader:
                     "the data, batch size or number of ranks has changed",
                     "Resume with the set-up that it was saved with",
                 )
-        self._to_resume, self._next_epoch, self._left_at = saved, saved["next_epoch"], None
+        self._to_resume = saved
+        self._next_epoch = saved["next_epoch"]
+        self._left_at = None
         self._epoch_told = self._epoch_of_sampler()
 
     def _check_inexact(self, change: str, remedy: str) -> None:

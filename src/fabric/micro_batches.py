@@ -258,5 +258,8 @@ class _Passes:
 def _checked(loss: Any) -> Tensor:
     if isinstance(loss, Tensor) and loss.numel() == 1:
         return loss.reshape(())
-    got = f"a tensor of the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+    if isinstance(loss, Tensor):
+        got = f"a tensor of the shape {tuple(loss.shape)}"
+    else:
+        got = f"a {type(loss).__name__}"
     raise MisconfigurationException(f"loss_fn returned {got}. Return the mean loss of its batch, as one number.")

@@ -61,7 +61,7 @@ class FabricModule(nn.Module):
     _marked: set[str]
     _strategy: Strategy
     _own_forward: Callable[..., Any] | None
-    _roll_calls: Iterator[int]
+    _barrier_numbers: Iterator[int]
 
     def __init__(self, forward_module: nn.Module, strategy: Strategy, original_module: nn.Module | None = None) -> None:
         super().__init__()
@@ -74,7 +74,7 @@ class FabricModule(nn.Module):
         vars(self).update(
             _placed=placed, _claim=_Claim(placed, strategy), _strategy=strategy, _marked=marked, _own_forward=None
         )
-        vars(self).update(_name=name, _roll_calls=itertools.count(), _micro_batch_step=None)
+        vars(self).update(_name=name, _barrier_numbers=itertools.count(), _micro_batch_step=None)
         del vars(self)["training"]
 
     @property
@@ -84,7 +84,9 @@ class FabricModule(nn.Module):
 
     @property
     def _forward_module(self) -> Any:
-        return self._placed.wrapper if self._own_forward is None else self._own_forward
+        if self._own_forward is None:
+            return self._placed.wrapper
+        return self._own_forward
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the module."""
@@ -125,7 +127,7 @@ class FabricModule(nn.Module):
         return self._run(name, *args, **kwargs)
 
     def _check_all_call(self, method: str) -> None:
-        if not self._strategy.ranks.all_call(f"{self._name}/{next(self._roll_calls)}"):
+        if not self._strategy.ranks.all_call(f"{self._name}/{next(self._barrier_numbers)}"):
             raise MisconfigurationException(
                 f"Not all ranks called {type(self.module).__name__}.{method}, but each holds only a part of the "
                 "weights. Call it on all ranks."
@@ -153,10 +155,16 @@ class FabricModule(nn.Module):
         return self.module.load_state_dict(state_dict, strict, assign=True)
 
     # A subclass of `nn.Module` may have its own version of each of these.
-    train, to, apply, _apply = _chained("train"), _chained("to"), _chained("apply"), _chained("_apply")
-    eval, requires_grad_ = _chained("eval"), _chained("requires_grad_")
-    named_modules, zero_grad = _delegated("named_modules"), _delegated("zero_grad")
-    parameters, named_parameters = _delegated("parameters"), _delegated("named_parameters")
+    train = _chained("train")
+    to = _chained("to")
+    apply = _chained("apply")
+    _apply = _chained("_apply")
+    eval = _chained("eval")
+    requires_grad_ = _chained("requires_grad_")
+    named_modules = _delegated("named_modules")
+    zero_grad = _delegated("zero_grad")
+    parameters = _delegated("parameters")
+    named_parameters = _delegated("named_parameters")
 
     def __getattr__(self, name: str) -> Any:
         if "_placed" not in vars(self) or name.startswith("__"):

@@ -20,14 +20,15 @@ class ThroughputMonitor(Throughput):
     def __init__(self, fabric: Fabric, **kwargs: Any) -> None:
         dtype = getattr(fabric.strategy.precision_plugin, "dtype", torch.float32)
         peak = get_available_flops(fabric.device, dtype)
-        peers = fabric.world_size // len(fabric.strategy.ranks.data_ranks)
+        group_size = fabric.world_size // len(fabric.strategy.ranks.data_ranks)
         defaults: dict[str, Any] = {
             "available_flops": peak,
             "world_size": fabric.world_size,
-            "devices_per_batch": peers,
+            "devices_per_batch": group_size,
         }
         super().__init__(**defaults | kwargs)
-        self._fabric, self.step = fabric, -1
+        self._fabric = fabric
+        self.step = -1
 
     def compute_and_log(self, step: int | None = None) -> dict[str, float]:
         """Log what `compute` returns, by default as the step after the last one."""

@@ -29,7 +29,7 @@ class FabricOptimizer:
     optimizer: Optimizer
     _strategy: Strategy
     _direct: Callable[..., Any] | None
-    _roll_calls: Iterator[int]
+    _barrier_numbers: Iterator[int]
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class FabricOptimizer:
         models: Iterable[Any] = (),
     ) -> None:
         vars(self).update(optimizer=optimizer, _strategy=strategy, _after_step=after_step, _models=list(models))
-        vars(self).update(_name=f"optimizer-state/{next(_names)}", _roll_calls=itertools.count())
+        vars(self).update(_name=f"optimizer-state/{next(_names)}", _barrier_numbers=itertools.count())
         update = strategy.precision_plugin.optimizer_step
         is_plain = getattr(update, "__func__", None) is Precision.optimizer_step
         vars(self)["_direct"] = direct_update(optimizer, update) if is_plain else None
@@ -78,7 +78,7 @@ class FabricOptimizer:
         """The optimizer's state. Under `ddp_sharded` every rank has to call this, and rank zero gets all of it."""
         if not isinstance(self._strategy, DDPShardedStrategy):
             return self.optimizer.state_dict()
-        if not self._strategy.ranks.all_call(f"{self._name}/{next(self._roll_calls)}"):
+        if not self._strategy.ranks.all_call(f"{self._name}/{next(self._barrier_numbers)}"):
             raise MisconfigurationException(
                 "Not all ranks called optimizer.state_dict, but each holds only a part of the state. Call it on all "
                 "ranks, or give the optimizer to fabric.save."
@@ -117,7 +117,9 @@ def _itself(optimizer: Optimizer) -> Optimizer:
 
 def plain_optimizer(optimizer: Any) -> Any:
     """The optimizer itself, whether or not it has been set up."""
-    return optimizer.optimizer if isinstance(optimizer, FabricOptimizer) else optimizer
+    if isinstance(optimizer, FabricOptimizer):
+        return optimizer.optimizer
+    return optimizer
 
 
 def follow_parameters(optimizer: Optimizer, successors: Mapping[Tensor, Tensor], strategy: Strategy) -> None:

@@ -111,4 +111,6 @@ def _with(container: Any, place: Place, value: Any) -> Any:
         return value
     changed = list(container) if isinstance(container, tuple) else container
     changed[place[0]] = _with(container[place[0]], place[1:], value)
-    return tuple(changed) if isinstance(container, tuple) else changed
+    if isinstance(container, tuple):
+        return tuple(changed)
+    return changed

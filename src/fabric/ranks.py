@@ -31,7 +31,8 @@ class Ranks:
     """Launching, ranks and collectives."""
 
     def __init__(self, strategy: Strategy, loggers: list[Any]) -> None:
-        self._strategy, self._loggers = strategy, loggers
+        self._strategy = strategy
+        self._loggers = loggers
         self._launched_in: int | None = None
         self._meetings = 0
 
@@ -106,10 +107,13 @@ class Ranks:
     def _launch(self, job: Callable[[], T] | None) -> T | None:
         if not self._spawns:
             is_in_spawned_rank = self._strategy.launcher.returns_from_other_process
-            return self._work(job) if is_in_spawned_rank else self._strategy.launcher.launch(self._work, job)
-        for logger in self._loggers if self.node_rank == 0 else ():
-            if isinstance(logger, FolderLogger):
-                logger.claim_version()  # so that this process knows the folder that the ranks write to
+            if is_in_spawned_rank:
+                return self._work(job)
+            return self._strategy.launcher.launch(self._work, job)
+        if self.node_rank == 0:
+            for logger in self._loggers:
+                if isinstance(logger, FolderLogger):
+                    logger.claim_version()  # so that this process knows the folder that the ranks write to
         return self._strategy.launcher.launch(self._work_and_leave, job)
 
     def _work(self, job: Callable[[], T] | None) -> T | None:
@@ -137,8 +141,9 @@ class Ranks:
 
     def _agree_on_log_folders(self) -> None:
         own = [logger for logger in self._loggers if isinstance(logger, FolderLogger)]
-        for logger in own if self.is_global_zero else ():
-            logger.claim_version()
+        if self.is_global_zero:
+            for logger in own:
+                logger.claim_version()
         versions = self._strategy.broadcast([logger.version for logger in own])
         for logger, version in zip(own, versions, strict=False):
             logger._version = version if logger._version is None or not self.is_global_zero else logger._version
@@ -150,7 +155,10 @@ class Ranks:
         environment = self._strategy.cluster_environment
         are_there = self.world_size == 1 or (environment is not None and environment.creates_processes_externally)
         if self._spawns or not are_there:
-            how = "inside the function given to fabric.launch" if self._spawns else "after fabric.launch()"
+            if self._spawns:
+                how = "inside the function given to fabric.launch"
+            else:
+                how = "after fabric.launch()"
             raise _NotLaunched(f"The {self.world_size} processes have not been started. Call fabric.{method} {how}.")
         self._launch(None)
 
@@ -215,7 +223,8 @@ class Ranks:
         """Rank zero runs the block, however long it takes, and then the others. With `local`, each node's first."""
         self._need_ranks("rank_zero_first")
         is_first = (self.local_rank if local else self.global_rank) == 0
-        handover, end = self._next_meeting(), self._next_meeting()
+        handover = self._next_meeting()
+        end = self._next_meeting()
         if not is_first:
             self._strategy.ranks.all_arrive(handover, math.inf)
         try:

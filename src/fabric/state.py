@@ -63,7 +63,11 @@ def _is_live(value: Any) -> bool:
 
 
 def _entries(value: Any) -> Mapping[Any, Any]:
-    return value if isinstance(value, Mapping) else dict(enumerate(value)) if type(value) in (list, tuple) else {}
+    if isinstance(value, Mapping):
+        return value
+    if type(value) in (list, tuple):
+        return dict(enumerate(value))
+    return {}
 
 
 # Saving
@@ -76,9 +80,11 @@ def checkpoint_of(
 
     `awaits_step` says whether there may have been a backward pass since an optimizer's latest step.
     """
-    checkpoint, saver = {}, _Saver(strategy, awaits_step)
+    checkpoint = {}
+    saver = _Saver(strategy, awaits_step)
     for key, value in state.items():
-        saved, keeps = saver.saved(value, (key,)), filters.get(key)
+        saved = saver.saved(value, (key,))
+        keeps = filters.get(key)
         if keeps and isinstance(saved, Mapping):
             saved = {name: item for name, item in saved.items() if keeps(name, item)}
         if not keeps or isinstance(saved, Mapping) or keeps(key, saved):
@@ -91,7 +97,8 @@ class _Saver:
     """Turns objects into plain values, and notes the places of those that no strategy keeps equal on all ranks."""
 
     def __init__(self, strategy: Strategy, awaits_step: Callable[[Any], bool]) -> None:
-        self._strategy, self._awaits_step = strategy, awaits_step
+        self._strategy = strategy
+        self._awaits_step = awaits_step
         self.own_places: list[Place] = []
         self.buffer_places: list[Place] = []
 
@@ -117,7 +124,9 @@ class _Saver:
                 self.own_places.append(place)
             return strategy.models.for_saving(value.detach())
         saved = {key: self.saved(item, (*place, key)) for key, item in _entries(value).items()}
-        return saved if isinstance(value, Mapping) else type(value)(saved.values())
+        if isinstance(value, Mapping):
+            return saved
+        return type(value)(saved.values())
 
     def _saved_optimizer(self, optimizer: Any) -> dict[str, Any]:
         strategy = self._strategy
@@ -130,7 +139,9 @@ class _Saver:
         if is_set_up and strategy.reduce_boolean_decision(self._awaits_step(optimizer.optimizer), all=False):
             of_run["gradients"] = saved_gradients(optimizer, strategy)
         saved = strategy.get_optimizer_state(plain_optimizer(optimizer))
-        return {**saved, _OF_RUN: of_run} if any(of_run.values()) else saved
+        if any(of_run.values()):
+            return {**saved, _OF_RUN: of_run}
+        return saved
 
 
 # Loading
@@ -170,7 +181,10 @@ def _fill(state: Any, saved: Any, strategy: Strategy, strict: bool) -> None:
             load_into(value, found[key], strategy, strict)
         elif key in found and isinstance(state, MutableMapping | MutableSequence):
             new = read_whole(found[key])
-            state[key] = new.to(value.device) if isinstance(value, Tensor) and isinstance(new, Tensor) else new
+            if isinstance(value, Tensor) and isinstance(new, Tensor):
+                state[key] = new.to(value.device)
+            else:
+                state[key] = new
         elif key in found:
             raise CheckpointError(f"The state has {value!r} in a tuple, where loading cannot replace it. Use a list.")
 
@@ -210,6 +224,9 @@ def _load_own(target: Any, of_ranks: list[dict[str, Any]], strategy: Strategy) -
         target.load_states(of_ranks)
         return
     # Ranks that share a batch must also share their dropout. One that is new keeps the generators that it has.
-    rank = strategy.topology.batch_peers[0] if len(of_ranks) != strategy.world_size else strategy.global_rank
+    if len(of_ranks) != strategy.world_size:
+        rank = strategy.topology.model_parallel_ranks[0]
+    else:
+        rank = strategy.global_rank
     if rank < len(of_ranks) or not isinstance(target, RandomGenerators):
         target.load_state_dict(of_ranks[rank % len(of_ranks)])

@@ -20,9 +20,12 @@ from ..errors import MisconfigurationException
 TESTED = "2.11 to 2.16"
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
-_STATE, _GROUP = f"{_FSDP}._fsdp_state:FSDPState", f"{_FSDP}._fsdp_param_group:FSDPParamGroup"
-_DDP, _C10D = "torch.nn.parallel:DistributedDataParallel", "torch._C._distributed_c10d"
-_NODE, _NODES = "torch._C:_FunctionBase", "torch._C:_functions"
+_STATE = f"{_FSDP}._fsdp_state:FSDPState"
+_GROUP = f"{_FSDP}._fsdp_param_group:FSDPParamGroup"
+_DDP = "torch.nn.parallel:DistributedDataParallel"
+_C10D = "torch._C._distributed_c10d"
+_NODE = "torch._C:_FunctionBase"
+_NODES = "torch._C:_functions"
 
 
 def _names(owner: str, *names: str) -> list[str]:
@@ -167,7 +170,10 @@ def _words_in(owner: Any) -> set[str]:
     members = vars(owner).values() if inspect.isclass(owner) else [owner]
     words: set[str] = set()
     for member in members:
-        function = inspect.unwrap(getattr(member, "fget", member)) if not inspect.isclass(member) else None
+        if not inspect.isclass(member):
+            function = inspect.unwrap(getattr(member, "fget", member))
+        else:
+            function = None
         if inspect.isfunction(function):
             words.update(_words_of(function.__code__))
     return words

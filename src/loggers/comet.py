@@ -58,7 +58,8 @@ class CometLogger(Logger):
     ) -> None:
         os.environ.setdefault("COMET_DISABLE_AUTO_LOGGING", "1")  # the client would patch torch, and log twice
         client = import_extra("comet_ml", "comet")
-        earlier_project, offline = kwargs.pop("project_name", None), kwargs.pop("offline", None)
+        earlier_project = kwargs.pop("project_name", None)
+        offline = kwargs.pop("offline", None)
         if kwargs.pop("rest_api_key", None):
             rank_zero_warn("Comet no longer has a rest_api_key, so it has no effect. Pass only api_key.")
         self._config = {_EARLIER_NAMES.get(name, name): value for name, value in kwargs.items()}
@@ -73,7 +74,9 @@ class CometLogger(Logger):
             "mode": mode,
             "online": not offline if online is None and offline is not None else online,
         }
-        self._key, self._prefix, self._pid = experiment_key, prefix or None, os.getpid()
+        self._key = experiment_key
+        self._prefix = prefix or None
+        self._pid = os.getpid()
         self._experiment: Any = None
 
     def __getstate__(self) -> dict[str, Any]:

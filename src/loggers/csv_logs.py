@@ -19,7 +19,9 @@ _PROMPT_REWRITES = 4  # for the columns of training steps, validation, epochs an
 
 def _as_text(text: str) -> str:
     """Text that a spreadsheet shows rather than runs."""
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+    if text.startswith(_FORMULA_STARTS):
+        return f"'{text}"
+    return text
 
 
 def _encode(rows: Iterable[Iterable[Any]]) -> bytes:
@@ -113,7 +115,9 @@ class ExperimentWriter:
         content = _encode([names, *(map(row.get, names) for row in rows)]) if names else b""
         with storage.atomic_write(self.metrics_file_path) as file:
             file.write(content)
-        self.metrics_keys, self._rows, self._bytes = names, len(_places_of_own(rows)), len(content)
+        self.metrics_keys = names
+        self._rows = len(_places_of_own(rows))
+        self._bytes = len(content)
 
 
 class CSVLogger(FolderLogger):

@@ -48,14 +48,15 @@ class WorkingCopy:
 
     def upload(self) -> None:
         """Copy the files that have changed to the URL."""
-        for folder, _, names in os.walk(self.path) if self._url else ():
-            for path in (os.path.join(folder, name) for name in names):
-                status = os.stat(path)
-                if self._uploaded.get(path) != (status.st_size, status.st_mtime_ns):
-                    target = f"{self._url}/{os.path.relpath(path, self.path)}"
-                    with open(path, "rb") as source, storage.atomic_write(target) as file:
-                        shutil.copyfileobj(source, file)
-                    self._uploaded[path] = status.st_size, status.st_mtime_ns
+        if self._url:
+            for folder, _, names in os.walk(self.path):
+                for path in (os.path.join(folder, name) for name in names):
+                    status = os.stat(path)
+                    if self._uploaded.get(path) != (status.st_size, status.st_mtime_ns):
+                        target = f"{self._url}/{os.path.relpath(path, self.path)}"
+                        with open(path, "rb") as source, storage.atomic_write(target) as file:
+                            shutil.copyfileobj(source, file)
+                        self._uploaded[path] = status.st_size, status.st_mtime_ns
         self._next_upload = time.monotonic() + _SECONDS_BETWEEN_UPLOADS
         if self._uploaded and self._after_upload is not None:
             self._after_upload()
@@ -81,7 +82,10 @@ class FolderLogger(Logger):
     _claim: Any = None
 
     def __init__(self, save_dir: storage.Path, name: str | None, version: int | str | None, prefix: str) -> None:
-        self._save_dir, self._name, self._version, self._prefix = os.fspath(save_dir), name or "", version, prefix
+        self._save_dir = os.fspath(save_dir)
+        self._name = name or ""
+        self._version = version
+        self._prefix = prefix
         self.hparams: dict[str, Any] = {}
         self._copy: WorkingCopy | None = None
         self._experiment: Any = None
@@ -151,7 +155,8 @@ class FolderLogger(Logger):
     def _working_copy(self) -> WorkingCopy:
         if self._copy is None or self._copy.pid != os.getpid():  # a forked rank must not share its parent's writer
             self.claim_version()
-            self._copy, self._experiment = WorkingCopy(self.log_dir, self._claim), None
+            self._copy = WorkingCopy(self.log_dir, self._claim)
+            self._experiment = None
             if storage.is_local(self.log_dir):
                 self._release_claim()
         return self._copy

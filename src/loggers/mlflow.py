@@ -50,8 +50,12 @@ class MLFlowLogger(Logger):
         import_extra("mlflow", "mlflow")
         folder = os.path.abspath(save_dir or "mlruns")
         self._tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"file:{folder}"
-        self._experiment_name, self._run_name, self.tags = experiment_name, run_name, tags
-        self._prefix, self._artifact_location, self._synchronous = prefix, artifact_location, synchronous
+        self._experiment_name = experiment_name
+        self._run_name = run_name
+        self.tags = tags
+        self._prefix = prefix
+        self._artifact_location = artifact_location
+        self._synchronous = synchronous
         self._run_id = run_id
         self._experiment_id: str | None = None
         self._uploads = CheckpointUploads(log_model)
@@ -68,14 +72,17 @@ class MLFlowLogger(Logger):
         if self._client is None:
             client = import_extra("mlflow", "mlflow").MlflowClient(self._tracking_uri)
             run = client.get_run(self._run_id) if self._run_id else self._new_run(client)
-            self._client, self._run_id, self._experiment_id = client, run.info.run_id, run.info.experiment_id
+            self._client = client
+            self._run_id = run.info.run_id
+            self._experiment_id = run.info.experiment_id
         return self._client
 
     def _new_run(self, client: Any) -> Any:
         found = client.get_experiment_by_name(self._experiment_name)
-        experiment_id = (
-            found.experiment_id if found else client.create_experiment(self._experiment_name, self._artifact_location)
-        )
+        if found:
+            experiment_id = found.experiment_id
+        else:
+            experiment_id = client.create_experiment(self._experiment_name, self._artifact_location)
         tags = import_extra("mlflow.tracking.context.registry", "mlflow").resolve_tags(self.tags)
         return client.create_run(experiment_id, tags={k: str(v) for k, v in tags.items()}, run_name=self._run_name)
 
@@ -102,7 +109,9 @@ class MLFlowLogger(Logger):
     @property
     def save_dir(self) -> str | None:
         is_folder = self._tracking_uri.startswith("file:")
-        return re.sub(r"^file:(//)?", "", self._tracking_uri) if is_folder else None
+        if is_folder:
+            return re.sub(r"^file:(//)?", "", self._tracking_uri)
+        return None
 
     @rank_zero_only
     def log_hyperparams(self, params: Any) -> None:
@@ -112,7 +121,8 @@ class MLFlowLogger(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        entities, now = import_extra("mlflow.entities", "mlflow"), int(time.time() * 1000)
+        entities = import_extra("mlflow.entities", "mlflow")
+        now = int(time.time() * 1000)
         items = prefixed(metrics, self._prefix, self.LOGGER_JOIN_CHAR).items()
         self._send(
             metrics=[entities.Metric(_allowed(name), number(name, value), now, step or 0) for name, value in items]

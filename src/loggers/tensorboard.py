@@ -52,7 +52,9 @@ class TensorBoardLogger(FolderLogger):
     ) -> None:
         import_extra("tensorboard", "tensorboard")
         super().__init__(save_dir, name, version, prefix)
-        self._log_graph, self._default_hp_metric, self._kwargs = log_graph, default_hp_metric, kwargs
+        self._log_graph = log_graph
+        self._default_hp_metric = default_hp_metric
+        self._kwargs = kwargs
         self._sub_dir = None if sub_dir is None else os.fspath(sub_dir)
 
     @property
@@ -103,7 +105,8 @@ class TensorBoardLogger(FolderLogger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        writer, row = self._file_writer(), Summary()
+        writer = self._file_writer()
+        row = Summary()
         for name, value in prefixed(metrics, self._prefix, self.LOGGER_JOIN_CHAR).items():
             if isinstance(value, dict):
                 self.experiment.add_scalars(name, value, step)

@@ -19,7 +19,9 @@ from ..utils.storage import Path, atomic_write
 
 def prefixed(metrics: Mapping[str, Any], prefix: str, separator: str = "-") -> Mapping[str, Any]:
     """The metrics with a prefix before each name."""
-    return {f"{prefix}{separator}{name}": value for name, value in metrics.items()} if prefix else metrics
+    if prefix:
+        return {f"{prefix}{separator}{name}": value for name, value in metrics.items()}
+    return metrics
 
 
 def number(name: str, value: Any) -> float:
@@ -27,7 +29,9 @@ def number(name: str, value: Any) -> float:
     if type(value) is float or type(value) is int:
         return value
     try:
-        return value.item() if isinstance(value, Tensor | np.ndarray | np.generic) else float(value)
+        if isinstance(value, Tensor | np.ndarray | np.generic):
+            return value.item()
+        return float(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise MisconfigurationException(
             f"The metric {name!r} is {value!r}, which is not one number. Reduce it first, for example with .mean()."
@@ -63,7 +67,9 @@ def _plain(value: Any) -> Any:
         return [_plain(each) for each in value]
     if inspect.isclass(value) or inspect.isroutine(value):
         return getattr(value, "__name__", str(value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value)
 
 
 def flat(params: Mapping[Any, Any], separator: str = "/") -> dict[str, Any]:

@@ -81,9 +81,13 @@ class WandbLogger(Logger):
             self._wandb_init["mode"] = "offline"
         if anonymous:
             self._wandb_init["anonymous"] = "allow"
-        self._prefix, self._checkpoint_name, self._add_file_policy = prefix, checkpoint_name, add_file_policy
+        self._prefix = prefix
+        self._checkpoint_name = checkpoint_name
+        self._add_file_policy = add_file_policy
         self._uploads = CheckpointUploads(log_model)
-        self._experiment, self._pid, self._has_axis = experiment, os.getpid(), False
+        self._experiment = experiment
+        self._pid = os.getpid()
+        self._has_axis = False
         self._ends_with_run = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -100,7 +104,9 @@ class WandbLogger(Logger):
     @property
     def name(self) -> str:
         """The project, as runs' names need not differ."""
-        return str(self._experiment.project) if self._experiment else self._project
+        if self._experiment:
+            return str(self._experiment.project)
+        return self._project
 
     @property
     def version(self) -> str:
@@ -197,7 +203,8 @@ class WandbLogger(Logger):
             self._upload(self._uploads.at_end())
         if self._experiment is not None and self._ends_with_run:
             self._experiment.finish(exit_code=int(status != "success"))
-            self._experiment, self._has_axis = None, False
+            self._experiment = None
+            self._has_axis = False
 
     def _upload(self, files: Iterable[tuple[str, list[str], dict[str, Any]]]) -> None:
         for path, aliases, about in files:

@@ -44,7 +44,8 @@ class CallParallelizeFn(Transform):
     stage = "split"
 
     def apply(self, training: bool) -> None:
-        model, plan = self.model, self.model.plan.model_parallel
+        model = self.model
+        plan = self.model.plan.model_parallel
         assert plan is not None
         if plan.parallelize_fn is not None and not any(map(is_sharded, model.module.parameters())):
             synchronise(model.module, model.ranks)

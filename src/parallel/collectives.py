@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..utils.elsewhere import Elsewhere
+from ..utils.placeholder import Placeholder
 
 Sizes = Sequence[int]
 """The length of each rank's part."""
@@ -99,14 +99,14 @@ def _identity(tensor: Tensor) -> Tensor:
 
 def _all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    if not isinstance(tensor, Elsewhere):
+    if not isinstance(tensor, Placeholder):
         dist.all_reduce(total, group=group)
     return total
 
 
 def _all_gather(shard: Tensor, dimension: int, sizes: Sizes, group: ProcessGroup) -> Tensor:
-    if isinstance(shard, Elsewhere):
-        return Elsewhere(_resized(shard.shape, dimension, sum(sizes)), shard.dtype, shard.device, shard.origin)
+    if isinstance(shard, Placeholder):
+        return Placeholder(_resized(shard.shape, dimension, sum(sizes)), shard.dtype, shard.device, shard.origin)
     # The collective takes only equal shapes, so each shard is padded to the longest.
     rows = shard.new_empty(len(sizes), *_resized(shard.shape, dimension, max(sizes)))
     padded = torch.empty_like(rows[0])

@@ -85,14 +85,14 @@ def _tiny_copy(optimizer: Optimizer, models: Models) -> Optimizer:
     state: dict[Any, Any] = defaultdict(dict)
     for group in optimizer.param_groups:
         memo.update({id(parameter): None for parameter in group["params"]})
-        memo[id(group["params"])] = stand_ins = []
+        memo[id(group["params"])] = miniatures = []
         for parameter in _few_of_each_kind(group["params"]):
-            memo[id(parameter)] = stand_in = nn.Parameter(_tiny(parameter, models.device))
-            stand_ins.append(stand_in)
+            memo[id(parameter)] = miniature = nn.Parameter(_tiny(parameter, models.device))
+            miniatures.append(miniature)
             for value in tree_leaves(optimizer.state.get(parameter)):
                 if isinstance(value, Tensor) and value.ndim:
                     memo[id(value)] = _tiny(value, models.device)
-            state[stand_in] = copy.deepcopy(optimizer.state.get(parameter, {}), memo)
+            state[miniature] = copy.deepcopy(optimizer.state.get(parameter, {}), memo)
     memo[id(optimizer.state)] = state
     memo[id(optimizer)] = clone = object.__new__(type(optimizer))
     for key, value in optimizer.state.items():

@@ -72,7 +72,8 @@ class DDP(Transform, GradientSync):
         self.model.wrapper.require_forward_param_sync = syncs_buffers
 
     def apply(self, training: bool) -> None:
-        model, module = self.model, self.model.module
+        model = self.model
+        module = self.model.module
         model.to_device()
         if not training:
             self._broadcast(module.named_parameters())
@@ -116,7 +117,8 @@ class DDP(Transform, GradientSync):
 
     def _arm(self) -> None:
         """Tell DDP whether the pass that follows syncs. Where backward runs inside the step, `join_backward` does."""
-        model, entry = self.model, self._entry
+        model = self.model
+        entry = self._entry
         assert entry is not None
         is_armed_later = runs_own_backward(model.module) or (entry.anchor is not None and not model.is_connected)
         self._is_armed = model.syncs and not is_armed_later
@@ -146,7 +148,9 @@ class DDP(Transform, GradientSync):
             isinstance(each, nn.SyncBatchNorm) for each in self.model.module.modules()
         ):
             return "its ranks wait for each other in every SyncBatchNorm"
-        return "static_graph=True forbids passes that are broken off" if self._entry.is_static else None
+        if self._entry.is_static:
+            return "static_graph=True forbids passes that are broken off"
+        return None
 
     def loss_for_sync(self) -> Tensor | None:
         used = [p for p in self.model.module.parameters() if p.requires_grad and p.grad is not None]
@@ -279,11 +283,13 @@ class DDP(Transform, GradientSync):
     def _send_zeros(self, indices: list[int]) -> set[Tensor]:
         """Ranks that used these parameters wait for this one's gradients. Returns those that no rank used."""
         assert self._entry is not None
-        known, ranks = self._entry.known, self.model.ranks
+        known = self._entry.known
+        ranks = self.model.ranks
         if frozen := {known[index] for index in indices if not known[index].requires_grad}:
             return frozen  # as while another optimizer has its turn
         group = self.model.plan.subgroup or ranks.host_group
-        store, prefix = group.get_group_store(), f"unused/{self._name}/{self._finished_passes}"
+        store = group.get_group_store()
+        prefix = f"unused/{self._name}/{self._finished_passes}"
         for index in indices:
             store.add(f"{prefix}/{index}", 1)
         zero_loss([known[index] for index in indices], self.model.module).backward()

@@ -38,7 +38,11 @@ class DDPEntry(nn.Module):
         self.anchor = nn.Parameter(trained[-1].new_zeros(1)) if trained else None
         dtypes = [p.dtype for p in self._watched if p.requires_grad and p.is_floating_point()]
         # Its gradient carries the step flags, at no cost in collectives when it shares a bucket's dtype.
-        self.step_flags = nn.Parameter(torch.zeros(FLAG_COUNT, dtype=dtypes[-1])) if carries_flags and dtypes else None
+        self.step_flags: nn.Parameter | None
+        if carries_flags and dtypes:
+            self.step_flags = nn.Parameter(torch.zeros(FLAG_COUNT, dtype=dtypes[-1]))
+        else:
+            self.step_flags = None
         self.known: list[Tensor] = [
             parameter for name, parameter in self.named_parameters() if parameter.requires_grad and name not in ignored
         ]
@@ -77,4 +81,6 @@ def zero_loss(parameters: list[Any], module: nn.Module) -> Tensor:
         F.embedding(p.new_zeros(0, dtype=torch.long), p, sparse=True) if p in sparse else p.reshape(-1)[:0]
         for p in parameters
     ]
-    return torch.stack([part.sum().real.float() for part in nothing]).sum() if nothing else torch.zeros(())
+    if nothing:
+        return torch.stack([part.sum().real.float() for part in nothing]).sum()
+    return torch.zeros(())

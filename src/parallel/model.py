@@ -42,7 +42,9 @@ class ParallelModel(Placement):
     @cached_property
     def sync(self) -> GradientSync:
         """How its gradients are shared. `prepare` sets it."""
-        return ShardedSync(self) if self.plan.is_sharded else GradientSync(self)
+        if self.plan.is_sharded:
+            return ShardedSync(self)
+        return GradientSync(self)
 
     @property
     def hides_shards(self) -> bool:
@@ -108,7 +110,10 @@ class ParallelModel(Placement):
     def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the module, through its transforms and in the precision's context."""
         precision = self.strategy.precision_plugin
-        function = self.replaced_steps[method] if method in self.replaced_steps else getattr(self.module, method)
+        if method in self.replaced_steps:
+            function = self.replaced_steps[method]
+        else:
+            function = getattr(self.module, method)
         waiting_gathers = self.strategy.ranks.synced_gathers.waiting
         if waiting_gathers and self.is_connected:
             waiting_gathers.clear()  # an earlier step has left them
@@ -131,9 +136,11 @@ class ParallelModel(Placement):
     def _detour(self, call: Call, stack: ExitStack) -> None:
         """A user's wrapper calls only the module's `forward`, so for this call that has to be the step."""
         if call.function != self.module.__call__:
-            step, forward = call.function, self.module.forward
+            step = call.function
+            forward = self.module.forward
             if self.is_connected and call.kwargs:
-                step, call.kwargs = partial(step, **call.kwargs), {}
+                step = partial(step, **call.kwargs)
+                call.kwargs = {}
 
             def run_step(*args: Any, **kwargs: Any) -> Any:
                 vars(self.module)["forward"] = forward  # the step itself may call it
@@ -146,7 +153,9 @@ class ParallelModel(Placement):
         """The submodules to compile one by one. With none, each step is compiled whole."""
         if self.split_of_model is not None and self.split_of_model.own_blocks:
             return self.split_of_model.own_blocks
-        return _blocks_without_inner_units(self.module) if self.plan.is_sharded else []
+        if self.plan.is_sharded:
+            return _blocks_without_inner_units(self.module)
+        return []
 
     # Gradients
 

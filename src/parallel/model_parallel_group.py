@@ -24,13 +24,14 @@ class KeepGroupAlike(Transform):
     def apply(self, training: bool) -> None:
         ranks = self.model.ranks
         states = ranks.all_gather_object(RandomState(device=ranks.device).state_dict())
-        RandomState.from_state_dict(states[ranks.topology.first_peer]).restore(device=ranks.device)
+        RandomState.from_state_dict(states[ranks.topology.first_model_parallel_rank]).restore(device=ranks.device)
         self._metrics = [each for each in self.model.module.modules() if is_metric(each) and each.dist_sync_fn is None]
         for metric in self._metrics:
             metric.dist_sync_fn = _GatherOver(ranks.mesh.get_group(DATA))
 
     def around_call(self, call: Call) -> AbstractContextManager[Any]:
-        model, split = self.model, self.model.split_of_model
+        model = self.model
+        split = self.model.split_of_model
         if split is None or (split.pipeline is not None and split.pipeline.is_under_way):
             return nullcontext()
         if model.ranks.pipeline.is_under_way:

@@ -12,9 +12,9 @@ from ..errors import MisconfigurationException
 from ..integrations.dtensor import is_sharded
 from ..integrations.fsdp.units import is_unit
 from ..integrations.modules import after_state_dict, buffer_dict, parameter_dict
-from ..utils.elsewhere import Elsewhere
 from ..utils.libraries import require_libraries
 from ..utils.messages import rank_zero_info
+from ..utils.placeholder import Placeholder
 from ..utils.shards import broadcast_part, gather_whole, held_by
 from ..weights.meta_init import direct_tensors
 from ..weights.plan import planned_for
@@ -74,7 +74,7 @@ class ModelSplit:
 
         self.pipeline: Pipeline | None = None
         self.holders: dict[Slot, tuple[int, ...]] = {}
-        self._absent: set[nn.Module] = set()
+        self._of_other_stages: set[nn.Module] = set()
         if stage_count > 1:
             lists = [cut_into_stages(module, self._main_blocks, stage_count, split.pipeline_cuts)]
             for name, blocks in of_submodules.items():
@@ -91,7 +91,7 @@ class ModelSplit:
         self.pipeline = Pipeline(self._module, stages, ranks)
         for block in self._blocks:
             if not self.pipeline.runs(block):
-                self._absent.update(block.modules())
+                self._of_other_stages.update(block.modules())
         for layer in self._module.modules():
             for _, name, tensor in direct_tensors(layer):
                 if len(stages.holders[tensor]) < stages.count:
@@ -103,7 +103,7 @@ class ModelSplit:
             )
 
     def _choose_units(self) -> set[nn.Module]:
-        units = (repeated_blocks(self._module) | set(self._blocks)) - self._absent
+        units = (repeated_blocks(self._module) | set(self._blocks)) - self._of_other_stages
         if len(self._blocks) > 1:  # a block is gathered as one
             units -= {inner for block in self._blocks for inner in block.modules() if inner is not block}
         return units
@@ -121,19 +121,19 @@ class ModelSplit:
     @property
     def own_blocks(self) -> list[nn.Module]:
         """Those that this rank runs, under pipeline or context parallelism."""
-        return [block for block in self._blocks if block not in self._absent]
+        return [block for block in self._blocks if block not in self._of_other_stages]
 
     def split_layers(self) -> None:
         """Give the layers that this rank runs the `forward` for their rows or columns."""
         boundaries = self.units | set(self._blocks)
         group = self._mesh.get_group(TENSOR)
-        split_layers(self._module, self._styles, boundaries, group, lambda layer: layer not in self._absent)
+        split_layers(self._module, self._styles, boundaries, group, lambda layer: layer not in self._of_other_stages)
 
     def split_sequence(self) -> None:
         """Give the model's blocks on this rank the `forward` for a part of the sequence. A submodule's see it whole."""
         assert self.sequence is not None
         for block in self._main_blocks:
-            if block not in self._absent:
+            if block not in self._of_other_stages:
                 self.sequence.wrap(block)
 
     # What `ShardedWeights` calls
@@ -159,7 +159,7 @@ class ModelSplit:
     def _part_of(self, tensor: Tensor, layer: nn.Module, name: str, path: str) -> Tensor:
         holders = self.holders.get((layer, name))
         if holders is not None and self._topology.index(PIPELINE) not in holders:
-            return Elsewhere(tensor.shape, tensor.dtype, tensor.device, path)
+            return Placeholder(tensor.shape, tensor.dtype, tensor.device, path)
         dimension = split_dimension(self._styles.get(layer), name)
         if dimension is not None:
             return shard(tensor, dimension, self._mesh[TENSOR])
@@ -167,11 +167,11 @@ class ModelSplit:
             return tensor
         return tensor.detach()  # a new object, to take the note of which stages hold it
 
-    def absent_parameters(self) -> list[Slot]:
+    def parameters_of_other_stages(self) -> list[Slot]:
         """Those of other stages."""
         stage = self._topology.index(PIPELINE)
-        absent = [slot for slot, holders in self.holders.items() if stage not in holders]
-        return [(layer, name) for layer, name in absent if name in parameter_dict(layer)]
+        slots = [slot for slot, holders in self.holders.items() if stage not in holders]
+        return [(layer, name) for layer, name in slots if name in parameter_dict(layer)]
 
     def attach(self) -> None:
         """After sharding, so that these hooks are outside of FSDP's."""

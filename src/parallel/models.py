@@ -111,7 +111,8 @@ class Models:
 
     def for_saving(self, tensor: Tensor) -> Tensor:
         """A tensor as it goes into this rank's checkpoint. Every rank has to call this."""
-        plan, ranks = self.connected.plan, self._strategy.ranks
+        plan = self.connected.plan
+        ranks = self._strategy.ranks
         if not plan.is_sharded or (plan.saves_shards and not self._wants_full_tensors):
             return tensor
         if not is_partial(tensor):

@@ -27,7 +27,9 @@ def _mapped(value: Any, function: Callable[[Any], Any], size: int | None) -> Any
     items = items_of(value)
     if isinstance(value, list | tuple) and len(value) == size and all(np.isscalar(item) for item in value):
         return function(value)
-    return rebuilt(value, {key: _mapped(item, function, size) for key, item in items.items()}) if items else value
+    if items:
+        return rebuilt(value, {key: _mapped(item, function, size) for key, item in items.items()})
+    return value
 
 
 def split_batch(batch: Any, replicas: int) -> tuple[list[Any], list[int]]:
@@ -52,12 +54,16 @@ def _mean(values: Sequence[Any], weights: Sequence[Any]) -> Any:
         shares = [weight / (total + (total == 0)) for weight in weights]
         return sum(torch.where(share != 0, value, 0.0) * share for value, share in zip(values, shares, strict=True))
     counted = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
-    return sum(value * (weight / total) for value, weight in counted) if counted else values[0]
+    if counted:
+        return sum(value * (weight / total) for value, weight in counted)
+    return values[0]
 
 
 def _extreme(of_numbers: Any, of_tensors: Any, values: Sequence[Any]) -> Any:
     is_away = all(isinstance(value, Tensor) and not value.is_cpu for value in values)  # comparing would read them
-    return functools.reduce(of_tensors, values) if is_away else of_numbers(values)
+    if is_away:
+        return functools.reduce(of_tensors, values)
+    return of_numbers(values)
 
 
 _REDUCTIONS: dict[str, Callable[[Sequence[Any]], Any]] = {
@@ -69,7 +75,9 @@ _REDUCTIONS: dict[str, Callable[[Sequence[Any]], Any]] = {
 
 def merge_values(values: Sequence[Any], weights: Sequence[Any], reduction: str) -> Any:
     """The weighted mean of numbers or 0-dim tensors, or their `"sum"`, `"max"` or `"min"`."""
-    return _REDUCTIONS[reduction](values) if reduction in _REDUCTIONS else _mean(values, weights)
+    if reduction in _REDUCTIONS:
+        return _REDUCTIONS[reduction](values)
+    return _mean(values, weights)
 
 
 def merge_outputs(outputs: list[Any], sizes: list[int]) -> Any:
@@ -77,10 +85,13 @@ def merge_outputs(outputs: list[Any], sizes: list[int]) -> Any:
     present = [(output, size) for output, size in zip(outputs, sizes, strict=True) if output is not None]
     if not present:
         return None
-    outputs, sizes = [output for output, _ in present], [size for _, size in present]
+    outputs = [output for output, _ in present]
+    sizes = [size for _, size in present]
     first = outputs[0]
     if isinstance(first, Tensor | np.ndarray) and first.ndim:
-        return torch.cat(outputs) if isinstance(first, Tensor) else np.concatenate(outputs)
+        if isinstance(first, Tensor):
+            return torch.cat(outputs)
+        return np.concatenate(outputs)
     if isinstance(first, Tensor) and not (first.is_floating_point() or first.is_complex()):
         return torch.stack(outputs).sum()
     if isinstance(first, Tensor | float | np.floating):
@@ -125,7 +136,9 @@ def merge_training_outputs(outputs: list[Any], sizes: list[int], tokens: list[An
 def loss_in(output: Any) -> Tensor | None:
     """The loss in what a training step has returned."""
     loss = output.get("loss") if isinstance(output, Mapping) else output
-    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss
+    return None
 
 
 def tokens_of(value: Any, device: torch.device) -> Any:
@@ -133,7 +146,9 @@ def tokens_of(value: Any, device: torch.device) -> Any:
     tokens = tokens_of_mean(value) if isinstance(value, Tensor) and value.numel() == 1 else None
     if tokens is None:
         return None
-    return float(tokens) if tokens.is_cpu else tokens.to(device, torch.float64)
+    if tokens.is_cpu:
+        return float(tokens)
+    return tokens.to(device, torch.float64)
 
 
 class LogRecorder:
@@ -181,7 +196,8 @@ def replay_logs(module: Any, recorders: list[LogRecorder], sizes: list[int], dev
             by_name[key].append((value, weight, arguments))
     for key, calls in by_name.items():
         values, weights, (arguments, *_) = zip(*calls, strict=True)
-        logged, reduce_fx = arguments.pop(""), arguments.get("reduce_fx", "mean")
+        logged = arguments.pop("")
+        reduce_fx = arguments.get("reduce_fx", "mean")
         if all(isinstance(value, Tensor | int | float | np.number) for value in values):
             counts = weights if any(each is None for each in tokens[key]) else tokens[key]
             merged = merge_values(values, counts, str(getattr(reduce_fx, "__name__", reduce_fx)).lower())

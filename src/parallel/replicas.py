@@ -59,14 +59,19 @@ class Replicas(Transform):
         parts, sizes = split_batch({"args": call.args[:count], "kwargs": call.kwargs}, len(self._devices))
         if len(parts) > 1:
             call.function = functools.partial(self._run, call.method, parts, sizes)
-            call.args, call.kwargs, call.enters_wrapper = call.args[count:], {}, True
+            call.args = call.args[count:]
+            call.kwargs = {}
+            call.enters_wrapper = True
         return nullcontext()
 
     def _run(self, method: str, parts: list[Any], sizes: list[int], *rest: Any) -> Any:
         device = self.model.ranks.device
         recorders = [LogRecorder() for _ in parts]
         jobs = [functools.partial(self._run_part, method, recorder, rest) for recorder in recorders]
-        outputs = self._run_side_by_side(jobs, parts) if device.type == "cuda" else self._run_in_turn(jobs, parts)
+        if device.type == "cuda":
+            outputs = self._run_side_by_side(jobs, parts)
+        else:
+            outputs = self._run_in_turn(jobs, parts)
         replay_logs(self.model.module, recorders, sizes, device)
         if method != "training_step":
             return merge_outputs(outputs, sizes)
@@ -88,9 +93,9 @@ class Replicas(Transform):
         copies = [{}, *({tensor: tensor.clone() for tensor in tensors} for _ in parts[1:])]
         by_name = [[{name: own[t] for name, t in each.items() if t in own} for each in holders] for own in copies]
         outputs = []
-        for job, part, stand_ins in zip(jobs, parts, by_name, strict=True):
+        for job, part, own_tensors in zip(jobs, parts, by_name, strict=True):
             with ExitStack() as stack:
-                for holder, named in zip(holders, stand_ins, strict=True):
+                for holder, named in zip(holders, own_tensors, strict=True):
                     stack.enter_context(replacing(holder, **named))
                 outputs.append(job(self.model.module, part))
         return outputs
@@ -133,18 +138,19 @@ def _refuse_lost_numbers(before: dict[str, Any], after: dict[str, Any]) -> None:
 def _replicate(module: nn.Module, devices: list[torch.device]) -> list[nn.Module]:
     """torch's replicas, given `parameters()`. The first has the module's own, so that its changes to them last."""
     replicas = nn.parallel.replicate(module, devices, detach=not torch.is_grad_enabled())
-    sparse, nodes = set(sparse_parameters(module)), set()
+    sparse = set(sparse_parameters(module))
+    nodes = set()
     for replica in replicas:
-        for owner, stand_in in zip(module.modules(), replica.modules(), strict=True):
-            bind_to_replica(stand_in)
-            for name, copy in replicated_parameters(stand_in).items():
+        for owner, layer in zip(module.modules(), replica.modules(), strict=True):
+            bind_to_replica(layer)
+            for name, copy in replicated_parameters(layer).items():
                 own = parameter_dict(owner)[name]
                 nodes.add(copy.grad_fn)
                 value = own if replica is replicas[0] else copy
                 if own in sparse and value is copy:
                     value = _SparseCopy.apply(own, copy.detach())  # type: ignore[no-untyped-call]
-                setattr(stand_in, name, value)  # which an RNN has to hear of
-                parameter_dict(stand_in)[name] = value
+                setattr(layer, name, value)  # which an RNN has to hear of
+                parameter_dict(layer)[name] = value
     for broadcast in filter(None, nodes):
         broadcast.register_hook(_without_unused)
     return replicas

@@ -23,7 +23,8 @@ def carried_over(
         data_ranks: The `data_ranks` of the run that saved them.
         of_ranks: What `get_gradients` gave on each of its ranks.
     """
-    ranks, parameters = placed.ranks, list(placed.module.parameters())
+    ranks = placed.ranks
+    parameters = list(placed.module.parameters())
     if len(data_ranks) != len(of_ranks) or len(ranks.data_ranks) != ranks.size:
         return None
     counts = _part_counts(layout, len(parameters))

@@ -103,7 +103,10 @@ def _follow_sharding(optimizer: Optimizer, models: Models) -> None:
 def _while_sharded(optimizer: Optimizer, name: str, placed: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a method such as `eval`. After the run, the shards that it may move are no longer the module's."""
     shards = [p for group in optimizer.param_groups for p in group["params"] if is_partial(p)]
-    left = [] if all(ShardedWeights.of(module) is sharding() is not None for module, sharding in placed) else shards
+    if all(ShardedWeights.of(module) is sharding() is not None for module, sharding in placed):
+        left = []
+    else:
+        left = shards
     before = [local_part(shard).clone() for shard in left]
     result = getattr(type(optimizer), name)(optimizer, *args, **kwargs)
     if not all(map(torch.equal, before, map(local_part, left))):

@@ -55,7 +55,9 @@ class ShardedSync(Transform, GradientSync):
             entry: As for `Lockstep`.
             stage_group: In a pipeline, the ranks that run the same units, over gloo.
         """
-        model, ranks, hooks = self.model, self.model.ranks, self._hooks
+        model = self.model
+        ranks = self.model.ranks
+        hooks = self._hooks
         model.units = tuple(each for each in model.wrapper.modules() if is_unit(each))
         if ranks.is_distributed and data_group is not None:
             flag_group = stage_group or ranks.side_group("flags")
@@ -107,7 +109,10 @@ class ShardedSync(Transform, GradientSync):
     def _backward_follows(self, call: Call) -> bool:
         if not call.trains or runs_own_backward(self.model.module):
             return False
-        loss = call.output.get("loss", call.output) if isinstance(call.output, Mapping) else call.output
+        if isinstance(call.output, Mapping):
+            loss = call.output.get("loss", call.output)
+        else:
+            loss = call.output
         if loss is None and self._lockstep is None:  # with other ranks, a pass without a loss sends zeros
             return False
         # A user's loop may well run a frozen model with gradients enabled.

@@ -24,7 +24,8 @@ class TakeOverShards(Transform):
     stage = "convert"
 
     def apply(self, training: bool) -> None:
-        model, plan = self.model, self.model.plan
+        model = self.model
+        plan = self.model.plan
         earlier = ShardedWeights.of(model.module)
         if earlier is None:
             return
@@ -49,7 +50,9 @@ class DecideShards(Transform):
     stage = "convert"
 
     def apply(self, training: bool) -> None:
-        model, plan, ranks = self.model, self.model.plan, self.model.ranks
+        model = self.model
+        plan = self.model.plan
+        ranks = self.model.ranks
         is_pipelined = plan.model_parallel is not None and plan.model_parallel.size(PIPELINE) > 1
         if is_pipelined and training and model.is_connected and runs_own_backward(model.module):
             raise MisconfigurationException(
@@ -108,7 +111,7 @@ class PipelineParallel(Transform):
             with pipeline.joint_pass():
                 yield
         else:
-            call.function = partial(pipeline.run_own_part, call.function)
+            call.function = partial(pipeline.run_stage, call.function)
             yield
             if not pipeline.is_last:
                 pipeline.keep(call.output)
@@ -139,7 +142,9 @@ class ShardWeights(Transform):
         if model.wrapper is not model.module:
             # The root unit gets no arguments, which it would move and hook into.
             call.function = partial(model.wrapper, partial(call.function, *call.args, **call.kwargs))
-            call.args, call.kwargs, call.enters_wrapper = (), {}, True
+            call.args = ()
+            call.kwargs = {}
+            call.enters_wrapper = True
         yield
         loss = call.output.get("loss") if isinstance(call.output, Mapping) else call.output
         if call.trains and model.plan.model_parallel is None and is_sharded(loss):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..distributed.topology import CONTEXT, DATA, PIPELINE, TENSOR
 from ..integrations.dtensor import local_part
-from ..utils.elsewhere import is_on_this_rank
+from ..utils.placeholder import is_on_this_rank
 from ..utils.random_state import mix
 from ..utils.shards import broadcast_part, count_parts, lay_out_gradients
 from .sharded_sync import ShardedSync
@@ -33,7 +33,9 @@ class SplitSync(ShardedSync):
         self._layout = "split"
 
     def apply(self, training: bool) -> None:
-        model, ranks, split = self.model, self.model.ranks, self.model.split_of_model
+        model = self.model
+        ranks = self.model.ranks
+        split = self.model.split_of_model
         assert split is not None
         stage_group = ranks.group_along((DATA, CONTEXT, TENSOR), "gloo", "flags")
         self._copies = ranks.weight_mesh.get_group(DATA)
@@ -58,7 +60,8 @@ class SplitSync(ShardedSync):
                 broadcast_part(buffer, self.model.ranks.device, self._copies)
 
     def in_micro_batches(self, batch: Any, count: int) -> AbstractContextManager[Any]:
-        pipeline, ranks = self.model.pipeline, self.model.ranks
+        pipeline = self.model.pipeline
+        ranks = self.model.ranks
         if pipeline is None:
             return nullcontext()
         assert self.model.split_of_model is not None
@@ -84,7 +87,8 @@ class SplitSync(ShardedSync):
             self.model.reshard()
 
     def join_backward(self, loss: Tensor | None, sends_flags: bool = False) -> Tensor | None:
-        split, pipeline = self.model.split_of_model, self.model.pipeline
+        split = self.model.split_of_model
+        pipeline = self.model.pipeline
         if loss is not None and split is not None and split.sequence is not None and pipeline is None:
             split.sequence.check_loss(loss)
         due = None if pipeline is None else pipeline.due
@@ -96,7 +100,8 @@ class SplitSync(ShardedSync):
 
     def finish_backward(self) -> None:
         super().finish_backward()
-        model, ranks = self.model, self.model.ranks
+        model = self.model
+        ranks = self.model.ranks
         if self._lockstep is None:
             lay_out_gradients(model.module.parameters())
         averages = self._lockstep is None and self._copies.size() > 1

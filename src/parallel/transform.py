@@ -76,12 +76,16 @@ class Placement:
     def placing_ranks(self) -> Ranks:
         """Those that place this module together."""
         subgroup = self.plan.subgroup
-        return self.ranks if subgroup is None else self.ranks.gathering_within(subgroup)
+        if subgroup is None:
+            return self.ranks
+        return self.ranks.gathering_within(subgroup)
 
     @property
     def pipeline(self) -> Pipeline | None:
         """This rank's stage, if the module is cut into a pipeline."""
-        return None if self.split_of_model is None else self.split_of_model.pipeline
+        if self.split_of_model is None:
+            return None
+        return self.split_of_model.pipeline
 
     def to_device(self) -> None:
         """Move the whole module. If that fails for want of values on one rank, all raise."""

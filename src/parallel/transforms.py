@@ -14,7 +14,8 @@ from .whole import Convert, PlaceWhole, Recompute
 
 def transforms_for(model: Placement) -> list[type[Transform]]:
     """They are undone in the opposite order. At most one is also a `GradientSync`."""
-    plan, split = model.plan, model.plan.model_parallel
+    plan = model.plan
+    split = model.plan.model_parallel
     if plan.replica_devices is not None:
         return [Convert, Recompute, Replicas, PlaceWhole]
     if plan.ddp is not None:

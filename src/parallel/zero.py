@@ -50,7 +50,8 @@ class OptimizerShard:
         self._dealt: set[Tensor] = set()
         self._senders: list[Optimizer] = []
         self._hidden: dict[Tensor, Tensor] = {}
-        self._depth, self._name = 0, f"optimizer/{next(_names)}"
+        self._depth = 0
+        self._name = f"optimizer/{next(_names)}"
         self._deal(optimizer)
         self._optimizer = optimizer
         # The user's hooks come before the gradients are hidden, and after the weights have been sent round.
@@ -85,9 +86,12 @@ class OptimizerShard:
 
     def _call(self, optimizer: Optimizer, name: str, *args: Any, **kwargs: Any) -> Any:
         """Call a method such as `eval`, which can move only the weights whose state is here, and send those round."""
-        ranks, parameters = self._ranks, _parameters(optimizer)
-        versions, is_inner = _versions(parameters), self._depth or self._is_in_method
-        was_in_method, self._is_in_method = self._is_in_method, True
+        ranks = self._ranks
+        parameters = _parameters(optimizer)
+        versions = _versions(parameters)
+        is_inner = self._depth or self._is_in_method
+        was_in_method = self._is_in_method
+        self._is_in_method = True
         try:
             result = getattr(type(optimizer), name)(optimizer, *args, **kwargs)
         finally:
@@ -169,7 +173,8 @@ def _is_empty(state: Any) -> bool:
 
 def _evaluated(closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
     """Run the closure now, while all gradients are in view, and return one that repeats its result."""
-    results, versions = [closure()], _versions(_parameters(optimizer))
+    results = [closure()]
+    versions = _versions(_parameters(optimizer))
 
     def repeat() -> Any:
         if not results or versions != _versions(_parameters(optimizer)):

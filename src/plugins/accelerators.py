@@ -76,7 +76,10 @@ def _count_or_indices(devices: object) -> int | list[int]:
 
 def _indices(devices: Devices, present: int, kind: str) -> list[int]:
     parsed = _count_or_indices(devices)
-    indices = parsed if isinstance(parsed, list) else list(range(present if parsed == -1 else parsed))
+    if isinstance(parsed, list):
+        indices = parsed
+    else:
+        indices = list(range(present if parsed == -1 else parsed))
     if not indices or max(indices) >= present:
         raise MisconfigurationException(
             f"devices={devices!r} asks for more than the {present} {kind} device(s) that this process sees. "
@@ -109,7 +112,9 @@ class CPUAccelerator(Accelerator):
     @staticmethod
     def parse_devices(devices: Devices) -> int:
         parsed = _count_or_indices(devices)
-        return len(parsed) if isinstance(parsed, list) else max(parsed, 1)
+        if isinstance(parsed, list):
+            return len(parsed)
+        return max(parsed, 1)
 
     @staticmethod
     def get_parallel_devices(devices: int) -> list[torch.device]:

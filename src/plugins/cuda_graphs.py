@@ -45,7 +45,8 @@ class CudaGraphs:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The context of a whole run. The default stream cannot capture, and autograd remembers its streams."""
-        outer, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
+        outer = torch.cuda.current_stream(self.device)
+        side = _side_stream(self.device)
         side.wait_stream(outer)
         is_outermost = self.device not in capturing_streams  # a hook may run a Trainer of its own
         capturing_streams[self.device] = side
@@ -62,7 +63,8 @@ class CudaGraphs:
     @contextmanager
     def noting_waits(self, note: Callable[[], None]) -> Iterator[None]:
         """Inside the block, call `note` from wherever this thread waits for the device."""
-        mode, thread = torch.cuda.get_sync_debug_mode(), threading.get_ident()
+        mode = torch.cuda.get_sync_debug_mode()
+        thread = threading.get_ident()
         with warnings.catch_warnings():
             show = warnings.showwarning
 

@@ -90,7 +90,8 @@ class LightningEnvironment(ClusterEnvironment):
     """
 
     def __init__(self) -> None:
-        self._global_rank, self._world_size = 0, 1
+        self._global_rank = 0
+        self._world_size = 1
 
     @property
     def creates_processes_externally(self) -> bool:
@@ -224,24 +225,36 @@ class SLURMEnvironment(LightningEnvironment):
         return re.split(r"[,\s]", re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes))[0]
 
     def world_size(self) -> int:
-        return sum(self._tasks) if self._tasks_are_ranks else super().world_size()
+        if self._tasks_are_ranks:
+            return sum(self._tasks)
+        return super().world_size()
 
     def global_rank(self) -> int:
-        return int(os.environ["SLURM_PROCID"]) if self._tasks_are_ranks else super().global_rank()
+        if self._tasks_are_ranks:
+            return int(os.environ["SLURM_PROCID"])
+        return super().global_rank()
 
     def local_rank(self) -> int:
-        return int(os.environ.get("SLURM_LOCALID", 0)) if self._tasks_are_ranks else super().local_rank()
+        if self._tasks_are_ranks:
+            return int(os.environ.get("SLURM_LOCALID", 0))
+        return super().local_rank()
 
     def node_rank(self) -> int:
-        return int(os.environ.get("SLURM_NODEID", 0)) if sum(self._tasks) > 1 else super().node_rank()
+        if sum(self._tasks) > 1:
+            return int(os.environ.get("SLURM_NODEID", 0))
+        return super().node_rank()
 
     def layout(self) -> tuple[int, int] | None:
         tasks = self._tasks
-        return (tasks[self.node_rank() % len(tasks)], len(tasks)) if sum(tasks) > 1 else None
+        if sum(tasks) > 1:
+            return (tasks[self.node_rank() % len(tasks)], len(tasks))
+        return None
 
     def fitted(self, devices: Any, num_nodes: int) -> tuple[Any, int]:
         fitted = super().fitted(devices, num_nodes)
-        return fitted if max(self._tasks) > 1 else (devices, fitted[1])
+        if max(self._tasks) > 1:
+            return fitted
+        return (devices, fitted[1])
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
         if num_nodes > 1 == sum(self._tasks) and self.detect() and "NODE_RANK" not in os.environ:
@@ -258,7 +271,10 @@ class SLURMEnvironment(LightningEnvironment):
     def requeue(self) -> None:
         """Put this job, or this task of a job array, back in the queue."""
         array = os.environ.get("SLURM_ARRAY_JOB_ID")
-        job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
+        if array:
+            job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+        else:
+            job = os.environ["SLURM_JOB_ID"]
         subprocess.run(["scontrol", "requeue", job], check=True)
 
 
@@ -283,4 +299,6 @@ def detect_environment() -> ClusterEnvironment:
     """The environment that this process runs in. `torchrun` wins over the SLURM job that started it."""
     if TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
-    return SLURMEnvironment() if SLURMEnvironment.detect() else LightningEnvironment()
+    if SLURMEnvironment.detect():
+        return SLURMEnvironment()
+    return LightningEnvironment()

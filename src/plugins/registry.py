@@ -21,7 +21,9 @@ class Registry(dict[str, dict[str, Any]]):
 
     def __init__(self, kind: str, group: str, class_hook: str) -> None:
         super().__init__()
-        self._kind, self._group, self._class_hook = kind, group, class_hook
+        self._kind = kind
+        self._group = group
+        self._class_hook = class_hook
         self._has_loaded_entry_points = False
 
     @overload

@@ -49,7 +49,8 @@ def _copy_ahead(tensor: Tensor, device: torch.device) -> Tensor:
         return take_over(tensor) if capturing_streams else tensor
     if not (is_plain and tensor.is_cpu and tensor.nbytes >= _AHEAD_BYTES) or tensor.requires_grad:
         return _move_tensor(tensor, device)
-    steps, copies = torch.cuda.current_stream(device), _copy_stream(device)
+    steps = torch.cuda.current_stream(device)
+    copies = _copy_stream(device)
     with torch.cuda.stream(copies):
         moved = tensor.to(device, non_blocking=True)
     steps.wait_stream(copies)
@@ -74,7 +75,9 @@ def _takes_non_blocking(method: Callable[..., Any]) -> bool:
 def _move(data: Any, device: torch.device, move_tensor: Callable[[Tensor, torch.device], Tensor]) -> Any:
     kind = type(data)  # the usual kinds come first, as this runs at every step
     if kind is Tensor:
-        return data if move_tensor is _move_tensor and data.device == device else move_tensor(data, device)
+        if move_tensor is _move_tensor and data.device == device:
+            return data
+        return move_tensor(data, device)
     if kind is list or kind is tuple:
         return kind([_move(item, device, move_tensor) for item in data])
     if kind is dict:

@@ -60,7 +60,8 @@ class Recording(torch.overrides.TorchFunctionMode):
 
     def statistic_in_loss(self, other: "Recording") -> str | None:
         """The name of the operation that computes one, given a run on another number of samples."""
-        own_way, other_way = self._way_to_loss(), other._way_to_loss()
+        own_way = self._way_to_loss()
+        other_way = other._way_to_loss()
         if [each.name for each in own_way] != [each.name for each in other_way]:
             return None  # nothing can be told from shapes here; the values are compared too
         for own, others in zip(own_way, other_way, strict=True):

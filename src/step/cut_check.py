@@ -158,7 +158,8 @@ class CutCheck:
             return None
 
     def _read(self, trial: TrialResult, weight: Any, samples: int, recording: Recording) -> _Pass:
-        loss, output = trial.loss, trial.last_output
+        loss = trial.loss
+        output = trial.last_output
         assert loss is not None
         form = LossForm.of(loss, weight, samples)
         has_weight = weight is not None
@@ -207,7 +208,8 @@ class CutCheck:
             return found.keys() == expected.keys() and all(self._are_close(found[key], expected[key]) for key in found)
         if not all(isinstance(each, Tensor | np.ndarray | np.number | int | float) for each in (found, expected)):
             return type(found) is type(expected) and bool(found == expected)
-        found, expected = torch.as_tensor(found).cpu(), torch.as_tensor(expected).cpu()
+        found = torch.as_tensor(found).cpu()
+        expected = torch.as_tensor(expected).cpu()
         if found.shape != expected.shape:
             return False
         if not compares_values.get():

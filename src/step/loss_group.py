@@ -20,7 +20,7 @@ class LossGroup:
         size: How many there are. It is 1 where all ranks read the same batch.
     """
 
-    def __init__(self, strategy: Any, is_pipelined: bool) -> None:
+    def __init__(self, strategy: Strategy, is_pipelined: bool) -> None:
         self.device: torch.device = strategy.root_device
         self.size = 1
         self._host_group = self._device_group = None

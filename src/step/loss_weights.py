@@ -105,7 +105,8 @@ class LossWeights:
 
     def check(self) -> None:
         """Raise if a weight on any rank's device was not valid. It makes the host wait, if there was one at all."""
-        unchecked, self._unchecked = self._unchecked, None
+        unchecked = self._unchecked
+        self._unchecked = None
         if unchecked is not None and math.isnan(unchecked):
             raise invalid_weight("a loss_weight that is negative or not finite")
 
@@ -117,7 +118,10 @@ def checked_weight(given: object) -> Number:
     elif isinstance(given, numbers.Real | np.bool_) or (isinstance(given, np.ndarray) and given.size == 1):
         weight = float(np.asarray(given).item())
     else:
-        found = f"the shape {tuple(given.shape)}" if hasattr(given, "shape") else f"the type {type(given).__name__}"
+        if hasattr(given, "shape"):
+            found = f"the shape {tuple(given.shape)}"
+        else:
+            found = f"the type {type(given).__name__}"
         raise MisconfigurationException(f"loss_weight has {found}. It must be one number, such as mask.sum().")
     if isinstance(weight, Tensor):
         return torch.where((weight >= 0) & (weight < math.inf), weight, math.nan)

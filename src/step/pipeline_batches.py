@@ -24,7 +24,7 @@ class PipelineBatches:
     """All ranks call `micro_batch_size` before each batch, and `check_batch` after it and before the update.
 
     The first batch is tried out, and so are the second, fourth, eighth and so on. A step in which the code has taken a
-    way that it has not taken before, as when a side loss is switched on, is tried out afterwards.
+    way that it has not taken before, as when an auxiliary loss is switched on, is tried out afterwards.
 
     Args:
         placed: The pipelined model.
@@ -81,7 +81,8 @@ class PipelineBatches:
 
     def check_batch(self, batch: Any, step: StepFunction) -> None:
         """Raise on all ranks if the batch's gradients may not be those of one process."""
-        ways, forms = self._pipeline.ways, self._forms
+        ways = self._pipeline.ways
+        forms = self._forms
         is_new = not (self._has_just_tried or ways <= self._known_ways)
         self._known_ways |= ways
         is_uneven = len(forms) > 1 and not all(forms[0].goes_with(each) for each in forms[1:])
@@ -135,7 +136,15 @@ class PipelineBatches:
             return None
         # Parts of unequal sizes show most. Together they must take little more memory than a micro-batch.
         size = self._default_size(fewest)
-        first, second = (1, 1) if size == 1 else (2, 2) if size == 2 else (2, 3)
+        if size == 1:
+            first = 1
+            second = 1
+        elif size == 2:
+            first = 2
+            second = 2
+        else:
+            first = 2
+            second = 3
         starts = range(0, fewest - first - second + 1, first + second)
         for start in starts[:: math.ceil(len(starts) / _MOST_TRIES)]:
             finding = self._compare_at(batch, start, first, second, step)
@@ -144,7 +153,8 @@ class PipelineBatches:
         return None
 
     def _compare_at(self, batch: Any, start: int, first: int, second: int, step: StepFunction) -> Finding:
-        middle, stop = start + first, start + first + second
+        middle = start + first
+        stop = start + first + second
         spans = [(start, stop), (start, middle), (middle, stop)]
         whole, *parts = [(self._slice_batch(batch, begin, end), end - begin) for begin, end in spans]
         own = CutCheck(self._placed, step, self._undoing).compare(whole, parts)

@@ -79,4 +79,6 @@ def as_number(count: Tensor) -> Number:
 
 def widest_dtype(device: torch.device) -> torch.dtype:
     """Counts are exact in it."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    if device.type == "mps":
+        return torch.float32
+    return torch.float64

@@ -36,12 +36,15 @@ class UpdateSkipper:
     def unless_positive(self, weight: Tensor) -> AbstractContextManager[None]:
         """The context of the update."""
         is_skipped = ~(weight > 0)
-        return self._restoring(is_skipped) if self._restores else self._fused(is_skipped.float())
+        if self._restores:
+            return self._restoring(is_skipped)
+        return self._fused(is_skipped.float())
 
     @contextmanager
     def _fused(self, is_skipped: Tensor) -> Iterator[None]:
         """Fused kernels can skip an update for the gradient scaler, which tells them through `found_inf`."""
-        optimizer, attributes = self._optimizer, vars(self._optimizer)
+        optimizer = self._optimizer
+        attributes = vars(self._optimizer)
 
         def join_scalers(*_: Any) -> None:
             attributes["found_inf"] = torch.maximum(attributes.get("found_inf", is_skipped), is_skipped)

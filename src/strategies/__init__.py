@@ -2,7 +2,7 @@
 
 from ..distributed.topology import Topology
 from ..parallel.model import ParallelModel as PlacedModel
-from ..utils.elsewhere import is_on_this_rank
+from ..utils.placeholder import is_on_this_rank
 from .ddp import DDPStrategy
 from .dp import DataParallelStrategy
 from .from_flags import build_strategy

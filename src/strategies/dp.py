@@ -46,7 +46,8 @@ class DataParallelStrategy(Strategy):
             raise MisconfigurationException(f"'dp' runs in one process, but num_nodes={num_nodes}. Use 'ddp'.")
         if self.sync_batchnorm:
             raise MisconfigurationException("'dp' cannot share batch statistics. Remove sync_batchnorm, or use 'ddp'.")
-        self.parallel_devices, self.cluster_environment = devices, environment
+        self.parallel_devices = devices
+        self.cluster_environment = environment
 
     @property
     def plan(self) -> ParallelPlan:

@@ -20,20 +20,26 @@ from .strategy import Strategy
 
 
 def build_strategy(
-    accelerator: Any = "auto",
-    strategy: Any = "auto",
+    accelerator: str | Accelerator = "auto",
+    strategy: str | Strategy = "auto",
     devices: Any = "auto",
     num_nodes: int = 1,
-    precision: Any = None,
+    precision: str | int | Precision | None = None,
     plugins: Any = None,
     sync_batchnorm: bool = False,
     activation_checkpointing: Any = None,
 ) -> Strategy:
     """The strategy that these flags of the Trainer describe, with its devices and plugins in place."""
     require("Training")
-    plugins = list(plugins) if isinstance(plugins, list | tuple) else [] if plugins is None else [plugins]
+    if isinstance(plugins, list | tuple):
+        plugins = list(plugins)
+    elif plugins is None:
+        plugins = []
+    else:
+        plugins = [plugins]
     if isinstance(precision, Precision):
-        plugins, precision = [*plugins, precision], None
+        plugins = [*plugins, precision]
+        precision = None
     for plugin in plugins:
         if not isinstance(plugin, Precision | CheckpointIO | ClusterEnvironment):
             raise MisconfigurationException(
@@ -50,7 +56,8 @@ def build_strategy(
     if chosen is None:
         is_single = len(found) == 1 and num_nodes == 1
         chosen = StrategyRegistry.get("single_device" if is_single else "ddp_fork" if is_interactive() else "ddp")
-    chosen.accelerator, chosen.sync_batchnorm = accelerator, sync_batchnorm
+    chosen.accelerator = accelerator
+    chosen.sync_batchnorm = sync_batchnorm
     if activation_checkpointing is not None and activation_checkpointing is not False:
         _set_recomputing(chosen, activation_checkpointing)
     chosen.configure(found, num_nodes, environment)
@@ -91,7 +98,10 @@ def _named_strategy(strategy: Any) -> Strategy | None:
             f"strategy={strategy!r} is not valid. Give a name such as 'auto' or 'ddp', or an object of a Strategy "
             "class."
         )
-    return None if strategy == "auto" else StrategyRegistry.get(strategy.lower())
+    if strategy == "auto":
+        return None
+    named: Strategy = StrategyRegistry.get(strategy.lower())
+    return named
 
 
 def _accelerator(given: Any, strategy: Strategy | None, own_devices: list[torch.device]) -> Accelerator:

@@ -66,7 +66,11 @@ def mesh_shape(sharding: str, given: Any, world_size: int, num_nodes: int) -> tu
     """`(shards,)` or `(replicas, shards)`, from a shape, a mesh, process groups or nothing."""
     if given is None:
         hybrid = (num_nodes, world_size // num_nodes)
-        return (world_size, 1) if sharding == "NO_SHARD" else hybrid if "HYBRID" in sharding else (world_size,)
+        if sharding == "NO_SHARD":
+            return (world_size, 1)
+        if "HYBRID" in sharding:
+            return hybrid
+        return (world_size,)
     if hasattr(given, "mesh"):
         shape = tuple(given.shape)
     else:
@@ -76,7 +80,10 @@ def mesh_shape(sharding: str, given: Any, world_size: int, num_nodes: int) -> tu
             raise MisconfigurationException(f"{given!r} is not a DeviceMesh, its shape, or process groups.")
         shape = tuple(items) if is_shape else tuple(group.size() for group in reversed(items))
     if len(shape) != (2 if "HYBRID" in sharding else 1) or min(shape) < 1 or torch.Size(shape).numel() != world_size:
-        needed = "(replicas, shards), whose product is" if "HYBRID" in sharding else "one dimension, whose size is"
+        if "HYBRID" in sharding:
+            needed = "(replicas, shards), whose product is"
+        else:
+            needed = "one dimension, whose size is"
         raise MisconfigurationException(
             f"The mesh has the shape {shape}, but sharding_strategy={sharding!r} needs {needed} the number of ranks, "
             f"{world_size}. Only 'HYBRID_SHARD' takes two dimensions."

@@ -78,7 +78,9 @@ class MeshStrategy(ParallelStrategy):
 
     def teardown(self) -> None:
         has_failed = sys.exc_info()[1] not in (None, self._outer_error)
-        hooks, self._step_hooks, self._outer_error = self._step_hooks, (), None
+        hooks = self._step_hooks
+        self._step_hooks = ()
+        self._outer_error = None
         for hook in hooks:
             hook.remove()
         if self._changes_to_torch is not None:
@@ -129,7 +131,8 @@ class MeshStrategy(ParallelStrategy):
     def load_checkpoint(self, checkpoint_path: Path, weights_only: bool | None = None) -> dict[str, Any]:
         if not self.ranks.is_distributed:
             return super().load_checkpoint(checkpoint_path, weights_only)
-        checkpoint, fault = {}, None
+        checkpoint = {}
+        fault = None
         try:
             with sharded_checkpoint.reading_lazily(self.global_rank, self.world_size):
                 checkpoint = super().load_checkpoint(checkpoint_path, weights_only)

@@ -47,7 +47,7 @@ def _taking_function_first(init: F) -> F:
 
 
 class ModelParallelStrategy(MeshStrategy):
-    """Splits the work on each batch between several ranks, the peers, which read the same data.
+    """Splits the work on each batch between the ranks of a model-parallel group, which read the same data.
 
     The sizes multiply to the number of ranks. A module whose `configure_model` applies `parallelize_module` or
     `fully_shard` on `self.device_mesh` is taken as it is; gradients that FSDP does not average, the strategy does.

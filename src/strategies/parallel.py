@@ -67,19 +67,27 @@ class ParallelStrategy(Strategy):
 
     @property
     def world_size(self) -> int:
-        return self.cluster_environment.world_size() if self.cluster_environment else 1
+        if self.cluster_environment:
+            return self.cluster_environment.world_size()
+        return 1
 
     @property
     def global_rank(self) -> int:
-        return self.cluster_environment.global_rank() if self.cluster_environment else 0
+        if self.cluster_environment:
+            return self.cluster_environment.global_rank()
+        return 0
 
     @property
     def local_rank(self) -> int:
-        return self.cluster_environment.local_rank() if self.cluster_environment else 0
+        if self.cluster_environment:
+            return self.cluster_environment.local_rank()
+        return 0
 
     @property
     def node_rank(self) -> int:
-        return self.cluster_environment.node_rank() if self.cluster_environment else 0
+        if self.cluster_environment:
+            return self.cluster_environment.node_rank()
+        return 0
 
     @property
     def num_processes(self) -> int:
@@ -105,7 +113,9 @@ class ParallelStrategy(Strategy):
                 "notebook or a prompt. Use strategy='ddp_notebook', or pass start_method='fork' to the strategy."
             )
         environment.validate_settings(len(devices), num_nodes)
-        self.parallel_devices, self.num_nodes, self.cluster_environment = devices, num_nodes, environment
+        self.parallel_devices = devices
+        self.num_nodes = num_nodes
+        self.cluster_environment = environment
         self.process_group_backend = self.process_group_backend or ("nccl" if devices[0].type == "cuda" else "gloo")
         self._set_ranks(environment)
         # A script that has spawned ranks already cannot be run again, as each copy would repeat that run.
@@ -121,7 +131,10 @@ class ParallelStrategy(Strategy):
         self._set_ranks(environment)
         super().setup_environment()
         if "OMP_NUM_THREADS" not in os.environ:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            if hasattr(os, "sched_getaffinity"):
+                cores = len(os.sched_getaffinity(0))
+            else:
+                cores = os.cpu_count() or 1
             torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // max(self.num_processes, 1))))
         groups.raise_open_file_limit(self.world_size)
         if not dist.is_initialized():
@@ -176,7 +189,12 @@ class ParallelStrategy(Strategy):
         if not isinstance(tensor, Tensor):
             return self.reduce(torch.tensor(tensor, dtype=torch.float64), group, reduce_op).tolist()
         operations = {"mean": "SUM", "avg": "SUM", "sum": "SUM", "max": "MAX", "min": "MIN", "product": "PRODUCT"}
-        name = reduce_op.lower() if isinstance(reduce_op, str) else "sum" if reduce_op is None else None
+        if isinstance(reduce_op, str):
+            name = reduce_op.lower()
+        elif reduce_op is None:
+            name = "sum"
+        else:
+            name = None
         if name is not None and name not in operations:
             raise unknown_choice("reduce_op", reduce_op, operations)
         result = tensor.detach().to(self.root_device, copy=True, memory_format=torch.contiguous_format)
@@ -184,4 +202,6 @@ class ParallelStrategy(Strategy):
         if name in ("mean", "avg"):
             result = result / dist.get_world_size(group)
         can_hold_it = result.dtype == tensor.dtype and not tensor.requires_grad and not tensor.is_inference()
-        return tensor.copy_(result) if can_hold_it else result.to(tensor.device)
+        if can_hold_it:
+            return tensor.copy_(result)
+        return result.to(tensor.device)

@@ -10,7 +10,8 @@ from .strategy import Strategy
 
 def precision_named(name: str, strategy: Strategy) -> Precision:
     """Build the plugin that `precision=name` means under the strategy."""
-    plan, device = strategy.plan, strategy.root_device.type
+    plan = strategy.plan
+    device = strategy.root_device.type
     if plan.fsdp is not None and plan.model_parallel is None and name in DTYPES:
         return FSDPPrecision(name, device=device)
     # A rank that skipped a step alone would leave the others waiting for its part of the update.
@@ -21,7 +22,9 @@ def precision_named(name: str, strategy: Strategy) -> Precision:
 
 def adapt_precision(strategy: Strategy) -> None:
     """Raise if the strategy cannot work with its plugin."""
-    plan, precision, device = strategy.plan, strategy.precision_plugin, strategy.root_device.type
+    plan = strategy.plan
+    precision = strategy.precision_plugin
+    device = strategy.root_device.type
     if not plan.is_sharded:
         return
     precision.caches_casts = False  # the copies would add up to the whole model

@@ -95,7 +95,8 @@ class Strategy:
     @precision.setter
     def precision(self, value: Any) -> None:
         if isinstance(value, Precision):
-            self.precision_plugin, self.has_own_precision = value, True
+            self.precision_plugin = value
+            self.has_own_precision = True
         else:  # a subclass's own attribute of this name
             vars(self)["precision"] = value
 
@@ -117,7 +118,9 @@ class Strategy:
     @property
     def root_device(self) -> torch.device:
         """The device of this process."""
-        return self.parallel_devices[self.local_rank] if self.parallel_devices else torch.device("cpu")
+        if self.parallel_devices:
+            return self.parallel_devices[self.local_rank]
+        return torch.device("cpu")
 
     @root_device.setter
     def root_device(self, device: torch.device) -> None:
@@ -207,7 +210,8 @@ class Strategy:
                 f"{type(self).__name__} runs on one device, but devices={len(devices)} and num_nodes={num_nodes}. "
                 "Use devices=1, or a strategy such as 'ddp'."
             )
-        self.parallel_devices, self.cluster_environment = devices, environment
+        self.parallel_devices = devices
+        self.cluster_environment = environment
 
     def setup_environment(self) -> None:
         """Claim the device and meet the other processes."""
@@ -269,9 +273,10 @@ class Strategy:
             tensors = chain(placed.module.parameters(), placed.module.buffers())
             if is_away and not any(tensor.is_meta for tensor in tensors):  # such a module has never been moved
                 placed.module.cpu()
-        for optimizer in self.optimizers if is_away else ():
-            for parameter, state in optimizer.state.items():
-                optimizer.state[parameter] = move_data_to_device(state, "cpu")
+        if is_away:
+            for optimizer in self.optimizers:
+                for parameter, state in optimizer.state.items():
+                    optimizer.state[parameter] = move_data_to_device(state, "cpu")
         self.models.forget_others()
         self.ranks.end_run()
         self.precision_plugin.teardown()
@@ -338,8 +343,9 @@ class Strategy:
         """Add one batch's gradients to those of its accumulation window.
 
         `forward(batch)` returns the loss as it counts in the window, or `None`, and `backward(loss)` takes that. To
-        work in pieces, call `forward(piece, fraction_of_batch)` for each, and `backward(loss, is_last=False)` for all
-        but the last, both inside `block_backward_sync`. Hooks get the outputs of the last piece.
+        work in micro-batches, call `forward(micro_batch, fraction_of_batch)` for each, and
+        `backward(loss, is_last=False)` for all but the last, both inside `block_backward_sync`. Hooks get the outputs
+        of the last one.
         """
         backward(forward(batch))
 
@@ -408,7 +414,9 @@ class Strategy:
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Stack the tensors of all processes along a new first dimension. One process gets its tensors back."""
-        return tensor if sync_grads else apply_to_collection(tensor, Tensor, Tensor.detach)
+        if sync_grads:
+            return tensor
+        return apply_to_collection(tensor, Tensor, Tensor.detach)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Combine a tensor over all processes by `"mean"`, `"sum"`, `"max"`, `"min"` or a `ReduceOp`."""
@@ -420,7 +428,9 @@ class Strategy:
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         """Whether all processes say yes, or with `all=False` whether any does."""
-        return self.ranks.all(decision) if all else self.ranks.any(decision)
+        if all:
+            return self.ranks.all(decision)
+        return self.ranks.any(decision)
 
     # State
 

@@ -108,7 +108,9 @@ def _refuse_inside_training(run: Run, fn: TrainerFn) -> None:
 
 
 def _attach(trainer: Trainer, run: Run, call: Call, data: dict[str, Any], datamodule: Any) -> None:
-    loop, previous, first_kind = trainer.fit_loop, trainer.strategy.lightning_module, next(iter(data))
+    loop = trainer.fit_loop
+    previous = trainer.strategy.lightning_module
+    first_kind = next(iter(data))
     if call.ckpt_path is None:
         call.ckpt_path = trainer._preset_ckpt_path
     if call.model is None and call.fn != TrainerFn.FITTING and previous is not None:
@@ -125,22 +127,29 @@ def _attach(trainer: Trainer, run: Run, call: Call, data: dict[str, Any], datamo
         advice = advice_if_lightnings(module, "Subclass it.")
         raise _NotAModule(f"{call.fn} needs a fulmen.LightningModule, but got a {type(module).__name__}. {advice}")
     if isinstance(data[first_kind], LightningDataModule) and datamodule is None:
-        datamodule, data[first_kind] = data[first_kind], None
+        datamodule = data[first_kind]
+        data[first_kind] = None
     if datamodule is not None and any(given is not None for given in data.values()):
         raise MisconfigurationException(f"{call.fn} got both loaders and a data module. Pass one or the other.")
 
     if call.fn == TrainerFn.FITTING or module is not previous:
-        trainer.optimizers, trainer.strategy.lr_scheduler_configs = [], []
-        loop.resume_point, loop.saved = ResumePoint(run), None
+        trainer.optimizers = []
+        trainer.strategy.lr_scheduler_configs = []
+        loop.resume_point = ResumePoint(run)
+        loop.saved = None
         vars(loop).pop("step", None)
     trainer.strategy.connect(module)
-    module.trainer, run.datamodule = trainer, datamodule
+    module.trainer = trainer
+    run.datamodule = datamodule
     if datamodule is not None or not (previous is None or module is previous):
         trainer.datamodule = datamodule
     for kind, given in data.items():
         run.data[kind].attach(given)
-    trainer.state.fn, trainer.state.stage, trainer.should_stop = call.fn, None, False
-    run.ckpt_path, run.weights_only = None, call.weights_only
+    trainer.state.fn = call.fn
+    trainer.state.stage = None
+    trainer.should_stop = False
+    run.ckpt_path = None
+    run.weights_only = call.weights_only
     trainer.callbacks = with_module_callbacks(trainer.callbacks, module.configure_callbacks())
     run.forget_hooks()
     if call.fn == TrainerFn.FITTING and loop.max_epochs is None:
@@ -169,13 +178,18 @@ def _in_spawned_process(trainer: Trainer, run: Run, call: Call) -> hand_back.Out
 
 
 def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
-    module, strategy, state, loop = run.module, run.strategy, trainer.state, trainer.fit_loop
+    module = run.module
+    strategy = run.strategy
+    state = trainer.state
+    loop = trainer.fit_loop
     module.trainer = trainer  # a spawned copy has lost it
     if trainer.datamodule is not None:
         trainer.datamodule.trainer = trainer
-    state.status, state.stage = TrainerStatus.RUNNING, call.fn.first_stage
+    state.status = TrainerStatus.RUNNING
+    state.stage = call.fn.first_stage
     run.begin()
-    result, token = None, running_module.set(module)
+    result = None
+    token = running_module.set(module)
     try:
         try:
             with ExitStack() as stack:
@@ -217,7 +231,8 @@ def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
 
 
 def _set_up(trainer: Trainer, run: Run, call: Call) -> None:
-    module, strategy = run.module, run.strategy
+    module = run.module
+    strategy = run.strategy
     run.begin()  # again, now that the ranks have met
     _prepare_data(run)
     for logger in trainer.loggers:
@@ -237,7 +252,8 @@ def _set_up(trainer: Trainer, run: Run, call: Call) -> None:
 
 
 def _place_and_restore(run: Run, loop: FitLoop, call: Call) -> None:
-    strategy, trains = run.strategy, call.fn == TrainerFn.FITTING
+    strategy = run.strategy
+    trains = call.fn == TrainerFn.FITTING
     found = find_checkpoint(run, call.ckpt_path)
     path, checkpoint = found or ("", {})
     untouched = contents.snapshot(checkpoint) if trains else {}
@@ -319,7 +335,9 @@ def _evaluate(trainer: Trainer, run: Run, call: Call) -> Any:
     if call.fn == TrainerFn.PREDICTING:
         trainer.predict_loop = PredictionPass(run, call.keeps)
         trainer.predict_loop.run()
-        return trainer.predict_loop.result(call.gathers) if call.keeps else None
+        if call.keeps:
+            return trainer.predict_loop.result(call.gathers)
+        return None
     results = EvaluationPass(run, call.fn.first_stage).run(run.progress.windows)
     if call.verbose and trainer.is_global_zero:
         reports.print_results(results)
@@ -337,8 +355,9 @@ def _tear_down(run: Run, fn: TrainerFn) -> None:
     except BaseException as error:
         _fail(run, error)
         raise
-    for folder_logger in _folder_loggers(run) if fn == TrainerFn.FITTING else ():
-        folder_logger.forget_start()
+    if fn == TrainerFn.FITTING:
+        for folder_logger in _folder_loggers(run):
+            folder_logger.forget_start()
     for logger in run.settings.loggers:
         logger.finalize("success")
     run.settings.profiler.describe()

@@ -100,7 +100,9 @@ class LightningDataModule(DataHooks, HyperparametersMixin):
         except Exception:  # there is no such loader, or `setup` has not built its data yet
             return "None"
         sizes = [f"size={length_of(getattr(each, 'dataset', each)) or 'NA'}" for each in loaders]
-        return sizes[0] if len(sizes) == 1 else " ; ".join(f"{place}. {size}" for place, size in enumerate(sizes, 1))
+        if len(sizes) == 1:
+            return sizes[0]
+        return " ; ".join(f"{place}. {size}" for place, size in enumerate(sizes, 1))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "trainer": None}

@@ -91,13 +91,14 @@ class HyperparametersMixin:
             self._hparams_name = "kwargs"
             self._set_hparams({name: given[name] for name in args or given})
         self.remove_ignored_hparams(ignored)
-        for name, value in self.hparams.items() if isinstance(self.hparams, dict) and not _is_from_config.get() else ():
-            if isinstance(value, nn.Module) and any(each.requires_grad for each in value.parameters()):
-                rank_zero_warn(
-                    f"The hyperparameter {name!r} is a module, so checkpoints hold its weights twice and load only "
-                    f"with weights_only=False. Call save_hyperparameters(ignore=[{name!r}]).",
-                    PossibleUserWarning,
-                )
+        if isinstance(self.hparams, dict) and not _is_from_config.get():
+            for name, value in self.hparams.items():
+                if isinstance(value, nn.Module) and any(each.requires_grad for each in value.parameters()):
+                    rank_zero_warn(
+                        f"The hyperparameter {name!r} is a module, so checkpoints hold its weights twice and load only "
+                        f"with weights_only=False. Call save_hyperparameters(ignore=[{name!r}]).",
+                        PossibleUserWarning,
+                    )
         self._hparams_initial = _copy_if_possible(self.hparams)
 
     def remove_ignored_hparams(self, ignore_list: Iterable[str]) -> None:
@@ -110,7 +111,8 @@ class HyperparametersMixin:
         if isinstance(given, Namespace):
             given = vars(given)
         elif dataclasses.is_dataclass(given):
-            given, self._hparams_name = {self._hparams_name or "config": given}, "kwargs"
+            given = {self._hparams_name or "config": given}
+            self._hparams_name = "kwargs"
         if not isinstance(given, MutableMapping):
             raise MisconfigurationException(
                 "save_hyperparameters takes argument names, or one dict or namespace, but got a "

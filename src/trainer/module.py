@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 from ..errors import MisconfigurationException
 from ..integrations.compiler import is_jit_trace_under_way
 from ..integrations.modules import ConversionAwareModule, submodule_dict
-from ..utils.elsewhere import is_on_this_rank
 from ..utils.messages import rank_zero_warn, unknown_choice
 from ..utils.modes import restoring_modes
+from ..utils.placeholder import is_on_this_rank
 from ..utils.storage import Path, atomic_write
 from .hparams import HyperparametersMixin
 from .loading import classmethod_only, load_module
@@ -173,7 +173,9 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         return self.strict_loading is None or bool(self.strict_loading)
 
     def _ask_trainer(self, name: str, default: Any) -> Any:
-        return getattr(self._fabric, name, default) if self._trainer is None else getattr(self._trainer, name)
+        if self._trainer is None:
+            return getattr(self._fabric, name, default)
+        return getattr(self._trainer, name)
 
     @property
     def current_epoch(self) -> int:
@@ -203,7 +205,9 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     @property
     def logger(self) -> Any:
         """The Trainer's first logger, if it has one."""
-        return next(iter(self.loggers), None) if self._fabric else self._ask_trainer("logger", None)
+        if self._fabric:
+            return next(iter(self.loggers), None)
+        return self._ask_trainer("logger", None)
 
     @property
     def device_mesh(self) -> Any:
@@ -327,7 +331,10 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
     ) -> None:
         """`log` each item of a dict, or each metric of a torchmetrics `MetricCollection`."""
         # A collection would otherwise hand out metrics that have stopped sharing their state.
-        items = dictionary.items(copy_state=False) if hasattr(dictionary, "compute_groups") else dictionary.items()
+        if hasattr(dictionary, "compute_groups"):
+            items = dictionary.items(copy_state=False)
+        else:
+            items = dictionary.items()
         if self._fabric is not None and logger is not False:
             self._fabric.log_dict(dict(items))  # as one row
             return
@@ -424,7 +431,10 @@ class LightningModule(HyperparametersMixin, ModelHooks, DataHooks, CheckpointHoo
         if self._fabric is not None:
             found = [each if use_pl_optimizer else each.optimizer for each in self._fabric_optimizers]
         else:
-            found = self.trainer.fit_loop.wrapped_optimizers if use_pl_optimizer else self.trainer.optimizers
+            if use_pl_optimizer:
+                found = self.trainer.fit_loop.wrapped_optimizers
+            else:
+                found = self.trainer.optimizers
         return found[0] if len(found) == 1 else found
 
     def lr_schedulers(self) -> Any:

@@ -104,7 +104,8 @@ class JointOptimizer(Optimizer):
     """
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
-        self.optimizers, self._checked_groups = list(optimizers), 0
+        self.optimizers = list(optimizers)
+        self._checked_groups = 0
         for optimizer in optimizers:
             closure = inspect.signature(optimizer.step).parameters.get("closure")
             if isinstance(optimizer, LBFGS) or (closure is not None and closure.default is closure.empty):
@@ -194,10 +195,12 @@ def read_optimizers(
         return [_NoOptimizer()], []
     items = list(returned) if isinstance(returned, list | tuple) else [returned]
     if len(items) == 2 and isinstance(items[0], list | tuple):
-        optimizers, schedulers = list(items[0]), list(items[1]) if isinstance(items[1], list | tuple) else [items[1]]
+        optimizers = list(items[0])
+        schedulers = list(items[1]) if isinstance(items[1], list | tuple) else [items[1]]
         configs = [_read_scheduler(scheduler, {}) for scheduler in schedulers if scheduler is not None]
     else:
-        optimizers, configs = [], []
+        optimizers = []
+        configs = []
         for item in items:
             if isinstance(item, Mapping):
                 _check_keys(item, "optimizer", ("optimizer", "lr_scheduler", *_SCHEDULER_SETTINGS))

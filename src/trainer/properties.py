@@ -146,7 +146,9 @@ class TrainerProperties(Settings):
     def estimated_stepping_batches(self) -> int | float:
         """The optimizer steps that the whole of `fit` will take, for schedulers. It loads the training data."""
         if self.max_epochs == -1:
-            return math.inf if self.max_steps == -1 else int(self.max_steps)
+            if self.max_steps == -1:
+                return math.inf
+            return int(self.max_steps)
         if not self._current_run.data["train"].batch_counts:
             self.fit_loop.setup_data()
         if self.num_training_batches == math.inf:
@@ -213,7 +215,8 @@ class TrainerProperties(Settings):
 
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
-        self.strategy.optimizers, self._current_run.build_optimizers = list(optimizers), None
+        self.strategy.optimizers = list(optimizers)
+        self._current_run.build_optimizers = None
         if self.training and hasattr(self.fit_loop, "step"):
             self.fit_loop.setup()
 
@@ -262,7 +265,9 @@ class TrainerProperties(Settings):
         """The first logger's folder, or else `default_root_dir`. It is the same on all ranks."""
         if self._log_dir_of_rank_zero is not None and not self.is_global_zero:
             return self._log_dir_of_rank_zero
-        return (self.loggers[0].log_dir or self.loggers[0].save_dir) if self.loggers else self.default_root_dir
+        if self.loggers:
+            return self.loggers[0].log_dir or self.loggers[0].save_dir
+        return self.default_root_dir
 
     @property
     def ckpt_path(self) -> str | None:

@@ -89,8 +89,8 @@ class Trainer(TrainerProperties):
             `"auto"` warns and goes on without.
         activation_checkpointing: The submodules that run again in the backward pass rather than keep their
             activations: `True` for the repeated blocks, a set of classes, or a function that chooses a module.
-        micro_batch_size: Run each training batch in pieces of at most this many samples. `"auto"` halves the pieces
-            whenever the device's memory runs out.
+        micro_batch_size: Run each training batch in micro-batches of at most this many samples. `"auto"` halves
+            them whenever the device's memory runs out.
     """
 
     @flags.completing_flags
@@ -155,7 +155,9 @@ class Trainer(TrainerProperties):
                 detect_anomaly=detect_anomaly,
                 profiler=profiler,
             )
-            logger, num_sanity_val_steps, log_every_n_steps = False, 0, 0
+            logger = False
+            num_sanity_val_steps = 0
+            log_every_n_steps = 0
         self.fast_dev_run: int = 1 if fast_dev_run is True else flags.whole("fast_dev_run", fast_dev_run or 0, 0)
         self.overfit_batches = flags.share_or_count("overfit_batches", overfit_batches, 0.0)
         if self.overfit_batches:
@@ -163,7 +165,11 @@ class Trainer(TrainerProperties):
         if batches := self.fast_dev_run:
             rank_zero_info(f"fast_dev_run: each loop runs {batches} batch(es), and nothing is logged or saved.")
             limit_train_batches = limit_val_batches = limit_test_batches = limit_predict_batches = max_steps = batches
-            max_epochs, max_time, num_sanity_val_steps, val_check_interval, check_val_every_n_epoch = 1, None, 0, 1.0, 1
+            max_epochs = 1
+            max_time = None
+            num_sanity_val_steps = 0
+            val_check_interval = 1.0
+            check_val_every_n_epoch = 1
             logger = False if logger is False else DummyLogger()
 
         num_nodes = flags.whole("num_nodes", num_nodes, 1, 1)
@@ -173,14 +179,10 @@ class Trainer(TrainerProperties):
         )
         self._current_run = Run(self)
         self.fit_loop = loop = FitLoop(self._current_run)
-        loop.max_epochs, loop.min_epochs = (
-            flags.whole("max_epochs", max_epochs, -1),
-            flags.whole("min_epochs", min_epochs, 0),
-        )
-        loop.max_steps, loop.min_steps = (
-            flags.whole("max_steps", max_steps, -1, -1),
-            flags.whole("min_steps", min_steps, 0),
-        )
+        loop.max_epochs = flags.whole("max_epochs", max_epochs, -1)
+        loop.min_epochs = flags.whole("min_epochs", min_epochs, 0)
+        loop.max_steps = flags.whole("max_steps", max_steps, -1, -1)
+        loop.min_steps = flags.whole("min_steps", min_steps, 0)
         self.limit_train_batches = flags.share_or_count("limit_train_batches", limit_train_batches)
         self.limit_val_batches = flags.share_or_count("limit_val_batches", limit_val_batches)
         self.limit_test_batches = flags.share_or_count("limit_test_batches", limit_test_batches)
@@ -196,7 +198,8 @@ class Trainer(TrainerProperties):
             "reload_dataloaders_every_n_epochs", reload_dataloaders_every_n_epochs, 0, 0
         )
         check_clipping(gradient_clip_val, gradient_clip_algorithm)
-        self.gradient_clip_val, self.gradient_clip_algorithm = gradient_clip_val, gradient_clip_algorithm
+        self.gradient_clip_val = gradient_clip_val
+        self.gradient_clip_algorithm = gradient_clip_algorithm
         self.inference_mode: bool = flags.switch("inference_mode", inference_mode, True)
         self.use_distributed_sampler: bool = flags.switch("use_distributed_sampler", use_distributed_sampler, True)
         self.detect_anomaly: bool = flags.switch("detect_anomaly", detect_anomaly, False)
@@ -298,9 +301,10 @@ class Trainer(TrainerProperties):
         """
         if gather_predictions and return_predictions is False:
             raise MisconfigurationException("gather_predictions=True needs the predictions. Remove return_predictions.")
-        gathers = (
-            self.strategy.launcher.returns_from_other_process if gather_predictions is None else gather_predictions
-        )
+        if gather_predictions is None:
+            gathers = self.strategy.launcher.returns_from_other_process
+        else:
+            gathers = gather_predictions
         call = Call(
             TrainerFn.PREDICTING, model, ckpt_path, weights_only, keeps=return_predictions is not False, gathers=gathers
         )

@@ -57,13 +57,13 @@ class BatchSizeFinder(Callback):
             raise MisconfigurationException(
                 "steps_per_trial, init_val, max_trials and max_val must be 1 or more, and margin from 0 to below 1."
             )
-        self._mode, self._steps_per_trial, self._init_val = mode.lower(), steps_per_trial, init_val
-        self._max_trials, self._batch_arg_name, self._margin, self._max_val = (
-            max_trials,
-            batch_arg_name,
-            margin,
-            max_val,
-        )
+        self._mode = mode.lower()
+        self._steps_per_trial = steps_per_trial
+        self._init_val = init_val
+        self._max_trials = max_trials
+        self._batch_arg_name = batch_arg_name
+        self._margin = margin
+        self._max_val = max_val
         self.optimal_batch_size: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -118,7 +118,9 @@ class BatchSizeFinder(Callback):
         _load_again(trainer)
 
     def _search(self, trainer: Trainer) -> int:
-        fits, fails, most = 0, None, self._max_val
+        fits = 0
+        fails = None
+        most = self._max_val
         size = min(self._init_val, most)
         for _ in range(self._max_trials):
             try:
@@ -135,7 +137,9 @@ class BatchSizeFinder(Callback):
             size = min(2 * size, most) if fails is None else (fits + fails) // 2
         if not fits:
             raise MisconfigurationException(f"No batch size down to {fails} fits into memory. Lower init_val.")
-        return max(int(fits * (1 - self._margin)), 1) if fails and self._mode == "binsearch" else min(fits, most)
+        if fails and self._mode == "binsearch":
+            return max(int(fits * (1 - self._margin)), 1)
+        return min(fits, most)
 
     def _try(self, trainer: Trainer, size: int) -> int | None:
         """Run a few steps. Returns the length of the longest data set, if all have one."""
@@ -144,8 +148,9 @@ class BatchSizeFinder(Callback):
         set_setting(trainer.lightning_module, self._batch_arg_name, size)
         with trial(trainer, [], self._steps_per_trial, kinds) as run:
             feeds = run.data[kinds[0]].feeds or []
-            for feed in () if fn == "fit" else feeds:
-                feed.set_limit(self._steps_per_trial)
+            if fn != "fit":
+                for feed in feeds:
+                    feed.set_limit(self._steps_per_trial)
             if fn == "fit":
                 trainer.fit_loop.run()
             if fn == "predict":
@@ -153,7 +158,9 @@ class BatchSizeFinder(Callback):
             elif fn != "fit" or trainer.enable_validation:
                 EvaluationPass(run, RunningStage.TESTING if fn == "test" else RunningStage.VALIDATING).run(0)
         lengths = [length_of(getattr(source.loader, "dataset", None)) for feed in feeds for source in feed.sources]
-        return max(filter(None, lengths)) if lengths and all(lengths) else None
+        if lengths and all(lengths):
+            return max(filter(None, lengths))
+        return None
 
 
 def _load_again(trainer: Trainer) -> None:

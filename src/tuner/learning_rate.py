@@ -28,7 +28,8 @@ class LearningRateCurve:
     """
 
     def __init__(self, mode: str, results: dict[str, list[float]]) -> None:
-        self.mode, self.results = mode, results
+        self.mode = mode
+        self.results = results
 
     def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> float | None:
         """The rate at which the loss falls most steeply, without the first and last steps. None if too few remain."""
@@ -57,7 +58,8 @@ class _Sweep(Callback):
     """Sets each step's rate, notes its loss, and stops when that diverges."""
 
     def __init__(self, rates: list[float], threshold: float | None) -> None:
-        self.rates, self.threshold = rates, threshold
+        self.rates = rates
+        self.threshold = threshold
         self.losses: list[float] = []
         self._of_window = self._average = 0.0
 
@@ -76,7 +78,8 @@ class _Sweep(Callback):
         if trainer.fit_loop.progress.window_batches:
             return
         loss = float(trainer.strategy.reduce(torch.tensor(self._of_window, device=pl_module.device)))
-        self._of_window, self._average = 0.0, _SMOOTHING * self._average + (1 - _SMOOTHING) * loss
+        self._average = _SMOOTHING * self._average + (1 - _SMOOTHING) * loss
+        self._of_window = 0.0
         # The correction counts one step too many, which makes the curve and its suggestion Lightning's.
         smoothed = self._average / (1 - _SMOOTHING ** (len(self.losses) + 2))
         if self.threshold is not None and self.losses:
@@ -120,13 +123,19 @@ class LearningRateFinder(Callback):
                 f"The search needs 0 < min_lr < max_lr and at least one step, but got min_lr={min_lr}, max_lr={max_lr} "
                 f"and {num_training_steps} steps."
             )
-        self._min_lr, self._max_lr, self._num_training_steps = min_lr, max_lr, num_training_steps
-        self._mode, self._early_stop_threshold = mode.lower(), early_stop_threshold
-        self._update_attr, self._attr_name = update_attr, attr_name
+        self._min_lr = min_lr
+        self._max_lr = max_lr
+        self._num_training_steps = num_training_steps
+        self._mode = mode.lower()
+        self._early_stop_threshold = early_stop_threshold
+        self._update_attr = update_attr
+        self._attr_name = attr_name
         self.optimal_lr: LearningRateCurve | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.optimal_lr.results) if self.optimal_lr else {}
+        if self.optimal_lr:
+            return dict(self.optimal_lr.results)
+        return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.optimal_lr = LearningRateCurve(self._mode, state_dict)
@@ -162,7 +171,9 @@ class LearningRateFinder(Callback):
             )
 
     def _rates(self) -> list[float]:
-        low, high, count = self._min_lr, self._max_lr, self._num_training_steps
+        low = self._min_lr
+        high = self._max_lr
+        count = self._num_training_steps
         shares = [0.0, *(step / count for step in range(2, count + 1))]
         return [low + (high - low) * x if self._mode == "linear" else low * (high / low) ** x for x in shares]
 

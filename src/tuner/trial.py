@@ -36,7 +36,9 @@ class TrialLoop(FitLoop):
 
     def __init__(self, run: Run, outer: FitLoop, steps: int) -> None:
         super().__init__(run)
-        self.max_epochs, self.max_steps, self._steps = outer.max_epochs, outer.max_steps, steps
+        self.max_epochs = outer.max_epochs
+        self.max_steps = outer.max_steps
+        self._steps = steps
         self.new_step = outer.new_step
 
     @property
@@ -59,11 +61,16 @@ class TrialLoop(FitLoop):
 @contextmanager
 def borrowed(trainer: Trainer, callbacks: list[Callback], steps: int) -> Iterator[Run]:
     """Inside the block the Trainer has these callbacks, and its own new counters, data and metrics. It logs nothing."""
-    before, run = dict(vars(trainer)), trainer._current_run.for_trial()
-    optimizers, schedulers = trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs
-    trainer.callbacks, trainer.loggers = callbacks, [DummyLogger()] if trainer.loggers else []
-    trainer.state, trainer.should_stop = copy.copy(trainer.state), False
-    trainer._current_run, trainer.fit_loop = run, TrialLoop(run, trainer.fit_loop, steps)
+    before = dict(vars(trainer))
+    run = trainer._current_run.for_trial()
+    optimizers = trainer.strategy.optimizers
+    schedulers = trainer.strategy.lr_scheduler_configs
+    trainer.loggers = [DummyLogger()] if trainer.loggers else []
+    trainer.callbacks = callbacks
+    trainer.state = copy.copy(trainer.state)
+    trainer.should_stop = False
+    trainer.fit_loop = TrialLoop(run, trainer.fit_loop, steps)
+    trainer._current_run = run
     try:
         yield run
     finally:
@@ -72,13 +79,15 @@ def borrowed(trainer: Trainer, callbacks: list[Callback], steps: int) -> Iterato
         run.metrics.reset()  # its values are on the device, and the caller may still hold the run
         vars(trainer).clear()
         vars(trainer).update(before)
-        trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = optimizers, schedulers
+        trainer.strategy.optimizers = optimizers
+        trainer.strategy.lr_scheduler_configs = schedulers
 
 
 @contextmanager
 def trial(trainer: Trainer, callbacks: list[Callback], steps: int, kinds: list[str]) -> Iterator[Run]:
     """Inside a run: lend the Trainer with these kinds of data loaded, and afterwards undo all that was trained."""
-    module, trains = trainer.lightning_module, "train" in kinds
+    module = trainer.lightning_module
+    trains = "train" in kinds
     with ExitStack() as stack:
         stack.enter_context(isolate_rng())
         stack.enter_context(restoring_modes(module))
@@ -92,9 +101,10 @@ def trial(trainer: Trainer, callbacks: list[Callback], steps: int, kinds: list[s
         for split in (run.data[kind] for kind in kinds):
             if split.kind == "val" and trains:
                 trainer.limit_val_batches = 2 if trainer.enable_validation else 0
-            for feed in split.load() if split.limit else ():
-                for source in feed.sources:
-                    stack.enter_context(_restoring_source(source))
+            if split.limit:
+                for feed in split.load():
+                    for source in feed.sources:
+                        stack.enter_context(_restoring_source(source))
         if trains:
             # Optimizers of its own leave the run's as they are, however a strategy keeps their state.
             new_optimizers(trainer)
@@ -159,7 +169,9 @@ def get_setting(module: Any, name: str) -> Any:
     holders = holders_of(module, name)
     if not holders:
         raise AttributeError(f"Neither {type(module).__name__}, its data module nor their hparams have {name!r}.")
-    return holders[0][name] if isinstance(holders[0], Mapping) else getattr(holders[0], name)
+    if isinstance(holders[0], Mapping):
+        return holders[0][name]
+    return getattr(holders[0], name)
 
 
 def set_setting(module: Any, name: str, value: Any) -> None:

@@ -25,10 +25,13 @@ def grad_norm(module: nn.Module, norm_type: float | int | str, group_separator: 
     gradients = {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
     norms = {f"grad_{order}_norm{group_separator}{name}": _whole(each.norm(order)) for name, each in gradients.items()}
     if any(source_rank(each) is not None for each in module.parameters()):  # other stages have the rest
-        device, everyones = next(module.parameters()).device, [norms] * dist.get_world_size()
+        device = next(module.parameters()).device
+        everyones = [norms] * dist.get_world_size()
         dist.all_gather_object(everyones, {name: norm.cpu() for name, norm in norms.items()})
         norms = {name: norm.to(device) for each in everyones for name, norm in each.items()}
-    return norms | {f"grad_{order}_norm_total": torch.stack(list(norms.values())).norm(order)} if norms else {}
+    if norms:
+        return norms | {f"grad_{order}_norm_total": torch.stack(list(norms.values())).norm(order)}
+    return {}
 
 
 def _whole(tensor: Any) -> Any:
@@ -65,7 +68,10 @@ def suggested_max_num_workers(local_world_size: int) -> int:
     """The loader workers that each of this machine's ranks can have, with a core left for itself."""
     if local_world_size < 1:
         raise MisconfigurationException(f"local_world_size={local_world_size} must be 1 or more.")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
     return max(cores // local_world_size - 1, 1)
 
 

@@ -58,8 +58,11 @@ def class_paths(config: Any) -> Iterator[str]:
     """Every `class_path` in a config."""
     if isinstance(config, Mapping) and "class_path" in config:
         yield str(config["class_path"])
-    for value in config.values() if isinstance(config, Mapping) else config if isinstance(config, list) else ():
-        yield from class_paths(value)
+    if isinstance(config, Mapping):
+        config = list(config.values())
+    if isinstance(config, list):
+        for value in config:
+            yield from class_paths(value)
 
 
 def imported_already(path: str) -> Any:

@@ -29,7 +29,9 @@ def keywords_of(target: Callable[..., Any]) -> dict[str, Any]:
 
     def type_of(parameter: inspect.Parameter) -> Any:
         if parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
-            return type(parameter.default) if isinstance(parameter.default, bool | int | str) else Any
+            if isinstance(parameter.default, bool | int | str):
+                return type(parameter.default)
+            return Any
         return parameter.annotation if parameter.default is not None else Optional[parameter.annotation]  # noqa: UP045
 
     parameters = inspect.signature(target).parameters

@@ -51,7 +51,10 @@ if getattr(rank_zero_only, "rank", None) is None:
 def _above_progress_bars() -> contextlib.AbstractContextManager[Any]:
     """Takes open bars off the screen and draws them again, as text would else go on in a bar's line."""
     tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
-    return contextlib.nullcontext() if tqdm is None else tqdm.external_write_mode(sys.stderr, nolock=True)
+    if tqdm is None:
+        return contextlib.nullcontext()
+    paused: contextlib.AbstractContextManager[Any] = tqdm.external_write_mode(sys.stderr, nolock=True)
+    return paused
 
 
 @rank_zero_only
@@ -69,9 +72,11 @@ def rank_zero_warn(message: str, category: type[Warning] = UserWarning, stacklev
     if category is PossibleUserWarning and os.environ.get("POSSIBLE_USER_WARNINGS", "").lower() in ("0", "off"):
         return
     if stacklevel is None:
-        stacklevel, frame = 3, sys._getframe(2)
+        stacklevel = 3
+        frame = sys._getframe(2)
         while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE_FOLDER, contextlib.__file__)):
-            stacklevel, frame = stacklevel + 1, frame.f_back
+            stacklevel = stacklevel + 1
+            frame = frame.f_back
     if isinstance(message, str):
         message = without_passwords(message)
     is_repeated = message in _recent_warnings  # Python shows it once, and a step should not pay for a redraw each time
@@ -84,7 +89,9 @@ def nearest(given: object, names: Iterable[object]) -> str:
     """A sentence that suggests the name closest to `given`, or nothing when none is close."""
     by_lower_case = {str(name).lower(): name for name in names}
     close = difflib.get_close_matches(str(given).lower(), by_lower_case, n=1, cutoff=0.5)
-    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+    if close:
+        return f" Did you mean {by_lower_case[close[0]]!r}?"
+    return ""
 
 
 def unknown_choice(setting: str, given: object, choices: Iterable[object]) -> MisconfigurationException:
@@ -110,7 +117,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
 def advice_if_lightnings(value: object, otherwise: str) -> str:
     """What to tell a user whose object has the wrong class, perhaps because it is built on Lightning's."""
     is_lightnings = any("lightning" in base.__module__.partition(".")[0] for base in type(value).__mro__)
-    return "Import its class from fulmen, or start the script with `fulmen run`." if is_lightnings else otherwise
+    if is_lightnings:
+        return "Import its class from fulmen, or start the script with `fulmen run`."
+    return otherwise
 
 
 def is_interactive() -> bool:

@@ -41,13 +41,17 @@ def items_of(value: Any) -> dict[Any, Any] | None:
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return dict(enumerate(value)) if isinstance(value, list | tuple) else None
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return None
 
 
 def rebuilt(like: Any, items: dict[Any, Any]) -> Any:
     """The inverse of `items_of`: a container of the same class with these items."""
     if isinstance(like, list | tuple):
-        return type(like)(*items.values()) if hasattr(like, "_fields") else type(like)(items.values())
+        if hasattr(like, "_fields"):
+            return type(like)(*items.values())
+        return type(like)(items.values())
     if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
         return items
     new = copy.copy(like)

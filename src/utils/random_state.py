@@ -78,7 +78,9 @@ def generator_state(generator: Any) -> Any:
         return generator.get_state()
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -98,17 +100,25 @@ def _packed(state: Any) -> Any:
         return {"table": torch.from_numpy(np.array(state, dtype=np.int64))}
     if isinstance(state, tuple):
         return tuple(map(_packed, state))
-    return state.tolist() if isinstance(state, np.ndarray) else state
+    if isinstance(state, np.ndarray):
+        return state.tolist()
+    return state
 
 
 def _unpacked(state: Any) -> Any:
     if isinstance(state, dict):
-        return tuple(state["table"].tolist()) if "table" in state else {k: _unpacked(v) for k, v in state.items()}
-    return tuple(map(_unpacked, state)) if isinstance(state, tuple) else state
+        if "table" in state:
+            return tuple(state["table"].tolist())
+        return {k: _unpacked(v) for k, v in state.items()}
+    if isinstance(state, tuple):
+        return tuple(map(_unpacked, state))
+    return state
 
 
 def _as_bytes(state: Any) -> bytes:
-    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+    if isinstance(state, torch.Tensor):
+        return state.numpy().tobytes()
+    return pickle.dumps(state)
 
 
 class RandomState:
@@ -117,9 +127,10 @@ class RandomState:
     def __init__(self, own: Sequence[Any] = (), device: torch.device | None = None) -> None:
         self._states = [generator_state(generator) for generator in (torch.default_generator, random, np.random, *own)]
         on_device = device is not None and device.type != "cpu"
-        self._device_states = (
-            {device.type: _device_module(device).get_rng_state(device)} if device and on_device else {}
-        )
+        if device and on_device:
+            self._device_states = {device.type: _device_module(device).get_rng_state(device)}
+        else:
+            self._device_states = {}
 
     def restore(
         self, own: Sequence[Any] = (), device: torch.device | None = None, unless_as_in: "RandomState | None" = None
@@ -140,7 +151,8 @@ class RandomState:
     def from_state_dict(cls, state_dict: dict[str, Any]) -> "RandomState":
         """The inverse of `state_dict`."""
         state = cls.__new__(cls)
-        state._states, state._device_states = list(map(_unpacked, state_dict["host"])), state_dict["device"]
+        state._states = list(map(_unpacked, state_dict["host"]))
+        state._device_states = state_dict["device"]
         return state
 
 

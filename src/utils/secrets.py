@@ -94,7 +94,9 @@ def _cleaned_container(value: Any, seen: dict[int, tuple[Any, Any]], depth: int)
         return _cleaned_sequence(value, seen, depth)
     if isinstance(value, functools.partial):  # as Hydra makes for `_partial_`
         changes = _changes(value.keywords, seen, depth)
-        return functools.partial(value.func, *value.args, **value.keywords | changes) if changes else value
+        if changes:
+            return functools.partial(value.func, *value.args, **value.keywords | changes)
+        return value
     if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
         return value
     changes = _changes(_attributes(value), seen, depth)
@@ -123,7 +125,9 @@ def _cleaned_sequence(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) 
     if not changes:
         return value
     cleaned = (items | changes).values()
-    return type(value)(*cleaned) if is_named else type(value)(cleaned)
+    if is_named:
+        return type(value)(*cleaned)
+    return type(value)(cleaned)
 
 
 def _changes_in_arguments(words: Any) -> dict[int, str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..integrations.dtensor import is_sharded, local_part, local_region, quiet_full_tensor, with_local_shard
 from ..integrations.tensors import foreach_mul_, sparse_values
-from .elsewhere import Elsewhere
+from .placeholder import Placeholder
 
 SENDABLE_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64, torch.complex128),
@@ -26,7 +26,9 @@ def held_by(rank: int | None, tensor: Tensor) -> Tensor:
 
 def source_rank(value: object) -> int | None:
     """What `held_by` has noted."""
-    return vars(value).get("source_rank") if isinstance(value, Tensor) else None
+    if isinstance(value, Tensor):
+        return vars(value).get("source_rank")
+    return None
 
 
 def is_partial(value: object) -> bool:
@@ -55,8 +57,8 @@ def gradient_entries(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def as_part_of(like: Any, part: Tensor) -> Tensor:
     """A tensor that is laid out as `like`, of which this rank holds `part`."""
-    if isinstance(like, Elsewhere):
-        return held_by(source_rank(like), Elsewhere(like.shape, part.dtype, part.device, like.origin))
+    if isinstance(like, Placeholder):
+        return held_by(source_rank(like), Placeholder(like.shape, part.dtype, part.device, like.origin))
     if not is_sharded(like):
         return held_by(source_rank(like), part)
     return held_by(source_rank(like), with_local_shard(like, part))
@@ -64,9 +66,12 @@ def as_part_of(like: Any, part: Tensor) -> Tensor:
 
 def shard_like(like: Any, whole: Tensor, device: torch.device | None = None) -> Tensor:
     """Cut a copy of this rank's part out of `whole`, to be laid out as `like`. It involves no other rank."""
-    if isinstance(like, Elsewhere):
+    if isinstance(like, Placeholder):
         return as_part_of(like, local_part(like).to(device or like.device, whole.dtype))
-    region = local_region(like) if is_sharded(like) else tuple(slice(0, size) for size in like.shape)
+    if is_sharded(like):
+        region = local_region(like)
+    else:
+        region = tuple(slice(0, size) for size in like.shape)
     part = whole.read(region) if hasattr(whole, "read") else whole.detach()[region]  # it may still be in storage
     return as_part_of(like, part.to(device or like.device, copy=True, memory_format=torch.contiguous_format))
 
@@ -77,7 +82,10 @@ def gather_whole(tensor: Any) -> Tensor:
         device = _device_of_collectives()
         own = gather_whole(tensor.detach()) if is_sharded(tensor) else tensor.detach()
         is_source = dist.get_rank() == source
-        shared = own.to(device) if is_source else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        if is_source:
+            shared = own.to(device)
+        else:
+            shared = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         broadcast_part(shared, device, source=source)
         return shared
     full = quiet_full_tensor(tensor.detach().to(tensor.device_mesh.device_type))

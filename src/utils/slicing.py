@@ -38,13 +38,15 @@ def slice_batch(batch: Any, start: int, stop: int) -> Any:
         if _has_rows(value) or (_is_plain_list(value) and len(value) == count):
             return value[start:stop]
         items = items_of(value)
-        return rebuilt(value, {key: cut(item) for key, item in items.items()}) if items else value
+        if items:
+            return rebuilt(value, {key: cut(item) for key, item in items.items()})
+        return value
 
     return cut(batch)
 
 
 def spans(count: int, size: int) -> list[tuple[int, int]]:
-    """The start and stop of each piece of at most `size` samples. An empty batch is one piece."""
+    """The start and stop of each micro-batch of at most `size` samples. An empty batch is one micro-batch."""
     return [(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
 
 
@@ -58,14 +60,17 @@ def _is_plain_list(value: Any) -> bool:
 
 
 def _leaves(value: Any, place: str) -> Iterator[tuple[str, Any]]:
-    items = None if _is_plain_list(value) or isinstance(value, PackedSequence) else items_of(value)
+    if _is_plain_list(value) or isinstance(value, PackedSequence):
+        items = None
+    else:
+        items = items_of(value)
     for key, item in (items or {}).items():
         yield from _leaves(item, f"{place}[{key!r}]")
     if items is not None:
         return
     if isinstance(value, Tensor):
         is_known = value.layout == torch.strided and not value.is_nested
-    else:  # any other object that may hold samples would reach each piece whole
+    else:  # any other object that may hold samples would reach each micro-batch whole
         is_known = isinstance(value, np.ndarray | str | bytes) or _is_plain_list(value) or not _may_hold_samples(value)
     if not is_known:
         raise MisconfigurationException(f"{place} is a {type(value).__name__} that cannot be cut by rows. {_ADVICE}")

@@ -41,7 +41,11 @@ class SpikeWatch:
             raise unknown_choice("mode", mode, ("min", "max"))
         if window < 1:
             raise MisconfigurationException(f"window={window} must be 1 or more.")
-        self.mode, self.warmup, self.atol, self.rtol, self.finite_only = mode, warmup, atol, rtol, finite_only
+        self.mode = mode
+        self.warmup = warmup
+        self.atol = atol
+        self.rtol = rtol
+        self.finite_only = finite_only
         self.exclude_batches_path = exclude_batches_path
         self.bad_batches: list[int] = []
         self._recent: deque[list[float]] = deque(maxlen=window)  # every rank's losses, so that a checkpoint has all

@@ -38,7 +38,9 @@ def is_local(path: Path) -> bool:
 def absolute(path: Path) -> str:
     """A local path made absolute, or a URL as it is."""
     text = os.fspath(path)
-    return os.path.abspath(os.path.expanduser(text.removeprefix("file://"))) if is_local(text) else text.rstrip("/")
+    if is_local(text):
+        return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
+    return text.rstrip("/")
 
 
 def exists(path: Path) -> bool:

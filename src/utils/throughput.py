@@ -76,7 +76,9 @@ class Throughput:
     ) -> None:
         if window_size < 2:
             raise MisconfigurationException(f"window_size={window_size} must be 2 or more: a rate needs two times.")
-        self.available_flops, self.world_size, self.separator = available_flops, world_size, separator
+        self.available_flops = available_flops
+        self.world_size = world_size
+        self.separator = separator
         self.devices_per_batch = devices_per_batch
         self._totals: deque[dict[str, Any]] = deque(maxlen=window_size)
 
@@ -90,9 +92,11 @@ class Throughput:
 
     def compute(self) -> dict[str, float]:
         """The totals, and from the second update on the rates."""
-        first, last = self._totals[0], self._totals[-1]
+        first = self._totals[0]
+        last = self._totals[-1]
         figures = {name: total for name, total in last.items() if total is not None and name != "flops"}
-        seconds, device = last["time"] - first["time"], f"device{self.separator}"
+        seconds = last["time"] - first["time"]
+        device = f"device{self.separator}"
         for name, word in (("batches", "batches"), ("samples", "samples"), ("lengths", "items"), ("flops", "flops")):
             if seconds > 0 and last[name] is not None:
                 rate = (last[name] - (first[name] or 0)) / seconds / self.devices_per_batch

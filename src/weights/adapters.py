@@ -46,7 +46,7 @@ def names_in_file(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _ask_for_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
-    # Stand-ins, as peft would gather the real ones.
+    # Placeholders, as peft would gather the real ones.
     empty = {key: torch.empty(each.shape, device="meta") for key, each in tensors.items() if isinstance(each, Tensor)}
     keys = {id(each): key for key, each in empty.items()}
     chosen = sys.modules["peft"].get_peft_model_state_dict(model, dict(empty), _active(model), False, False)
@@ -78,7 +78,8 @@ def merged_names(
     updates: dict[str, Any] = {}
     if model.peft_config[adapter].peft_type != "LORA":
         raise MisconfigurationException("Only LoRA can be merged. Save the adapter, and let peft merge that.")
-    uses, in_order = Counter(map(id, tensors.values())), sorted(tensors)
+    uses = Counter(map(id, tensors.values()))
+    in_order = sorted(tensors)
     for path, layer in model.named_modules():
         if "base_layer" in submodule_dict(layer) and hasattr(layer, "adapter_layer_names"):
             start, stop = (bisect_left(in_order, clean_name(path) + end) for end in "./")  # "/" follows "."
@@ -122,16 +123,20 @@ def empty_adapters(root: nn.Module) -> Iterator[tuple[list[nn.Module], Callable[
     """
     configs: dict[nn.Module, Any] = {}
     layer: Any
-    for path, layer in root.named_modules() if "peft" in sys.modules else ():
-        if found := vars(layer).get("peft_config"):
-            configs |= dict.fromkeys(layer.modules(), found)
-        if "adapter_layer_names" not in dir(type(layer)) or "base_layer" not in submodule_dict(layer):
-            continue
-        parts = [submodule_dict(layer)[name] for name in layer.adapter_layer_names if name in submodule_dict(layer)]
-        empty = {name.split(".")[0] for part in parts for name, each in part.named_parameters() if each.is_meta}
-        if empty:
-            owners = [owner for part in parts for owner in part.modules()]
-            yield owners, _initialiser(path, layer, parts, {name: configs.get(layer, {}).get(name) for name in empty})
+    if "peft" in sys.modules:
+        for path, layer in root.named_modules():
+            if found := vars(layer).get("peft_config"):
+                configs |= dict.fromkeys(layer.modules(), found)
+            if "adapter_layer_names" not in dir(type(layer)) or "base_layer" not in submodule_dict(layer):
+                continue
+            parts = [submodule_dict(layer)[name] for name in layer.adapter_layer_names if name in submodule_dict(layer)]
+            empty = {name.split(".")[0] for part in parts for name, each in part.named_parameters() if each.is_meta}
+            if empty:
+                owners = [owner for part in parts for owner in part.modules()]
+                yield (
+                    owners,
+                    _initialiser(path, layer, parts, {name: configs.get(layer, {}).get(name) for name in empty}),
+                )
 
 
 def _initialiser(path: str, layer: Any, parts: list[Any], configs: dict[str, Any]) -> Callable[[], None]:

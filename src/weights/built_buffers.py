@@ -109,7 +109,8 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         self._memories: list[Any] = []  # kept alive, so that no key is used twice
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         if name == "__get__" and getattr(func.__self__, "__name__", "") == "is_meta":
             self._note_skipped_initialiser(sys._getframe(1))
         elif name == "tensor" and type(args[0] if args else None) is list and not args[0]:
@@ -125,7 +126,10 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         written = [each for each, old in zip(inputs, versions, strict=True) if old is None or write_count(each) != old]
         new = [each if _is_ours(each) and storage_id(each) not in reads else None for each in tree_leaves(result)]
         if name == "__deepcopy__":
-            func, args, kwargs, written = torch.clone, args[:1], {}, []
+            func = torch.clone
+            args = args[:1]
+            kwargs = {}
+            written = []
         if written or any(each is not None for each in new):
             self._note(func, args, kwargs, written, new)
         return result

@@ -41,26 +41,33 @@ def _of_part(tensor: Tensor, dtype: torch.dtype) -> tuple[tuple[int, ...] | None
     part = local_part(tensor).detach()
     if not part.numel():
         return None, 0
-    starts = tuple(each.start for each in local_region(tensor)) if is_sharded(tensor) else (0,) * part.ndim
+    if is_sharded(tensor):
+        starts = tuple(each.start for each in local_region(tensor))
+    else:
+        starts = (0,) * part.ndim
     total = torch.zeros((), dtype=torch.int64, device=part.device)
-    part, (row, *rest) = torch.atleast_1d(part), starts or (0,)
+    part = torch.atleast_1d(part)
+    (row, *rest) = starts or (0,)
     for rows in part.split(max(1, _SUMMED_AT_ONCE // part[0].numel())):
         sums, offsets = _words(rows.to(dtype), (row, *rest))
         while sums.ndim:
             sums = _weighed(sums, offsets[sums.ndim - 1])
-        total, row = total + sums, row + len(rows)
+        total = total + sums
+        row = row + len(rows)
     return starts, int(total)
 
 
 def _words(values: Tensor, starts: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
     """The bits in words of 64, and where those start. Zeros stand in where a word reaches into another rank's part."""
     if values.is_complex():
-        values, starts = torch.view_as_real(values), (*starts, 0)
+        values = torch.view_as_real(values)
+        starts = (*starts, 0)
     if not values.is_floating_point():
         return values.long(), starts
     bits = values.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
     per_word = 8 // bits.element_size()
-    before, after = starts[-1] % per_word, -(starts[-1] + bits.size(-1)) % per_word
+    before = starts[-1] % per_word
+    after = -(starts[-1] + bits.size(-1)) % per_word
     if before or after or bits.storage_offset() % per_word or not bits.is_contiguous():
         padded = bits.new_zeros(*bits.shape[:-1], before + bits.size(-1) + after)
         padded.narrow(-1, before, bits.size(-1)).copy_(bits)

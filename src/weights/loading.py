@@ -60,7 +60,8 @@ def load_weights(
         tensors = {name: tensors[key] for name, key in adapters.names_in_file(module, tensors).items()}
     elif rename is None:
         stored = _renamed(stored, _base_prefix_rule(module, tensors, stored))
-    left_new, left_out = _chosen("new", new, tensors, "the module"), _chosen("unused", unused, stored, str(source))
+    left_new = _chosen("new", new, tensors, "the module")
+    left_out = _chosen("unused", unused, stored, str(source))
     # Older files hold tables, such as positions, that their models now compute or do without.
     computed = {clean_name(name) for name, _ in module.named_buffers(remove_duplicate=False)} - tensors.keys()
     outdated = outdated_key_patterns(module)
@@ -102,7 +103,9 @@ def _base_prefix_rule(module: nn.Module, own: Iterable[str], stored: Iterable[st
     is_here, is_there = (any(name.startswith(f"{base}.") for name in names) for names in (own, stored))
     if is_here == is_there or not set(own).isdisjoint(stored):
         return None
-    return (lambda name: f"{base}.{name}") if is_here else lambda name: name.removeprefix(f"{base}.")
+    if is_here:
+        return lambda name: f"{base}.{name}"
+    return lambda name: name.removeprefix(f"{base}.")
 
 
 def _chosen(argument: str, patterns: str | Iterable[str], names: Iterable[str], where: str) -> set[str]:
@@ -131,7 +134,8 @@ def _matched(
             )
         names[tensor].append(name)
     matched: dict[Tensor, StoredWeight] = {}
-    missing, unlike = [], []
+    missing = []
+    unlike = []
     for tensor, tied in names.items():
         if not (found := [name for name in tied if name in stored]):
             missing.append(tied[0])

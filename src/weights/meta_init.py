@@ -54,7 +54,8 @@ class Materialiser:
     """
 
     def __init__(self, device: torch.device, initialise: Callable[[nn.Module], Any] | None = None) -> None:
-        self._device, self._initialise = device, initialise
+        self._device = device
+        self._initialise = initialise
         self._done: dict[Tensor, Tensor] = {}
         self._untied: set[Tensor] = set()
         self._is_pretrained = False
@@ -71,11 +72,14 @@ class Materialiser:
         self = cls(ranks.device, initialise)
         uses = Counter(tensor for each in module.modules() for _, _, tensor in direct_tensors(each) if tensor.is_meta)
         self._untied = {tensor for tensor, count in uses.items() if count == 1}
-        self._is_pretrained, self._of_library = any(all_planned(module)), _library_initialisers(module)
-        for owners, initialise_adapter in empty_adapters(module) if initialise is None else ():
-            self._fill_together(owners, initialise_adapter)
+        self._is_pretrained = any(all_planned(module))
+        self._of_library = _library_initialisers(module)
+        if initialise is None:
+            for owners, initialise_adapter in empty_adapters(module):
+                self._fill_together(owners, initialise_adapter)
         empty = {path for path, each in children_first(module) if any(t.is_meta for _, _, t in direct_tensors(each))}
-        self._empty_on_rank_zero, self._on_rank_zero = ranks.broadcast(empty), ranks.on_rank_zero
+        self._empty_on_rank_zero = ranks.broadcast(empty)
+        self._on_rank_zero = ranks.on_rank_zero
         if not sends and ranks.any(bool(empty - self._empty_on_rank_zero)):
             raise MisconfigurationException(
                 "Some ranks have built the module on the meta device, and sync_module_states=False keeps rank zero's "
@@ -87,7 +91,9 @@ class Materialiser:
         """Materialise the module's own tensors. Those of its submodules have to be done."""
         slots = list(direct_tensors(module))
         is_empty = any(tensor.is_meta for _, _, tensor in slots)
-        built, planned, recipes = take_built(module), planned_for(module), take_recipes(module)
+        built = take_built(module)
+        planned = planned_for(module)
+        recipes = take_recipes(module)
         if self._is_pretrained and all(name in planned or name in built for _, name, t in slots if t.is_meta):
             is_empty = False
             self._allocate(slots, built)
@@ -98,10 +104,14 @@ class Materialiser:
         recipes = {
             name: recipes[name] for name in due if name in recipes and recipes[name].view.shape == due[name].shape
         }
-        for holder, name, tensor in slots if is_empty else ():
-            # One that has values keeps them, whatever happens to this copy.
-            start = _unset(tensor, self._device, built.get(name)) if tensor.is_meta else tensor.detach().clone()
-            holder[name] = _as(tensor, start)
+        if is_empty:
+            for holder, name, tensor in slots:
+                # One that has values keeps them, whatever happens to this copy.
+                if tensor.is_meta:
+                    start = _unset(tensor, self._device, built.get(name))
+                else:
+                    start = tensor.detach().clone()
+                holder[name] = _as(tensor, start)
         if is_empty and needs_values:
             initialise = self._initialise or functools.partial(self._as_constructed, path, due, recipes, built)
             has_shards_below = any(map(is_sharded, module.parameters()))
@@ -113,10 +123,11 @@ class Materialiser:
             self._on_rank_zero(
                 lambda: self._check(path, module, {name: new[name] for name in new if name not in planned})
             )
-        for holder, name, tensor in slots if is_empty else ():
-            if name in new and tensor not in self._done:
-                self._done[tensor] = self._finished(tensor, new[name])
-            holder[name] = self._done.get(tensor, tensor)
+        if is_empty:
+            for holder, name, tensor in slots:
+                if name in new and tensor not in self._done:
+                    self._done[tensor] = self._finished(tensor, new[name])
+                holder[name] = self._done.get(tensor, tensor)
         for tensor in self._untied.intersection(tensor for _, _, tensor in slots):
             self._done.pop(tensor, None)  # or the whole model would pile up here
 
@@ -157,7 +168,10 @@ class Materialiser:
             holder[name] = self._finished(tensor, holder[name])
 
     def _check(self, path: str, module: nn.Module, tensors: dict[str, Tensor]) -> None:
-        how = "param_init_fn" if self._initialise else f"a reset_parameters() method of {type(module).__name__}"
+        if self._initialise:
+            how = "param_init_fn"
+        else:
+            how = f"a reset_parameters() method of {type(module).__name__}"
         for name, tensor in tensors.items():
             fault = f"{path}.{name} is on the meta device, and nothing gave it values. Set them in {how}.".lstrip(".")
             if tensor.is_meta or tensor.isnan().any():
@@ -197,7 +211,8 @@ def allocate(module: nn.Module) -> None:
     done: dict[Tensor, Tensor] = {}
     of_library = _library_initialisers(module)
     for owner in module.modules():
-        built, slots = take_built(owner), list(direct_tensors(owner))
+        built = take_built(owner)
+        slots = list(direct_tensors(owner))
         take_recipes(owner)
         for holder, name, tensor in slots:
             set_planned(owner, name, None)
@@ -211,7 +226,9 @@ def allocate(module: nn.Module) -> None:
 
 
 def _as(old: Tensor, data: Tensor) -> Tensor:
-    return nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
+    if isinstance(old, nn.Parameter):
+        return nn.Parameter(data, old.requires_grad)
+    return data
 
 
 def _library_initialisers(root: nn.Module) -> dict[nn.Module, Any]:

@@ -61,7 +61,9 @@ class Call:
 
     @property
     def name(self) -> str:
-        return self.function if isinstance(self.function, str) else getattr(self.function, "__name__", "")
+        if isinstance(self.function, str):
+            return self.function
+        return getattr(self.function, "__name__", "")
 
     @property
     def needs_host(self) -> bool:
@@ -78,7 +80,9 @@ class Call:
                 return value.on(memories, device)
             if isinstance(value, Tensor):
                 return value.to(device)
-            return device if isinstance(value, str | torch.device) and str(value) == "meta" else value
+            if isinstance(value, str | torch.device) and str(value) == "meta":
+                return device
+            return value
 
         args, kwargs = tree_map(real, self.arguments)
         function = getattr(Tensor, self.function) if isinstance(self.function, str) else self.function
@@ -92,12 +96,14 @@ class Call:
 
     @contextmanager
     def _same_draws(self, device: torch.device) -> Iterator[None]:
-        get_state, set_state = torch.get_rng_state, torch.set_rng_state
+        get_state = torch.get_rng_state
+        set_state = torch.set_rng_state
         if device.type != "cpu":
             of_device = torch.get_device_module(device.type)
             get_state = functools.partial(of_device.get_rng_state, device=device)
             set_state = functools.partial(of_device.set_rng_state, device=device)
-        before, first = get_state(), self.random_states.get(device.type)
+        before = get_state()
+        first = self.random_states.get(device.type)
         if first is not None:
             set_state(first)
         yield

@@ -133,7 +133,8 @@ def _slabs(tensor: Any, file_size: float) -> list[Region]:
     count = min(math.ceil(_MOST_SLABS * tensor.numel() * tensor.dtype.itemsize / file_size), _MOST_SLABS)
     if dimension is None or count < 2:
         return [()]
-    length, step = tensor.size(dimension), math.ceil(tensor.size(dimension) / count)
+    length = tensor.size(dimension)
+    step = math.ceil(tensor.size(dimension) / count)
     return [(*[slice(None)] * dimension, slice(start, start + step)) for start in range(0, length, step)]
 
 
@@ -142,7 +143,9 @@ def _whole(tensor: Tensor, slab: Region = ()) -> Tensor:
         return gather_whole(tensor.detach()[slab].contiguous())
     if isinstance(tensor, StoredTensor):
         return tensor.read()  # any other use would keep it in memory
-    return gather_whole(tensor) if is_partial(tensor) else tensor.detach()
+    if is_partial(tensor):
+        return gather_whole(tensor)
+    return tensor.detach()
 
 
 def _return_freed_memory() -> None:

@@ -26,7 +26,8 @@ class SkipInitialisers(torch.overrides.TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         is_initialiser = getattr(func, "__module__", None) in _INITIALISERS and hasattr(nn.init, name)
         tensor = kwargs.get("tensor") if is_initialiser and not args else None
         if type(tensor) is nn.Parameter and tensor.is_floating_point() and kwargs.get("generator") is None:

@@ -19,7 +19,9 @@ class Writers:
     _calls: ClassVar[Counter[Any]] = Counter()
 
     def __init__(self, store: Any = None, key: str = "") -> None:
-        self._store, self._key, self._told = store, key, 0
+        self._store = store
+        self._key = key
+        self._told = 0
         self._rank = dist.get_rank() if store is not None else 0
         self._fault: Exception | None = None
 
@@ -38,7 +40,8 @@ class Writers:
         """Raise rather than hang if ranks are absent. Rank zero can write whole tensors alone."""
         if self._store is None:
             return
-        store, needed = self._store, dist.get_world_size() if must_all_come else 1
+        store = self._store
+        needed = dist.get_world_size() if must_all_come else 1
         key = f"{self._key}/arrived"
         deadline = time.monotonic() + rendezvous.patience_of(self._rank)
         arrived = store.add(key, int(must_all_come or self._rank == 0))
@@ -72,4 +75,6 @@ class Writers:
 
 def _sendable(error: Exception) -> Exception:
     is_plain = isinstance(error, MisconfigurationException) or type(error).__module__ == "builtins"
-    return error if is_plain else RankError(f"Rank 0 raised {error!r}")
+    if is_plain:
+        return error
+    return RankError(f"Rank 0 raised {error!r}")

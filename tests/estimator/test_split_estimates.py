@@ -128,7 +128,7 @@ CASES = [
 def test_matrix_of_each_stages_peak_on_gpus(kind, sizes, devices, rows, flags):
     real = on_ranks(devices, measured, kind, sizes, devices, rows, flags)
     found = in_new_process(estimated, kind, sizes, devices, rows, flags)
-    assert len(found) == sizes.get("pipeline", 1) and not any(each.doubts for each in found)
+    assert len(found) == sizes.get("pipeline", 1) and not any(each.warnings for each in found)
     assert [each.peak for each in found] == pytest.approx([real[each.rank] for each in found], rel=0.1)
 
 
@@ -145,7 +145,7 @@ def test_the_bytes_along_each_of_four_dimensions():
     block, ends = 4 * (12 * WIDTH // 4 + 2) * WIDTH, 4 * 2 * WORDS * WIDTH
     for stage in found:
         assert stage.weights == pytest.approx((blocks * block + ends) / 16, abs=4 * 512)  # a norm's shard is rounded up
-        assert not stage.doubts
+        assert not stage.warnings
         # Attention and the MLP each sum their output, and the gradient of their input.
         assert sent_along(stage, "tensor") == pytest.approx(blocks * 4 * hidden * 2 * 3 / 4, rel=0.01)
         assert sent_along(stage, "pipeline") == pytest.approx(hidden + ends / 16, rel=0.03)

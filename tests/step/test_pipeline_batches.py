@@ -220,7 +220,7 @@ class Changing(Stack):
         is_later = batch_idx > 0
         routers = self.blocks[:1] if self.kind.endswith("first block") else self.blocks
         for block in routers:
-            block.routes = is_later if self.kind.startswith("side loss") else self.kind == "kept, and used later"
+            block.routes = is_later if self.kind.startswith("auxiliary loss") else self.kind == "kept, and used later"
         hidden = batch[0]
         for block in self.blocks[:-1] if is_later and self.kind == "layer drop" else self.blocks:
             hidden = block(hidden)
@@ -238,8 +238,8 @@ class Changing(Stack):
 
 
 LATER = {
-    "side loss": r"value from inside blocks\.\d",
-    "side loss of the first block": r"value from inside blocks\.0",
+    "auxiliary loss": r"value from inside blocks\.\d",
+    "auxiliary loss of the first block": r"value from inside blocks\.0",
     "kept, and used later": r"value from inside blocks\.\d",
 }
 

@@ -76,5 +76,5 @@ def test_a_topology_is_a_grid_of_ranks(names, shape):
         topology, place = Topology(rank, dict(zip(names, shape, strict=True))), (grid == rank).nonzero()[0].tolist()
         assert [topology.index(name) for name in names] == place
         assert topology.ranks_along(names[1]) == grid[place[0], :, place[2]].tolist()
-        assert topology.batch_peers == grid.select(data, place[data]).flatten().tolist()
+        assert topology.model_parallel_ranks == grid.select(data, place[data]).flatten().tolist()
         assert topology.data_ranks == grid.movedim(data, 0)[:, 0, 0].tolist()

@@ -49,7 +49,9 @@ def _mapped(function: Callable[[Any, Any], Any], place: tuple[Any, ...], value: 
     new = {key: _mapped(function, (*place, key), item, copies) for key, item in items.items()}
     if not copies and all(new[key] is item for key, item in items.items()):
         return value
-    return new if type(value) is dict else type(value)(new.values())
+    if type(value) is dict:
+        return new
+    return type(value)(new.values())
 
 
 def without_cache(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -91,7 +93,9 @@ def widened(values: Any) -> Any:
     """The values, with float32 copies of the tensors in a half type."""
 
     def widen(_: Any, value: Any) -> Any:
-        return value.float() if isinstance(value, Tensor) and value.dtype in _HALF_TYPES else value
+        if isinstance(value, Tensor) and value.dtype in _HALF_TYPES:
+            return value.float()
+        return value
 
     return _mapped(widen, (), values, copies=True)
 
@@ -131,7 +135,10 @@ class NoDropout(torch.overrides.TorchFunctionMode):
         if func is F.dropout:
             return args[0]
         if func is F.scaled_dot_product_attention:
-            args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, {**kwargs, "dropout_p": 0.0})
+            if len(args) > 4:
+                args = (*args[:4], 0.0, *args[5:])
+            else:
+                kwargs = {**kwargs, "dropout_p": 0.0}
         return func(*args, **(kwargs or {}))
 
 

@@ -21,7 +21,8 @@ class SameBatch:
     """The ranks of `group`, a gloo group."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
-        self._group, self._device = group, device
+        self._group = group
+        self._device = device
         self._calls: Counter[str] = Counter()
 
     def begin(self, method: str, trains: bool, arguments: Any) -> None:

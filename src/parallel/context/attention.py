@@ -24,7 +24,10 @@ class WholeSequence(torch.overrides.TorchFunctionMode):
 
     def __init__(self, name: str, sizes: list[int] | None, group: Any, note: Any = None) -> None:
         super().__init__()
-        self._name, self._sizes, self._group, self._note = name, sizes, group, note
+        self._name = name
+        self._sizes = sizes
+        self._group = group
+        self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.scaled_dot_product_attention:
@@ -59,7 +62,9 @@ class WholeSequence(torch.overrides.TorchFunctionMode):
             self._note(query)
         if (sizes := self._sizes) is None:
             return query, key, value, mask
-        group, count, heads = self._group, len(sizes), query.size(1) if query.ndim == 4 else 1
+        group = self._group
+        count = len(sizes)
+        heads = query.size(1) if query.ndim == 4 else 1
         if heads % count:
             raise MisconfigurationException(
                 f"The attention in {self._name} has {heads} heads on a rank, which do not divide between {count} "

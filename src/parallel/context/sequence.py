@@ -22,8 +22,8 @@ from ...errors import MisconfigurationException
 from ...integrations.autograd import in_autograd_function, in_backward, next_node_number, node_number
 from ...integrations.loss_graph import nodes_behind
 from ...integrations.modules import AnyRunningNorm
-from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import tensors_by_place
+from ...utils.placeholder import Placeholder
 from ..checks.probing import (
     Fault,
     check_split,
@@ -50,7 +50,8 @@ class SequenceSplit:
     def __init__(self, blocks: dict[nn.Module, str], group: Any, is_pipelined: bool) -> None:
         self._is_pipelined = is_pipelined  # a pipeline sees to it that all blocks run
         self._is_in_block = False
-        self._blocks, self._group = blocks, group
+        self._blocks = blocks
+        self._group = group
         self._first, *_ = blocks
         *_, self._last = blocks
         self._sizes: list[int] | None = None
@@ -105,7 +106,9 @@ class SequenceSplit:
             if not isinstance(value, Tensor):
                 return None if is_cache(value) else value
             if at == place:
-                return local_shard(value, 1, sizes, self._group).contiguous() if block is self._first else value
+                if block is self._first:
+                    return local_shard(value, 1, sizes, self._group).contiguous()
+                return value
             if (block, at) not in self._dimensions:  # settled once, as other lengths may equal it by chance
                 self._dimensions[block, at] = sequence_dimension(at, value, len(hidden), sum(sizes))
             dimension = self._dimensions[block, at]
@@ -130,7 +133,8 @@ class SequenceSplit:
                 "Under context parallelism, a pass with gradients leaves its cache of keys and values empty. Fill the "
                 "cache under torch.no_grad(), or give the model the whole sequence at once."
             )
-        length, count = hidden.size(1), self._group.size()
+        length = hidden.size(1)
+        count = self._group.size()
         needs_cache = any(not torch.is_grad_enabled() or cache.get_seq_length() for cache in caches)
         if length < 2 * count or (needs_cache and not in_backward()):  # models take one position for decoding
             return None
@@ -147,7 +151,9 @@ class SequenceSplit:
         if block is not self._last:
             self._parts += [self._latest] if self._last not in self._checked else []
             return None
-        part, self._latest, self._parts = self._latest, None, []
+        part = self._latest
+        self._latest = None
+        self._parts = []
         assert part is not None
         whole = gather(part, 1, sizes, self._group, sums_gradients=True)
         if whole.grad_fn is not None and not in_backward():
@@ -169,7 +175,8 @@ class SequenceSplit:
                 raise self._last_block_skipped() from error
             if not isinstance(error, RuntimeError):
                 raise
-            sizes, numbers = self._sizes, set(map(int, re.findall(r"\d+", str(error))))
+            sizes = self._sizes
+            numbers = set(map(int, re.findall(r"\d+", str(error))))
             shares = {Fraction(part, whole) for part in numbers for whole in numbers if whole}
             if sizes is None or Fraction(sizes[self._group.rank()], sum(sizes)) not in shares:
                 raise
@@ -195,7 +202,8 @@ class SequenceSplit:
 
     def check_loss(self, loss: Tensor) -> None:
         """Raise if the loss depends on the blocks other than through the last one's output."""
-        inside, exits = list(self._inside), set(self._exits)
+        inside = list(self._inside)
+        exits = set(self._exits)
         for node in nodes_behind([loss], lambda node: node_number(node) in exits):
             if node.name().startswith("RegisterPostBackward"):  # FSDP's, which only hands a block's input on
                 continue
@@ -203,9 +211,9 @@ class SequenceSplit:
             if index >= 0 and node_number(node) < inside[index][1]:
                 name = inside[index][2]
                 raise MisconfigurationException(
-                    f"The loss uses a value from inside {name}, such as a side loss or a hidden state. Under context "
-                    "parallelism that covers only a part of the sequence. Use only the last block's output, or "
-                    "another strategy."
+                    f"The loss uses a value from inside {name}, such as an auxiliary loss or a hidden state. Under "
+                    "context parallelism that covers only a part of the sequence. Use only the last block's output, "
+                    "or another strategy."
                 )
 
     # Inside a block
@@ -221,7 +229,8 @@ class SequenceSplit:
 
     def _check(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, this: "_Pass") -> None:
         assert this.whole is not None
-        given, this.whole = this.whole, None
+        given = this.whole
+        this.whole = None
         part = dict(tensors_by_place({**dict(enumerate(args)), **kwargs}))[this.place]
         sizes = this.sizes
 
@@ -229,9 +238,12 @@ class SequenceSplit:
             if is_sample:
                 whole, own, lengths = self._sample(block, given, part, this)
             else:
-                whole, own, lengths = self._joined(given, part, this, None), (args, kwargs), sizes
+                whole = self._joined(given, part, this, None)
+                own = (args, kwargs)
+                lengths = sizes
             if in_float32:
-                whole, own = widened(whole), widened(own)
+                whole = widened(whole)
+                own = widened(own)
             return self._find_fault(block, forward, whole, own, lengths, len(part), in_float32)
 
         # On the whole sequence, a block takes as many times the memory as there are ranks.
@@ -254,7 +266,8 @@ class SequenceSplit:
 
     def _sample(self, block: nn.Module, given: Any, part: Tensor, this: "_Pass") -> tuple[Any, Any, list[int]]:
         """A few positions of each rank's part: as one call's arguments, as this rank's, and the lengths."""
-        count, rows = _sample_length(this.sizes), len(part)
+        count = _sample_length(this.sizes)
+        rows = len(part)
         kept = evenly_spaced(min(this.sizes), count, part.device)
         starts = itertools.accumulate(this.sizes[:-1], initial=0)
         positions = torch.cat([kept + start for start in starts])
@@ -305,7 +318,8 @@ class SequenceSplit:
     ) -> dict[str, Tensor]:
         """This rank's positions of what each layer returns. A block's own output would hide a small difference."""
         values: dict[str, Tensor] = {}
-        name, length = self._blocks[block], sum(sizes) if is_whole else sizes[self._group.rank()]
+        name = self._blocks[block]
+        length = sum(sizes) if is_whole else sizes[self._group.rank()]
 
         def note(what: str, tensor: Tensor, dimension: int) -> None:
             own = local_shard(tensor, dimension, sizes, self._group) if is_whole else tensor
@@ -333,14 +347,16 @@ class _Pass:
     """The lengths of the parts, where among the arguments the sequence is, and for a first pass the others whole."""
 
     def __init__(self, sizes: list[int], place: Any, whole: tuple[Any, Any] | None) -> None:
-        self.sizes, self.place, self.whole = sizes, place, whole
+        self.sizes = sizes
+        self.place = place
+        self.whole = whole
 
 
 def _is_same(tensor: Tensor | None, other: Tensor | None) -> bool:
     """A checkpoint function or FSDP may have put a view in its place."""
-    if tensor is other or tensor is None or other is None or isinstance(tensor, Elsewhere):
+    if tensor is other or tensor is None or other is None or isinstance(tensor, Placeholder):
         return tensor is other
-    return not isinstance(other, Elsewhere) and tensor.is_set_to(other)
+    return not isinstance(other, Placeholder) and tensor.is_set_to(other)
 
 
 def _sample_length(sizes: list[int]) -> int:
@@ -356,4 +372,6 @@ def _at(arguments: tuple[Any, Any], place: tuple[Any, ...]) -> Any:
 
 
 def _own_random_stream(rank: int) -> Any:
-    return nullcontext() if torch.compiler.is_compiling() else own_random_stream(rank)
+    if torch.compiler.is_compiling():
+        return nullcontext()
+    return own_random_stream(rank)

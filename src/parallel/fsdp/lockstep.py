@@ -15,15 +15,16 @@ from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
 from ...integrations.autograd import after_backward
-from ...integrations.dtensor import is_sharded, local_part
+from ...integrations.dtensor import is_sharded
 from ...integrations.fsdp.units import forget_repeated_forward, is_unit, own_modules
 from ...integrations.fsdp.unused import reduce_unused
 from ...integrations.modules import parameter_dict
 from ...integrations.pytree import tree_leaves
-from ...utils.elsewhere import is_on_this_rank
 from ...utils.nesting import tensors_by_place
-from ...utils.shards import as_part_of, lay_out_gradients
-from ..sparse import average_sparse, sparse_parameters
+from ...utils.placeholder import is_on_this_rank
+from ...utils.shards import lay_out_gradients
+from ..sparse import sparse_parameters
+from ..summing import add_up
 
 _MODULUS = 2**61 - 1
 
@@ -142,18 +143,20 @@ class Lockstep:
 
     # Backward
 
-    def join(self, loss: Tensor | None, is_stand_in: bool, then: Callable[[], None], is_muted: bool = False) -> Tensor:
+    def join(
+        self, loss: Tensor | None, is_for_others: bool, then: Callable[[], None], is_muted: bool = False
+    ) -> Tensor:
         """What to call backward on. Without a loss, that pass reaches the same units and adds nothing.
 
         Args:
-            is_stand_in: Whether `loss` only brings the gradients that other ranks' losses have for this rank.
+            is_for_others: Whether `loss` only brings the gradients that other ranks' losses have for this rank.
             then: Called once FSDP's part of the pass is over.
             is_muted: Whether the pass is to add nothing, although it starts from `loss`.
         """
         outputs = self._outputs
         self._outputs = []
         self._is_muted = is_muted or loss is None
-        if loss is None or is_stand_in:
+        if loss is None or is_for_others:
             nothing = [(each.to_local() if is_sharded(each) else each).reshape(-1)[:0] for each in outputs]  # type: ignore[attr-defined]
             zero = torch.zeros((), device=self._device, requires_grad=True)
             loss = sum((part.sum().real.float() for part in nothing), zero if loss is None else loss)
@@ -199,21 +202,9 @@ class Lockstep:
                 parameter.grad = None  # rather than zeros, on which momentum and weight decay would act
         lay_out_gradients(self._tensor_parallel)
         if self._data_group.size() > 1:
+            # FSDP does not average these. What earlier passes left in them is the same on all ranks.
             whole = [self._parameters[index] for index in self._replicated if flags[index]]
-            self._average([parameter for parameter in whole if parameter not in self._sparse])
-            average_sparse([each for each in whole if each in self._sparse], self._data_group, None, self._device)
-
-    def _average(self, parameters: list[Tensor]) -> None:
-        """Average the gradients that FSDP does not. What earlier passes left in them is the same on all ranks."""
-        for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
-            alike = [parameter for parameter in parameters if parameter.dtype == dtype]
-            parts = [local_part(torch.zeros_like(p) if p.grad is None else p.grad).to_dense() for p in alike]
-            flat = torch.cat([part.reshape(-1) for part in parts]).to(self._device) / self._data_group.size()
-            dist.all_reduce(flat, group=self._data_group)
-            means = flat.split([part.numel() for part in parts])
-            for parameter, part, mean in zip(alike, parts, means, strict=True):
-                # A view would keep `flat` on the device after the module has left it.
-                parameter.grad = as_part_of(parameter, mean.view(part.shape).to(part.device).data)
+            add_up(whole, self._sparse, self._data_group, self._device, averages=True)
 
     def check_last_step(self) -> None:
         """Raise if the ranks ran different units before the last backward pass."""

@@ -75,7 +75,7 @@ class WeightCuts(Protocol):
     units: set[nn.Module]
 
     def cut_layer(self, path: str, layer: nn.Module) -> None: ...
-    def absent_parameters(self) -> list[tuple[nn.Module, str]]: ...
+    def parameters_of_other_stages(self) -> list[tuple[nn.Module, str]]: ...
     def attach(self) -> None: ...
     def mark_holders(self) -> None: ...
     def detach(self) -> None: ...
@@ -147,7 +147,8 @@ class ShardedWeights:
 
     def _ignored_slots(self) -> list[tuple[nn.Module, str]]:
         """The owner and name of each parameter that stays whole on every rank."""
-        options, modules = self._options, list(self.module.modules())
+        options = self._options
+        modules = list(self.module.modules())
         known = {*modules, *self.module.parameters()}
         if not known.issuperset(options.ignored):
             raise MisconfigurationException(
@@ -186,9 +187,10 @@ class ShardedWeights:
         return units - {inner for outer in existing for inner in outer.modules()}
 
     def _shard_units(self) -> None:
-        module, options = self.module, self._options
+        module = self.module
+        options = self._options
         units = self._choose_units()
-        ignored = self._ignored_slots() + ([] if self.cuts is None else self.cuts.absent_parameters())
+        ignored = self._ignored_slots() + ([] if self.cuts is None else self.cuts.parameters_of_other_stages())
         shared = shared_between(module, units)
         for path, each in children_first(module):
             self._materialise(path, each)
@@ -203,7 +205,10 @@ class ShardedWeights:
             for index, parameter in enumerate(_parameters_at(shared)):  # so that the root finds them
                 self.root.register_parameter(f"shared_{index}", parameter)
             # A manual step goes on after backward and after updates, by when the root's parameters would be freed.
-            whole = dict.fromkeys(module.parameters()) if runs_own_backward(module) else _parameters_at(ignored)
+            if runs_own_backward(module):
+                whole = dict.fromkeys(module.parameters())
+            else:
+                whole = _parameters_at(ignored)
             self._shard_unit(self.root, whole)
         if not options.synchronises or self.was_whole:
             return
@@ -243,7 +248,8 @@ class ShardedWeights:
     def _shard_unit(self, unit: nn.Module, ignored: Any) -> None:
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-        options, dtypes = self._options, self.plan.dtypes
+        options = self._options
+        dtypes = self.plan.dtypes
         is_root = unit is self.root
         if all(parameter in ignored for parameter in self._bring_in(unit)) and not is_root:
             return
@@ -364,7 +370,10 @@ def _without_views(unit: nn.Module, args: Any, output: Any) -> Any:
 def _unfrozen(module: nn.Module) -> Iterator[None]:
     floats = [parameter for parameter in module.parameters() if is_sharded(parameter) and parameter.is_floating_point()]
     # A unit's trainable parameters must have one dtype.
-    frozen = [p for p in floats if not p.requires_grad] if len({p.dtype for p in floats}) == 1 else []
+    if len({p.dtype for p in floats}) == 1:
+        frozen = [p for p in floats if not p.requires_grad]
+    else:
+        frozen = []
     for parameter in frozen:
         parameter.requires_grad_(True)
     try:

@@ -39,7 +39,7 @@ class JointPass:
         """Returns what the step gets as the layer's output."""
         return self._broadcast(layer, output)
 
-    def absent_layer(
+    def layer_of_other_stage(
         self, layer: nn.Module, forward: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> object:
         """The same for a layer of another stage."""

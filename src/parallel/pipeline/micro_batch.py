@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from ...errors import MisconfigurationException
 from ...integrations.autograd import next_node_number
-from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import map_nested, tensors_by_place
+from ...utils.placeholder import Placeholder
 from ...utils.random_state import mix, seed_all
 from ..blocks import Stages
 from . import refusals
@@ -130,7 +130,7 @@ class MicroBatch:
 
     # The layers of other stages
 
-    def absent_layer(
+    def layer_of_other_stage(
         self, layer: nn.Module, forward: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> object:
         """Returns what the step gets as the layer's output."""
@@ -162,7 +162,7 @@ class MicroBatch:
 
     def _placeholders(self, shapes: object, block: nn.Module) -> object:
         origin = f"the output of {self._stages.names[block]}"
-        return map_nested(shapes, _Shape, lambda each: Elsewhere(each.shape, each.dtype, self._device, origin))
+        return map_nested(shapes, _Shape, lambda each: Placeholder(each.shape, each.dtype, self._device, origin))
 
     # The order of the blocks
 
@@ -228,7 +228,7 @@ def reseed(device: torch.device, *parts: int) -> None:
 def refuse_placeholders(values: object, user: str) -> None:
     """Raise if `user`, which needs real values, is given a placeholder."""
     for _, tensor in tensors_by_place(values):
-        if isinstance(tensor, Elsewhere):
+        if isinstance(tensor, Placeholder):
             raise refusals.on_another_stage(tensor.origin, user)
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ...integrations.tensors import write_count
 from ...integrations.torchmetrics.metric import is_metric
-from ...utils.elsewhere import is_on_this_rank
 from ...utils.nesting import map_nested
+from ...utils.placeholder import is_on_this_rank
 from ...utils.shards import is_partial
 from ...utils.undo import holds_records, is_users_record
 
@@ -143,7 +143,9 @@ def _mark(value: Any) -> Any:
         return len(value)
     if isinstance(value, np.ndarray) and value.size <= _LARGEST_COMPARED_ARRAY:
         return value.tobytes()
-    return write_count(value) if isinstance(value, Tensor) else None
+    if isinstance(value, Tensor):
+        return write_count(value)
+    return None
 
 
 def _is_plain(value: Any) -> bool:

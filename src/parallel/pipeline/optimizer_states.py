@@ -8,19 +8,22 @@ from torch.optim import Optimizer
 from ...distributed.ranks import Ranks
 from ...distributed.topology import PIPELINE
 from ...integrations.dtensor import is_sharded
-from ...utils.elsewhere import Elsewhere, is_on_this_rank
 from ...utils.nesting import map_nested
+from ...utils.placeholder import Placeholder, is_on_this_rank
 from ...utils.shards import held_by
 
 
 class _Described:
     def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.dtype = tensor.shape, tensor.dtype
+        self.shape = tensor.shape
+        self.dtype = tensor.dtype
 
 
 def states_of_all_stages(optimizer: Optimizer, ranks: Ranks) -> dict[str, Any]:
-    """The optimizer's state dict, with stand-ins for the tensors of other stages. Every rank has to call this."""
-    saved, topology, parameters = optimizer.state_dict(), ranks.topology, _parameters(optimizer)
+    """The optimizer's state dict, with placeholders for the tensors of other stages. Every rank has to call this."""
+    saved = optimizer.state_dict()
+    topology = ranks.topology
+    parameters = _parameters(optimizer)
     firsts = [topology.first_rank(PIPELINE, stage) for stage in range(topology.size(PIPELINE))]
 
     def describe(tensor: Tensor) -> Any:
@@ -34,12 +37,11 @@ def states_of_all_stages(optimizer: Optimizer, ranks: Ranks) -> dict[str, Any]:
 
         def mark(each: Any, rank: int = rank) -> Tensor:
             if isinstance(each, _Described):
-                return held_by(rank, Elsewhere(each.shape, each.dtype, ranks.device, "an optimizer's state"))
-            return (
-                held_by(rank, (each.to_dense() if each.is_sparse else each).detach())
-                if each.ndim or is_sharded(each)
-                else each
-            )
+                return held_by(rank, Placeholder(each.shape, each.dtype, ranks.device, "an optimizer's state"))
+            if each.ndim or is_sharded(each):
+                return held_by(rank, (each.to_dense() if each.is_sparse else each).detach())
+            counter: Tensor = each
+            return counter
 
         if index not in states:
             is_own = index in own

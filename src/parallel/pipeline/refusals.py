@@ -22,8 +22,9 @@ def not_run(block: str) -> MisconfigurationException:
 def auxiliary_loss(block: str) -> MisconfigurationException:
     """For a step that reaches into a block."""
     return MisconfigurationException(
-        f"The step uses a value from inside {block}, such as a side loss, which the other stages of the pipeline do "
-        "not have. Have each block take the sum so far and return it with its output, or use another strategy."
+        f"The step uses a value from inside {block}, such as an auxiliary loss, which the other stages of the "
+        "pipeline do not have. Have each block take the sum so far and return it with its output, or use another "
+        "strategy."
     )
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...utils.elsewhere import Elsewhere
+from ...utils.placeholder import Placeholder
 
 _HEADER_BYTES = 2048
 _LENGTH_BYTES = 8
@@ -23,7 +23,9 @@ class Channel:
     """
 
     def __init__(self, host_group: Any, group: Any, device: torch.device) -> None:
-        self._host_group, self._group, self._device = host_group, group, device
+        self._host_group = host_group
+        self._group = group
+        self._device = device
         self._under_way: list[list[Any]] = []
 
     def send(self, message: Any, to: int) -> None:
@@ -57,7 +59,7 @@ class Channel:
         def describe(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return None
-            if isinstance(value, Elsewhere):
+            if isinstance(value, Placeholder):
                 raise value.refusal()
             if id(value) not in places:
                 places[id(value)] = len(tensors)

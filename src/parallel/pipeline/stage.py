@@ -38,7 +38,7 @@ _WATCHED_BATCHES = 3  # an average of the weights may start out equal to them
 class Pipeline:
     """A training batch runs inside `batch`, and `from_last_stage` follows it.
 
-    For each micro-batch, the schedule calls `run_own_part` and `end_forward`, and later enters `oldest_backward`.
+    For each micro-batch, the schedule calls `run_stage` and `end_forward`, and later enters `oldest_backward`.
 
     Attributes:
         is_under_way: Whether a batch is being run in micro-batches.
@@ -132,7 +132,7 @@ class Pipeline:
         """Give all stages the same random numbers for what a step draws before it calls the model."""
         reseed(self._device, self._seed + self._forwards_left, self._stages.count + 1)
 
-    def run_own_part(self, step: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    def run_stage(self, step: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         """The next micro-batch's forward pass: receive activations, run the step, and send activations on.
 
         The last stage returns what the step does. The others return a loss that stands for the later stages, or
@@ -188,7 +188,7 @@ class Pipeline:
         return received
 
     def keep(self, loss: Tensor | None) -> None:
-        """Keep the loss from `run_own_part` for the backward pass, once FSDP has put its hooks on it."""
+        """Keep the loss from `run_stage` for the backward pass, once FSDP has put its hooks on it."""
         self._awaiting_backward[-1].loss = loss
 
     def end_forward(self) -> None:
@@ -298,7 +298,7 @@ class Pipeline:
                 hooks.append(layer.register_forward_pre_hook(self._before_layer, prepend=True, with_kwargs=True))
                 hooks.append(layer.register_forward_hook(self._after_layer))
             else:
-                vars(layer)["forward"] = partial(self._absent_layer, layer, layer.forward)
+                vars(layer)["forward"] = partial(self._layer_of_other_stage, layer, layer.forward)
         if len(self._stages.lists) > 1:
             for number, module in enumerate(self._ends_of_models()):
                 hooks.append(module.register_forward_hook(partial(self._share_random_numbers, number)))
@@ -313,8 +313,10 @@ class Pipeline:
             return output
         return self._pass_at(layer).after_layer(layer, output)
 
-    def _absent_layer(self, layer: nn.Module, forward: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        return self._pass_at(layer).absent_layer(layer, forward, args, kwargs)
+    def _layer_of_other_stage(
+        self, layer: nn.Module, forward: Callable[..., object], /, *args: Any, **kwargs: Any
+    ) -> object:
+        return self._pass_at(layer).layer_of_other_stage(layer, forward, args, kwargs)
 
     def _pass_at(self, layer: nn.Module) -> MicroBatch | JointPass:
         if self._in_forward is not None:

@@ -14,8 +14,8 @@ from ...integrations.autograd import in_autograd_function, next_node_number, nod
 from ...integrations.loss_graph import nodes_behind
 from ...integrations.modules import buffer_dict
 from ...integrations.replacing import replacing
-from ...utils.elsewhere import Elsewhere
 from ...utils.nesting import map_nested, tensors_by_place
+from ...utils.placeholder import Placeholder
 from ...utils.random_state import isolate_rng
 from ..blocks import Stages
 from ..recompute.recomputing import keeping_results
@@ -120,7 +120,7 @@ class Trial:
         last_stage = self._stages.count - 1
         self._check_uses(loss, "the loss", last_stage)
         self._check_all_blocks_ran()
-        if isinstance(loss, Elsewhere) and self._stage == last_stage:
+        if isinstance(loss, Placeholder) and self._stage == last_stage:
             self._faults.append(str(loss.refusal()))
         result = TrialResult(loss, self._last_output, self._faults)
         self._last_output = None  # this object may wait for the garbage collector

@@ -89,7 +89,8 @@ class _Layer:
     """One module's own attributes, buffers and parameters."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._class = module, type(module)
+        self._module = module
+        self._class = type(module)
         self.attributes = {name: copied(value) for name, value in vars(module).items() if name not in _OF_ANY_MODULE}
         # All are copied, as batch norm and `.data` change them without a trace.
         self._buffers = _cloned(buffer_dict(module))
@@ -101,10 +102,13 @@ class _Layer:
         return any(type(value) is bool and present.get(name) is not value for name, value in self.attributes.items())
 
     def as_built(self) -> "_Layer":
-        return self if type(self._module) is self._class else _Layer(self._module)
+        if type(self._module) is self._class:
+            return self
+        return _Layer(self._module)
 
     def restore(self, stack: ExitStack) -> None:
-        module, attributes = self._module, vars(self._module)
+        module = self._module
+        attributes = vars(self._module)
         stack.callback(_set_attributes, module, dict(attributes))
         of_any_module = {name: value for name, value in attributes.items() if name in _OF_ANY_MODULE}
         _set_attributes(module, of_any_module | {name: copied(value) for name, value in self.attributes.items()})

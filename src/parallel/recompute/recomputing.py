@@ -18,7 +18,12 @@ from .first_pass import FirstPass, copied
 
 def start_recomputing(root: nn.Module, policy: Any) -> list[nn.Module]:
     """Make the submodules that a policy chooses run again in the backward pass. Returns those that did not before."""
-    chosen = repeated_blocks(root) if policy is True else select(root, policy) if policy else set()
+    if policy is True:
+        chosen = repeated_blocks(root)
+    elif policy:
+        chosen = select(root, policy)
+    else:
+        chosen = set()
     if policy is True and not chosen:
         raise MisconfigurationException(
             f"activation_checkpointing=True looks for repeated blocks in a ModuleList or Sequential, but "
@@ -99,7 +104,7 @@ def _refuse_cache(module: nn.Module, arguments: tuple[Any, ...]) -> None:
 
 @contextmanager
 def keeping_results(attributes: dict[str, Any]) -> Iterator[None]:
-    """Drop the tensors that the block assigns or appends, such as a side loss, which the next step would find."""
+    """Drop the tensors that the block assigns or appends, such as an auxiliary loss, which the next step would find."""
     before = dict(attributes)
     lengths = [(value, len(value)) for value in before.values() if isinstance(value, list)]
     try:

@@ -46,7 +46,8 @@ class SplitDropout(TorchFunctionMode):
 
     def __init__(self, name: str, rank: int) -> None:
         super().__init__()
-        self._name, self._rank = name, rank
+        self._name = name
+        self._rank = rank
         self._split = WeakTensorKeyDictionary()
         self._outer_checkpoint = innermost_checkpoint()
         self.has_drawn = False

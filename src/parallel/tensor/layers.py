@@ -65,7 +65,10 @@ class _Region:
     """A module inside which features stay split, from its `"colwise"` layers to its `"rowwise"` ones."""
 
     def __init__(self, owner: nn.Module, plan: Plan, names: dict[nn.Module, str], group: Any) -> None:
-        self._owner, self._plan, self._names, self._group = owner, plan, names, group
+        self._owner = owner
+        self._plan = plan
+        self._names = names
+        self._group = group
         self._is_running = self._is_checked = self._gathers_outputs = False
         self._entered: tuple[Tensor, int, Tensor] | None = None
         self._rates = dropout_rates(owner)
@@ -105,7 +108,8 @@ class _Region:
         try:
             return forward(*args, **kwargs)
         finally:
-            self._is_running, self._entered = False, None
+            self._is_running = False
+            self._entered = None
 
     def enter(self, tensor: Tensor) -> Tensor:
         """Layers that take the same input, as those for query, key and value do, share one all-reduce."""
@@ -125,7 +129,8 @@ class _Region:
         self._is_checked = True
 
     def _find_fault(self, forward: Callable[..., Any], arguments: Any, in_float32: bool) -> Fault:
-        name, ranks = self._names[self._owner], self._group.size()
+        name = self._names[self._owner]
+        ranks = self._group.size()
         advice = (
             f"Between a {COLUMNS!r} layer and a {ROWS!r} one, each rank has only some heads or features, so the code "
             "there must take their number from the shape, and must not mix them. Otherwise use the styles "
@@ -199,16 +204,23 @@ def _pattern(like: Tensor) -> Tensor:
 
 
 def _multiply(layer: Any, forward: Any, style: str, region: _Region | None, group: Any, /, input: Tensor) -> Any:
-    weight, bias = layer.weight, layer.bias
+    weight = layer.weight
+    bias = layer.bias
     if not is_sharded(weight):
         return forward(input)
     stays_split = style in (COLUMNS, ROWS) and region is not None and region.is_running
     if style in (COLUMNS, COLUMNS_GATHERED):
         entered = sum_gradient(input, group) if region is None else region.enter(input)
         part = F.linear(entered, weight.to_local(), None if bias is None else bias.to_local())
-        output = part if stays_split else gather(part, -1, shard_sizes(weight.size(0), group.size()), group)
+        if stays_split:
+            output = part
+        else:
+            output = gather(part, -1, shard_sizes(weight.size(0), group.size()), group)
     else:
-        part = input if stays_split else scatter(input, -1, shard_sizes(weight.size(1), group.size()), group)
+        if stays_split:
+            part = input
+        else:
+            part = scatter(input, -1, shard_sizes(weight.size(1), group.size()), group)
         total = sum_parts(F.linear(part, weight.to_local()), group)
         output = total if bias is None else total + bias.to(total.dtype)
     if region is not None and region.dropout is not None:

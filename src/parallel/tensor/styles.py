@@ -12,8 +12,13 @@ from ...integrations.transformers import declared_tensor_parallel_plan
 from ...utils.messages import nearest, unknown_choice
 from ...weights.state_dicts import clean_name
 
-COLUMNS, COLUMNS_GATHERED, ROWS, ROWS_SCATTERED = "colwise", "colwise_gather_output", "rowwise", "rowwise_split_input"
-VOCABULARY, ON_PARTS, WHOLE = "embedding_rowwise", "replicated_with_grad_allreduce", "replicate"
+COLUMNS = "colwise"
+COLUMNS_GATHERED = "colwise_gather_output"
+ROWS = "rowwise"
+ROWS_SCATTERED = "rowwise_split_input"
+VOCABULARY = "embedding_rowwise"
+ON_PARTS = "replicated_with_grad_allreduce"
+WHOLE = "replicate"
 STYLES = (COLUMNS, COLUMNS_GATHERED, ROWS, ROWS_SCATTERED, VOCABULARY, ON_PARTS, WHOLE)
 _OLDER_NAMES = {"colwise_rep": COLUMNS_GATHERED, "rowwise_rep": ROWS_SCATTERED}  # in models with their own code
 
@@ -59,7 +64,9 @@ def split_dimension(style: str | None, name: str) -> int | None:
     """Along which a layer's parameter of this name is cut, if it is."""
     if style in (COLUMNS, COLUMNS_GATHERED, VOCABULARY):
         return 0 if name in ("weight", "bias") else None
-    return 1 if style in (ROWS, ROWS_SCATTERED) and name == "weight" else None
+    if style in (ROWS, ROWS_SCATTERED) and name == "weight":
+        return 1
+    return None
 
 
 def _of_library(model: nn.Module) -> Plan:
@@ -137,9 +144,12 @@ def _check_sizes(root: nn.Module, plan: Plan, names: dict[nn.Module, str], size:
             continue
         features: Any = layer.out_features if style == COLUMNS else layer.in_features
         head = head_sizes.get(layer)
-        count, what = (
-            (features // head, "heads") if type(head) is int and not features % head else (features, "features")
-        )
+        if type(head) is int and not features % head:
+            count = features // head
+            what = "heads"
+        else:
+            count = features
+            what = "features"
         if count % size:
             raise MisconfigurationException(
                 f"{names[layer]} has {count} {what}, which do not divide between {size} tensor-parallel ranks. Choose "

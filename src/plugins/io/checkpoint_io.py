@@ -113,9 +113,9 @@ class AsyncCheckpointIO(CheckpointIO):
     def load_checkpoint(self, path: Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self.wait()
         load = self.checkpoint_io.load_checkpoint
-        return (
-            load(path, *args, **kwargs) if args else load_with(load, path, kwargs.pop("weights_only", None), **kwargs)
-        )
+        if args:
+            return load(path, *args, **kwargs)
+        return load_with(load, path, kwargs.pop("weights_only", None), **kwargs)
 
     def remove_checkpoint(self, path: Path) -> None:
         self.after_writes(lambda: self.checkpoint_io.remove_checkpoint(path))
@@ -139,7 +139,8 @@ class AsyncCheckpointIO(CheckpointIO):
         finally:
             if self._writer is not None:
                 self._writer.shutdown()
-            self._writer, self._buffers = None, HostBuffers()
+            self._writer = None
+            self._buffers = HostBuffers()
             self.checkpoint_io.teardown()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,6 +148,7 @@ class AsyncCheckpointIO(CheckpointIO):
 
     def wait(self) -> None:
         """Return when all is written, or raise the error of a write."""
-        latest, self._latest = self._latest, None
+        latest = self._latest
+        self._latest = None
         if latest is not None:
             latest.result()

@@ -8,7 +8,8 @@ from typing import IO, Any
 
 from ...errors import DamagedCheckpointError
 
-_ZIP_START, _PICKLE_START = b"PK\x03\x04", b"\x80"
+_ZIP_START = b"PK\x03\x04"
+_PICKLE_START = b"\x80"
 _CHUNK_BYTES = 1 << 22
 
 
@@ -22,7 +23,8 @@ class CheckedFile(io.RawIOBase):
     """
 
     def __init__(self, file: IO[bytes], name: str) -> None:
-        self._file, self._name = file, name
+        self._file = file
+        self._name = name
         self._archive = _open_archive(file, name)
         self.is_zip = self._archive is not None
         members = self._archive.infolist() if self._archive else []

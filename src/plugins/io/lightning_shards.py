@@ -38,7 +38,9 @@ class _Record:
 class _IndexReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = vars(torch).get(name) if module == "torch" else None
-        return found if found is torch.Size or isinstance(found, torch.dtype) else _Record
+        if found is torch.Size or isinstance(found, torch.dtype):
+            return found
+        return _Record
 
 
 def is_lightnings(meta: Any, folder: str) -> bool:
@@ -52,10 +54,14 @@ def as_our_meta(meta: dict[str, Any], folder: str, load: Callable[[io.BytesIO, s
     filesystem = storage.get_filesystem(folder)
     try:
         index = _IndexReader(io.BytesIO(filesystem.cat_file(posixpath.join(folder, _INDEX)))).load()
-        entries, paths, places = index["state_dict_metadata"], index["planner_data"], {}
+        entries = index["state_dict_metadata"]
+        paths = index["planner_data"]
+        places = {}
         files: dict[str, int] = {}
         for item, place in index["storage_data"].items():
-            name, start, length = posixpath.basename(place["relative_path"]), place["offset"], place["length"]
+            name = posixpath.basename(place["relative_path"])
+            start = place["offset"]
+            length = place["length"]
             if place.get("transform_descriptors"):
                 raise CheckpointError(f"{folder} has compressed shards. Turn it into one file with Lightning's tool.")
             places[item["fqn"], tuple(item.get("offset") or ())] = name, start, length
@@ -98,12 +104,15 @@ def _with_lists(node: Any) -> Any:
     if not isinstance(node, dict) or STORED in node:
         return node
     items = {key: _with_lists(item) for key, item in node.items()}
-    return [items[key] for key in sorted(items)] if items and set(items) == set(range(len(items))) else items
+    if items and set(items) == set(range(len(items))):
+        return [items[key] for key in sorted(items)]
+    return items
 
 
 def _by_position(optimizer: dict[str, Any]) -> dict[str, Any]:
     """An optimizer's state with numbers for the names of parameters, as `state_dict` gives it."""
-    groups, state = optimizer["param_groups"], optimizer.get("state", {})
+    groups = optimizer["param_groups"]
+    state = optimizer.get("state", {})
     numbers = {name: number for number, name in enumerate(name for group in groups for name in group["params"])}
     return {
         "state": {number: state[name] for name, number in numbers.items() if name in state},

@@ -38,7 +38,8 @@ _MIGRATING_PICKLE = types.SimpleNamespace(__name__="pickle", Unpickler=Unpickler
 @hiding_passwords()
 def load(path: Path, map_location: Any = None, weights_only: bool | None = None) -> Any:
     """Read what `torch.save` wrote, or a sharded checkpoint. Pickled code runs only with `weights_only=False`."""
-    name, weights_only = os.fspath(path), _as_torch_reads(weights_only)
+    name = os.fspath(path)
+    weights_only = _as_torch_reads(weights_only)
     if name.startswith(("http://", "https://")):
         with open(_download(name), "rb") as download:
             return load_stream(download, name, map_location, weights_only)
@@ -65,7 +66,9 @@ def _download(url: str) -> pathlib.Path:
 def _as_torch_reads(weights_only: bool | None) -> bool | None:
     """torch's variable stands in for an argument that was not given."""
     is_trusted = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
-    return False if weights_only is None and is_trusted else weights_only
+    if weights_only is None and is_trusted:
+        return False
+    return weights_only
 
 
 def _load_folder(folder: str, map_location: Any, weights_only: bool | None) -> Any:

@@ -25,11 +25,12 @@ from ...integrations.distributed_checkpoint import shard_writer
 from ...integrations.dtensor import Region, local_part
 from ...integrations.pytree import tree_map_only
 from ...utils import storage
-from ...utils.elsewhere import is_on_this_rank
+from ...utils.placeholder import is_on_this_rank
 from ...utils.shards import is_partial
 from ...utils.storage import SHARDED_META, Path
 
-STORED, FILES = "fulmen-stored-tensor", "fulmen-shard-files"
+STORED = "fulmen-stored-tensor"
+FILES = "fulmen-shard-files"
 _SHARD_SUFFIX = ".distcp"
 _HOST = torch.device("cpu")
 _share: ContextVar[slice | None] = ContextVar("share", default=None)
@@ -63,7 +64,8 @@ def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_opti
     from torch.distributed.checkpoint.api import CheckpointException
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
-    path, options = storage.absolute(path), storage_options or {}
+    path = storage.absolute(path)
+    options = storage_options or {}
     filesystem = storage.get_filesystem(path, **options)
     names = [storage.partial_path(path), secrets.token_hex(4)]
     dist.broadcast_object_list(names, 0, group=group)
@@ -138,7 +140,9 @@ def _describe(metadata: Any, results: Any) -> tuple[dict[str, dict[str, Any]], d
 
 def _size(filesystem: Any, path: str) -> int | None:
     filesystem.invalidate_cache()
-    return int(filesystem.size(path)) if filesystem.isfile(path) else None
+    if filesystem.isfile(path):
+        return int(filesystem.size(path))
+    return None
 
 
 def _move_into_place(filesystem: Any, partial: str, path: str) -> None:
@@ -151,7 +155,8 @@ def _move_into_place(filesystem: Any, partial: str, path: str) -> None:
         return
     # A folder cannot replace another in one step, and object stores cannot rename one at all.
     move = os.replace if is_local else functools.partial(storage.move, filesystem)
-    new, old = _names(filesystem, partial), _names(filesystem, path)
+    new = _names(filesystem, partial)
+    old = _names(filesystem, path)
     for name in sorted(new, key=lambda name: name == SHARDED_META):
         move(posixpath.join(partial, name), posixpath.join(path, name))
         if is_local:
@@ -189,7 +194,9 @@ def assemble(meta: Any, folder: str, verify: Verify, map_location: Any = None) -
             f"{folder} is a sharded checkpoint that Fulmen did not write. Turn it into one file with the tool of the "
             "library that did."
         )
-    filesystem, files, share = storage.get_filesystem(folder), meta.pop(FILES), _share.get()
+    filesystem = storage.get_filesystem(folder)
+    files = meta.pop(FILES)
+    share = _share.get()
     for name, size in files.items():
         found = _size(filesystem, posixpath.join(folder, name))
         if found != size:
@@ -230,7 +237,9 @@ class StoredTensor(Tensor):
         return new_wrapper_tensor(cls, description["shape"], description["dtype"], _HOST)
 
     def __init__(self, description: dict[str, Any], folder: str, verify: Verify) -> None:
-        self._chunks, self._folder, self._verify = description["chunks"], folder, verify
+        self._chunks = description["chunks"]
+        self._folder = folder
+        self._verify = verify
         self._whole: Tensor | None = None
 
     @classmethod
@@ -257,9 +266,11 @@ class StoredTensor(Tensor):
             return self._whole[region].clone()
         result = torch.empty([part.stop - part.start for part in region], dtype=self.dtype, device="cpu")
         for offsets, sizes, *place in self._chunks:
-            source, target = [], []
+            source = []
+            target = []
             for part, offset, size in zip(region, offsets, sizes, strict=True):
-                start, stop = max(part.start, offset), min(part.stop, offset + size)
+                start = max(part.start, offset)
+                stop = min(part.stop, offset + size)
                 source.append(slice(start - offset, stop - offset))
                 target.append(slice(start - part.start, stop - part.start))
             if all(part.start < part.stop for part in source):

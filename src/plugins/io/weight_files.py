@@ -17,7 +17,8 @@ from ...utils import storage
 from ...utils.messages import import_extra
 from ...utils.storage import Path
 
-SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
+SUFFIX = ".safetensors"
+INDEX_SUFFIX = ".safetensors.index.json"
 _STEMS = ("model", "adapter_model", "diffusion_pytorch_model")
 _USUAL_NAMES = [stem + suffix for stem in _STEMS for suffix in (SUFFIX, INDEX_SUFFIX)]  # in transformers' order
 _LARGEST_INDEX = 100 * 10**6
@@ -47,7 +48,8 @@ class StoredWeight:
         for start in range(0, rows, step):
             with _opened(self.file) as first, _opened(other.file) as second:
                 region = (slice(start, min(start + step, rows)),) if self.shape else ()
-                ours, theirs = first.get_slice(self.name)[region], second.get_slice(other.name)[region]
+                ours = first.get_slice(self.name)[region]
+                theirs = second.get_slice(other.name)[region]
                 if not torch.equal(ours, theirs.to(ours.dtype)):
                     return False
         return True
@@ -128,7 +130,8 @@ def _entry_of(folder: str) -> str:
 
 def _download(name: str, revision: str | None) -> str:
     """Fetch a model's weights into the hub's cache. Returns its only file, or its index."""
-    hub, errors = import_extra("huggingface_hub", "weights"), import_extra("huggingface_hub.errors", "weights")
+    hub = import_extra("huggingface_hub", "weights")
+    errors = import_extra("huggingface_hub.errors", "weights")
     absent = f"{name} is no local file or folder, and"
     try:
         for candidate in _USUAL_NAMES:
@@ -138,8 +141,9 @@ def _download(name: str, revision: str | None) -> str:
         else:
             raise FileNotFoundError(f"{absent} neither the hub nor its cache has safetensors weights of that name.")
         commit = os.path.basename(os.path.dirname(entry))  # a branch may move between two downloads
-        for file in sorted({*read_index(entry).values()}) if entry.endswith(".json") else ():
-            hub.hf_hub_download(name, file, revision=commit)
+        if entry.endswith(".json"):
+            for file in sorted({*read_index(entry).values()}):
+                hub.hf_hub_download(name, file, revision=commit)
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.EntryNotFoundError) as error:
         raise FileNotFoundError(f"{absent} the hub does not give it: {error}") from error
     return entry

@@ -42,7 +42,8 @@ class WeightFolder:
         if not storage.is_local(path):
             raise MisconfigurationException(f"{path} is a URL, but weights are written locally. Upload them after.")
         self._safetensors = import_extra("safetensors.torch", "weights")
-        self.path, self._stem = os.path.realpath(storage.absolute(path)), stem
+        self.path = os.path.realpath(storage.absolute(path))
+        self._stem = stem
         if os.path.isfile(self.path):
             raise MisconfigurationException(f"{self.path} is a file, but weights go into a folder. Name another.")
         present = os.listdir(self.path) if os.path.isdir(self.path) else None
@@ -50,7 +51,10 @@ class WeightFolder:
             raise MisconfigurationException(
                 f"{self.path} holds {rival}, and a reader could not tell a model from an adapter. Name another folder."
             )
-        names = [f"{stem}-{number + 1:05}-of-{count:05}" for number in range(count)] if count > 1 else [stem]
+        if count > 1:
+            names = [f"{stem}-{number + 1:05}-of-{count:05}" for number in range(count)]
+        else:
+            names = [stem]
         if count > 1 and any(name + SUFFIX in (present or ()) for name in names):  # the old index still needs these
             token = secrets.token_hex(4)
             names = [f"{name}-{token}" for name in names]
@@ -76,7 +80,8 @@ class WeightFolder:
 
     def finish(self, texts: Mapping[str, str]) -> None:
         """Add text files, and put all in place."""
-        single, index = self._stem + SUFFIX, self._stem + INDEX_SUFFIX
+        single = self._stem + SUFFIX
+        index = self._stem + INDEX_SUFFIX
         if len(self._names) > 1:
             listing = {"metadata": {"total_size": self._bytes}, "weight_map": self._places}
             texts = {**texts, index: json.dumps(listing, indent=2)}

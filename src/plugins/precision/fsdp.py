@@ -52,17 +52,23 @@ class FSDPPrecision(ScaledPrecision):
     def convert_module(self, module: nn.Module) -> nn.Module:
         if self._is_mixed or not self._is_half:
             return module
-        return module.half() if self.dtype == torch.float16 else module.bfloat16()
+        if self.dtype == torch.float16:
+            return module.half()
+        return module.bfloat16()
 
     def convert_input(self, data: Any) -> Any:
-        return cast_floats(data, self.dtype) if self._is_half else data
+        if self._is_half:
+            return cast_floats(data, self.dtype)
+        return data
 
     def convert_batch(self, batch: Any) -> Any:
         is_stock = type(self).convert_input is FSDPPrecision.convert_input
         return batch if self._is_mixed and is_stock else self.convert_input(batch)  # targets must not be rounded
 
     def convert_output(self, data: Any) -> Any:
-        return cast_floats(data, torch.get_default_dtype()) if self._is_half else data
+        if self._is_half:
+            return cast_floats(data, torch.get_default_dtype())
+        return data
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         return default_dtype(torch.float32 if self._is_mixed else self.dtype)
@@ -70,4 +76,6 @@ class FSDPPrecision(ScaledPrecision):
     def forward_context(self) -> AbstractContextManager[Any]:
         if self._is_mixed:
             return torch.autocast(self.device, self.dtype, cache_enabled=False)
-        return default_dtype(self.dtype) if self._is_half else nullcontext()
+        if self._is_half:
+            return default_dtype(self.dtype)
+        return nullcontext()

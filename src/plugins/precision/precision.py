@@ -96,7 +96,10 @@ class Precision:
     ) -> None:
         """Clip unscaled gradients by `"norm"` or by `"value"`."""
         if clip_val > 0:
-            clip = self.clip_grad_by_value if gradient_clip_algorithm == "value" else self.clip_grad_by_norm
+            if gradient_clip_algorithm == "value":
+                clip = self.clip_grad_by_value
+            else:
+                clip = self.clip_grad_by_norm
             clip(optimizer, clip_val)
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
@@ -171,7 +174,9 @@ def cast_floats(data: Any, dtype: torch.dtype) -> Any:
     """Cast the floating-point tensors in any nesting, and leave the rest."""
     kind = type(data)  # the usual kinds come first, as this runs at every step
     if kind is Tensor:
-        return data.to(dtype) if data.dtype != dtype and data.is_floating_point() else data
+        if data.dtype != dtype and data.is_floating_point():
+            return data.to(dtype)
+        return data
     if kind is tuple or kind is list:
         return kind([cast_floats(item, dtype) for item in data])
     if kind is dict:
@@ -193,7 +198,9 @@ class _TruePrecision(Precision):
         return cast_floats(data, self.dtype)
 
     def convert_output(self, data: Any) -> Any:
-        return cast_floats(data, torch.get_default_dtype()) if self.converts_at_module else data
+        if self.converts_at_module:
+            return cast_floats(data, torch.get_default_dtype())
+        return data
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         return default_dtype(self.dtype)
@@ -242,7 +249,9 @@ class ScaledPrecision(Precision):
         if self.scaler is None:
             return tensor
         self._update_scale()
-        self._loss_device, self._has_scaled, self._is_scaling = tensor.device, True, True
+        self._loss_device = tensor.device
+        self._has_scaled = True
+        self._is_scaling = True
         return self.scaler.scale(tensor)
 
     def backward(
@@ -366,14 +375,18 @@ class MixedPrecision(ScaledPrecision):
         super().__init__(precision, GradScaler(self.device) if scaler is None and precision == "16-mixed" else scaler)
 
     def convert_input(self, data: Any) -> Any:
-        return cast_floats(data, self.dtype) if self.converts_at_module else data
+        if self.converts_at_module:
+            return cast_floats(data, self.dtype)
+        return data
 
     def convert_batch(self, batch: Any) -> Any:
         is_stock = type(self).convert_input is MixedPrecision.convert_input
         return batch if is_stock else self.convert_input(batch)  # targets must not be rounded
 
     def convert_output(self, data: Any) -> Any:
-        return cast_floats(data, torch.get_default_dtype()) if self.converts_at_module else data
+        if self.converts_at_module:
+            return cast_floats(data, torch.get_default_dtype())
+        return data
 
     def autocast_context_manager(self) -> torch.autocast:
         """A new autocast context."""

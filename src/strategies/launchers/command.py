@@ -14,7 +14,12 @@ def command_and_folder() -> tuple[list[str], str]:
         return words, _START_FOLDER
     # Hydra names its folder after the time, so each rank would get another.
     hydra = sys.modules["hydra.core.hydra_config"].HydraConfig.get()
-    key, folder = ("sweep", hydra.sweep.dir) if hydra.mode.name == "MULTIRUN" else ("run", hydra.runtime.output_dir)
+    if hydra.mode.name == "MULTIRUN":
+        key = "sweep"
+        folder = hydra.sweep.dir
+    else:
+        key = "run"
+        folder = hydra.runtime.output_dir
     quoted = str(folder).replace("'", r"\'")
     # Its parser takes all overrides in one row, without options between them.
     arguments = range(len(words) - len(sys.argv) + 1, len(words))

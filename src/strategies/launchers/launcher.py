@@ -44,7 +44,10 @@ def mixed_launchers() -> MisconfigurationException:
 
 def host_meeting_point(environment: ClusterEnvironment, processes: int) -> tuple[dict[str, str], Any]:
     """The variables with which this node's ranks find each other, and a store to keep alive while they run."""
-    address, port, store, world_size = environment.main_address, environment.main_port, None, environment.world_size()
+    address = environment.main_address
+    port = environment.main_port
+    store = None
+    world_size = environment.world_size()
     missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
     if world_size > processes and missing and (port == 0 or type(environment) is LightningEnvironment):
         raise MisconfigurationException(

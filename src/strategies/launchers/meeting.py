@@ -29,20 +29,28 @@ def meet(
     device: torch.device | None = None,
 ) -> None:
     """Start the default process group, bound to `device` if one is given."""
-    rank, size, address = environment.global_rank(), environment.world_size(), environment.main_address
+    rank = environment.global_rank()
+    size = environment.world_size()
+    address = environment.main_address
     if size > 1 and environment.main_port == 0:
         raise MisconfigurationException(
             "LOCAL_RANK says that the ranks were started from outside, but they cannot find each other without "
             "MASTER_PORT. Set it and MASTER_ADDR, or unset LOCAL_RANK."
         )
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(environment.main_port))
-    store, patience = None, timeout or default_pg_timeout
+    store = None
+    patience = timeout or default_pg_timeout
     if num_nodes > 1 or TorchElasticEnvironment.detect():
         store = next(dist.rendezvous("env://", rank, size, timeout=patience))[0]  # type: ignore[attr-defined]
         store = _of_this_attempt(store, rank, size, patience)
     if sys.platform == "linux":
         is_local = address in ("127.0.0.1", "localhost")  # the host's own name need not resolve
-        interface = _interface_to_nodes(store, rank, size, address) if num_nodes > 1 else "lo" if is_local else None
+        if num_nodes > 1:
+            interface = _interface_to_nodes(store, rank, size, address)
+        elif is_local:
+            interface = "lo"
+        else:
+            interface = None
         if interface:
             os.environ.setdefault(_GLOO_INTERFACE, interface)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device)
@@ -58,7 +66,8 @@ def _of_this_attempt(store: Any, rank: int, size: int, patience: timedelta) -> A
         attempt = store.get(f"fulmen/answer/{store.add('fulmen/tickets', 1)}").decode()
         store.add(f"fulmen/joined/{attempt}", 1)
     else:
-        attempt, answered = str(store.add("fulmen/attempts", 1)), 0
+        attempt = str(store.add("fulmen/attempts", 1))
+        answered = 0
         deadline = time.monotonic() + patience.total_seconds()
         while (joined := store.add(f"fulmen/joined/{attempt}", 0) + 1) < size:
             if time.monotonic() > deadline:
@@ -87,10 +96,11 @@ def _interface_to_nodes(store: Any, rank: int, size: int, main_address: str) -> 
 def _named_for_nccl() -> str | None:
     """NCCL's variable holds prefixes, or after `=` whole names. After `^` it only excludes."""
     given = os.environ.get("NCCL_SOCKET_IFNAME", "")
-    for wanted in filter(None, given.removeprefix("=").split(",")) if given[:1] not in "^" else ():
-        for name in _interfaces():
-            if name == wanted or (name.startswith(wanted) and given[0] != "="):
-                return name
+    if given[:1] not in "^":
+        for wanted in filter(None, given.removeprefix("=").split(",")):
+            for name in _interfaces():
+                if name == wanted or (name.startswith(wanted) and given[0] != "="):
+                    return name
     return None
 
 

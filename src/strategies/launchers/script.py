@@ -35,7 +35,8 @@ from .launcher import (
 
 T = TypeVar("T")
 
-_PARENT, _REPORTS = "FULMEN_PARENT_PID", "FULMEN_REPORTS"
+_PARENT = "FULMEN_PARENT_PID"
+_REPORTS = "FULMEN_REPORTS"
 _FAREWELL = "farewell"  # among the reports once the parent's script has ended, with the last call that it finished
 _ORDERLY_EXITS = {0, *(128 + number for number in signal.valid_signals())}
 
@@ -53,7 +54,8 @@ class ScriptLauncher(Launcher):
     _is_in_call = False
 
     def __init__(self, processes: int, environment: ClusterEnvironment) -> None:
-        self.processes, self.environment = processes, environment
+        self.processes = processes
+        self.environment = environment
 
     def launch(self, function: Callable[..., T], *args: Any) -> T:
         ScriptLauncher._calls += 1
@@ -129,7 +131,8 @@ class _Family:
         self._first_rank = environment.node_rank() * processes
         self._pid = os.getpid()
         self._failure: str | None = None
-        self._has_failed, self._is_handled = threading.Event(), threading.Event()
+        self._has_failed = threading.Event()
+        self._is_handled = threading.Event()
         self._reports = Path(tempfile.mkdtemp(prefix="fulmen-ranks-"))
         self._children = []
         os.environ.update(variables, LOCAL_RANK="0", RANK=str(self._first_rank))

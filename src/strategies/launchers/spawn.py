@@ -50,7 +50,9 @@ class SpawnLauncher(Launcher):
     def __init__(
         self, start_method: str, processes: int, environment: ClusterEnvironment, devices: Sequence[torch.device] = ()
     ) -> None:
-        self.start_method, self.processes, self.environment = start_method, processes, environment
+        self.start_method = start_method
+        self.processes = processes
+        self.environment = environment
         self.gpus = [device for device in devices if device.type == "cuda"]
 
     def launch(self, function: Callable[..., T], *args: Any) -> T:
@@ -153,7 +155,8 @@ def _run_rank(
     """The whole life of a spawned process."""
     os.environ.clear()
     os.environ.update(variables)
-    parent, first_parent_id = multiprocessing.parent_process(), os.getppid()
+    parent = multiprocessing.parent_process()
+    first_parent_id = os.getppid()
     exit_with_parent(lambda: parent is not None and parent.is_alive() and os.getppid() == first_parent_id)
     if job is not None:
         gc.freeze()  # collecting would touch, and so copy, all of the parent's memory
@@ -178,7 +181,9 @@ def _run_rank(
 
 def _result_of(ranks: list[_Rank], signals_received: list[int]) -> Any:
     """Wait for the ranks. Returns the first one's result, or raises for the one that failed first."""
-    running, failed, deadline = list(ranks), [], None
+    running = list(ranks)
+    failed = []
+    deadline = None
     while running and (deadline is None or time.monotonic() < deadline):
         ready = wait([rank.connection for rank in running], timeout=0.1)
         for rank in [rank for rank in running if rank.connection in ready or not rank.process.is_alive()]:
@@ -224,7 +229,10 @@ def _passing_signals_to(ranks: list[_Rank]) -> Iterator[list[int]]:
             with suppress(ProcessLookupError):
                 os.kill(rank.process.pid, number)
 
-    names = ("SIGTERM", "SIGINT", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
+    if threading.current_thread() is threading.main_thread():
+        names = ["SIGTERM", "SIGINT", "SIGUSR1"]
+    else:
+        names = []
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     previous = {number: signal.signal(number, pass_on) for number in numbers}
     try:

@@ -33,7 +33,9 @@ def folder_and_depth(dirpath: str, template: str) -> tuple[str, int]:
 def without_detours(path: str) -> str:
     """A path or URL without `..`, which leads through a folder that need not exist."""
     protocol, separator, rest = path.rpartition("://")
-    return protocol + separator + posixpath.normpath(rest) if ".." in rest.split("/") else path
+    if ".." in rest.split("/"):
+        return protocol + separator + posixpath.normpath(rest)
+    return path
 
 
 def requeue_checkpoints(trainer: Settings) -> list[str]:
@@ -46,7 +48,8 @@ def fill_in(template: str, metrics: Mapping[str, Any], equals: str | None) -> st
     """Replace each `{name:format}` by the metric's value, or 0, after `name` and `equals` if that is given."""
 
     def value_of(field: re.Match[str]) -> str:
-        name, style = field[1], field[2] or ""
+        name = field[1]
+        style = field[2] or ""
         try:
             return ("" if equals is None else name + equals) + format(metrics.get(name, 0), style)
         except ValueError as error:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...plugins.accelerators import CPUAccelerator, get_cpu_stats
 from .callback import Callback
-from .situation import is_logging_step, require_logger
+from .run_queries import is_logging_step, require_logger
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -24,7 +24,9 @@ class DeviceStatsMonitor(Callback):
         self._cpu_stats = cpu_stats
 
     def _reads_host(self, trainer: Trainer) -> bool:
-        return trainer.strategy.root_device.type == "cpu" if self._cpu_stats is None else self._cpu_stats
+        if self._cpu_stats is None:
+            return trainer.strategy.root_device.type == "cpu"
+        return self._cpu_stats
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "predict":
@@ -36,12 +38,16 @@ class DeviceStatsMonitor(Callback):
         if not is_logging_step(trainer, step + 1) or trainer.sanity_checking or not trainer.is_global_zero:
             return
         is_host = type(trainer.accelerator).get_device_stats is CPUAccelerator.get_device_stats
-        stats = {} if is_host else dict(trainer.accelerator.get_device_stats(trainer.strategy.root_device))
+        if is_host:
+            stats = {}
+        else:
+            stats = dict(trainer.accelerator.get_device_stats(trainer.strategy.root_device))
         stats |= get_cpu_stats() if self._reads_host(trainer) else {}
-        for logger in trainer.loggers if stats else ():
-            start = f"{type(self).__qualname__}.{hook}{logger.group_separator}"
-            logger.log_metrics({start + name: value for name, value in stats.items()}, step=step)
-            logger.save()
+        if stats:
+            for logger in trainer.loggers:
+                start = f"{type(self).__qualname__}.{hook}{logger.group_separator}"
+                logger.log_metrics({start + name: value for name, value in stats.items()}, step=step)
+                logger.save()
 
     def _log_evaluation(self, trainer: Trainer, word: str, moment: str, dataloader_idx: int) -> None:
         step = trainer.fit_loop.progress.evaluation_steps.get(f"{word} {dataloader_idx}", 0)

@@ -14,7 +14,7 @@ from ...utils.messages import log, rank_zero_info, rank_zero_warn, unknown_choic
 from ..state.identity import is_any_raised
 from ..state.states import TrainerFn
 from .callback import Callback
-from .situation import is_too_early_for, monitored
+from .run_queries import is_too_early_for, monitored
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -71,11 +71,16 @@ class EarlyStopping(Callback):
             raise unknown_choice("EarlyStopping: mode", mode, ("min", "max"))
         if not patience >= 0:
             raise MisconfigurationException(f"EarlyStopping: patience={patience!r} is not valid. Give 0 or more.")
-        self.monitor, self.patience, self.mode, self.strict = monitor, patience, mode, strict
+        self.monitor = monitor
+        self.patience = patience
+        self.mode = mode
+        self.strict = strict
         self.min_delta = min_delta if mode == "max" else -min_delta
-        self.verbose, self.log_rank_zero_only = verbose, log_rank_zero_only
+        self.verbose = verbose
+        self.log_rank_zero_only = log_rank_zero_only
         self.check_finite = check_finite
-        self.stopping_threshold, self.divergence_threshold = stopping_threshold, divergence_threshold
+        self.stopping_threshold = stopping_threshold
+        self.divergence_threshold = divergence_threshold
         self._check_on_train_epoch_end = check_on_train_epoch_end
         self._start_over()
 
@@ -102,7 +107,8 @@ class EarlyStopping(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # The patience stays as given, so that raising it lets a stopped run go on.
-        self.wait_count, self.stopped_epoch = state_dict["wait_count"], state_dict["stopped_epoch"]
+        self.wait_count = state_dict["wait_count"]
+        self.stopped_epoch = state_dict["stopped_epoch"]
         self.best_score = state_dict["best_score"]
         self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
         self.stopping_reason_message = state_dict.get("stopping_reason_message")
@@ -111,15 +117,20 @@ class EarlyStopping(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_checked and not trainer.global_step and trainer.ckpt_path is None:
             self._start_over()  # it has served another run, whose best score says nothing about this one
-        limits, reason = self._stopped_under, self.stopping_reason
+        limits = self._stopped_under
+        reason = self.stopping_reason
         has_more_patience = reason is EarlyStoppingReason.PATIENCE_EXHAUSTED and self.wait_count < self.patience
         if has_more_patience or (limits and is_any_raised(limits, [trainer.max_epochs, trainer.max_steps])):
-            self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
+            self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
+            self.stopping_reason_message = None
             self._stopped_under = None
         elif trainer.ckpt_path is not None and reason is not EarlyStoppingReason.NOT_STOPPED:
             trainer.should_stop = True
             # An older checkpoint does not tell whether the user has just raised a limit.
-            advice = "raise max_epochs or patience" if limits else "raise patience or remove EarlyStopping"
+            if limits:
+                advice = "raise max_epochs or patience"
+            else:
+                advice = "raise patience or remove EarlyStopping"
             tell = rank_zero_info if limits else rank_zero_warn
             tell(f"This run stopped early in epoch {self.stopped_epoch}, and stays stopped. To go on, {advice}.")
             self._wish = trainer.stop_wishes
@@ -134,7 +145,9 @@ class EarlyStopping(Callback):
 
     def _checks_each_epoch(self, trainer: Trainer) -> bool:
         chosen = self._check_on_train_epoch_end
-        return trainer.fit_loop.validation.keeps_epoch_rhythm if chosen is None else chosen
+        if chosen is None:
+            return trainer.fit_loop.validation.keeps_epoch_rhythm
+        return chosen
 
     def _should_skip_check(self, trainer: Trainer) -> bool:
         return trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking or bool(trainer.fast_dev_run)
@@ -150,12 +163,15 @@ class EarlyStopping(Callback):
         is_only_wish = not trainer.should_stop or self._wish == trainer.stop_wishes
         if not stops and not self.wait_count and self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED:
             # min_epochs or min_steps has kept the run going, and the metric has got better after all.
-            self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
-            trainer.should_stop, self.stopped_epoch = not is_only_wish, 0
+            self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
+            self.stopping_reason_message = None
+            trainer.should_stop = not is_only_wish
+            self.stopped_epoch = 0
         if stops:
             trainer.should_stop = True
             self._wish = trainer.stop_wishes if is_only_wish else None
-            self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
+            self.stopped_epoch = trainer.current_epoch
+            self.stopping_reason_message = message
             self._stopped_under = [trainer.max_epochs, trainer.max_steps]
         if message and self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):
             log.info(f"[rank {trainer.global_rank}] {message}" if trainer.world_size > 1 else message)
@@ -163,13 +179,17 @@ class EarlyStopping(Callback):
     def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:
         """Whether to stop at this value, and what to tell the user."""
         if self.check_finite and not torch.isfinite(current):
-            reason, why = EarlyStoppingReason.NON_FINITE_METRIC, "is not finite"
+            reason = EarlyStoppingReason.NON_FINITE_METRIC
+            why = "is not finite"
         elif self.stopping_threshold is not None and self.monitor_op(current, self.stopping_threshold):
-            reason, why = EarlyStoppingReason.STOPPING_THRESHOLD, f"is better than {self.stopping_threshold}"
+            reason = EarlyStoppingReason.STOPPING_THRESHOLD
+            why = f"is better than {self.stopping_threshold}"
         elif self.divergence_threshold is not None and self.monitor_op(-current, -self.divergence_threshold):
-            reason, why = EarlyStoppingReason.DIVERGENCE_THRESHOLD, f"is worse than {self.divergence_threshold}"
+            reason = EarlyStoppingReason.DIVERGENCE_THRESHOLD
+            why = f"is worse than {self.divergence_threshold}"
         elif self.monitor_op(current - self.min_delta, self.best_score.to(current.device)):
-            self.best_score, self.wait_count = current, 0
+            self.best_score = current
+            self.wait_count = 0
             return False, f"{self.monitor} has a new best value, {current:.4g}."
         else:
             self.wait_count += 1

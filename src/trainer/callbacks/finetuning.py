@@ -12,7 +12,7 @@ from ...errors import MisconfigurationException
 from ...integrations.modules import AnyBatchNorm, parameter_dict, submodule_dict
 from ...utils.messages import rank_zero_info, rank_zero_warn
 from .callback import Callback
-from .situation import is_resuming_inside_epoch, require_whole_weights
+from .run_queries import is_resuming_inside_epoch, require_whole_weights
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -105,8 +105,9 @@ class BaseFinetuning(Callback):
             self.freeze_before_training(pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for optimizer in () if is_resuming_inside_epoch(trainer) else trainer.optimizers:
-            self.finetune_function(pl_module, trainer.current_epoch, optimizer)
+        if not is_resuming_inside_epoch(trainer):
+            for optimizer in trainer.optimizers:
+                self.finetune_function(pl_module, trainer.current_epoch, optimizer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["finetuning"] = self._final_layout or self._layout(trainer, pl_module)
@@ -140,7 +141,8 @@ class BaseFinetuning(Callback):
         require_whole_weights(self, pl_module)
         if self._saved is None:
             return
-        (saved, states), self._saved = self._saved, None
+        (saved, states) = self._saved
+        self._saved = None
         parameters = dict(pl_module.named_parameters())
         for name, is_trainable in saved["trainable"].items():
             parameters[name].requires_grad = is_trainable
@@ -205,10 +207,15 @@ class BackboneFinetuning(BaseFinetuning):
         verbose: bool = False,
         rounding: int = 12,
     ) -> None:
-        self.unfreeze_backbone_at_epoch, self.lambda_func = unfreeze_backbone_at_epoch, lambda_func
-        self.backbone_initial_ratio_lr, self.backbone_initial_lr = backbone_initial_ratio_lr, backbone_initial_lr
-        self.should_align, self.initial_denom_lr, self.train_bn = should_align, initial_denom_lr, train_bn
-        self.verbose, self.rounding = verbose, rounding
+        self.unfreeze_backbone_at_epoch = unfreeze_backbone_at_epoch
+        self.lambda_func = lambda_func
+        self.backbone_initial_ratio_lr = backbone_initial_ratio_lr
+        self.backbone_initial_lr = backbone_initial_lr
+        self.should_align = should_align
+        self.initial_denom_lr = initial_denom_lr
+        self.train_bn = train_bn
+        self.verbose = verbose
+        self.rounding = rounding
         self.previous_backbone_lr: float | None = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 from ...errors import MisconfigurationException
 from ...utils.messages import unknown_choice
 from .callback import Callback
-from .situation import is_logging_step, is_resuming_inside_epoch, log_row, require_logger
+from .run_queries import is_logging_step, is_resuming_inside_epoch, log_row, require_logger
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -40,17 +40,17 @@ class LearningRateMonitor(Callback):
     ) -> None:
         if logging_interval not in (None, "step", "epoch"):
             raise unknown_choice("logging_interval", logging_interval, ("step", "epoch", None))
-        self.logging_interval, self.log_momentum, self.log_weight_decay = (
-            logging_interval,
-            log_momentum,
-            log_weight_decay,
-        )
+        self.logging_interval = logging_interval
+        self.log_momentum = log_momentum
+        self.log_weight_decay = log_weight_decay
         self.lrs: dict[str, list[float]] = {}
         self.last_momentum_values: dict[str, float] = {}
         self.last_weight_decay_values: dict[str, float] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"lrs": {name: list(rates) for name, rates in self.lrs.items()}} if self.lrs else {}
+        if self.lrs:
+            return {"lrs": {name: list(rates) for name, rates in self.lrs.items()}}
+        return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.lrs = {name: list(rates) for name, rates in state_dict["lrs"].items()}

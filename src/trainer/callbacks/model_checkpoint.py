@@ -23,7 +23,7 @@ from ..state.states import TrainerFn
 from .callback import Checkpoint
 from .checkpoint_names import NON_FINITE, default_folder, fill_in, folder_and_depth, link, without_detours
 from .non_finite import non_finite_weights
-from .situation import is_too_early_for, monitored
+from .run_queries import is_too_early_for, monitored
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -87,14 +87,21 @@ class ModelCheckpoint(Checkpoint):
     ) -> None:
         self._dirpath = None if dirpath is None else storage.absolute(dirpath)
         self._default_dirpath: str | None = None
-        self.filename, self.auto_insert_metric_name = filename, auto_insert_metric_name
-        self.monitor, self.mode, self.verbose = monitor, mode, verbose
-        self.save_last, self.save_top_k = save_last, save_top_k
-        self.save_on_exception, self.save_weights_only = save_on_exception, save_weights_only
+        self.filename = filename
+        self.auto_insert_metric_name = auto_insert_metric_name
+        self.monitor = monitor
+        self.mode = mode
+        self.verbose = verbose
+        self.save_last = save_last
+        self.save_top_k = save_top_k
+        self.save_on_exception = save_on_exception
+        self.save_weights_only = save_weights_only
         has_trigger = (every_n_train_steps, train_time_interval, every_n_epochs) != (None, None, None)
-        self._every_n_train_steps, self._train_time_interval = every_n_train_steps or 0, train_time_interval
+        self._every_n_train_steps = every_n_train_steps or 0
+        self._train_time_interval = train_time_interval
         self._every_n_epochs = (every_n_epochs or 0) if has_trigger else 1
-        self._save_on_train_epoch_end, self._enable_version_counter = save_on_train_epoch_end, enable_version_counter
+        self._save_on_train_epoch_end = save_on_train_epoch_end
+        self._enable_version_counter = enable_version_counter
         self._check_settings()
         self._last_time_checked = 0.0
         self._forget_files()
@@ -116,7 +123,9 @@ class ModelCheckpoint(Checkpoint):
             raise unknown_choice("ModelCheckpoint: mode", self.mode, ("min", "max"))
         if self.save_last not in (None, True, False, "link"):
             raise unknown_choice("ModelCheckpoint: save_last", self.save_last, (True, False, "link"))
-        steps, epochs, interval = self._every_n_train_steps, self._every_n_epochs, self._train_time_interval
+        steps = self._every_n_train_steps
+        epochs = self._every_n_epochs
+        interval = self._train_time_interval
         counts = {"save_top_k": (self.save_top_k, -1), "every_n_train_steps": (steps, 0), "every_n_epochs": (epochs, 0)}
         for name, (value, least) in counts.items():
             if not isinstance(value, int | float) or value % 1 or value < least:
@@ -216,7 +225,8 @@ class ModelCheckpoint(Checkpoint):
             self._forget_files()  # they are another Trainer's
         elif not trainer.global_step:
             self._last_global_step_saved = 0
-        self._last_time_checked, self._steps_written = time.monotonic(), {}
+        self._last_time_checked = time.monotonic()
+        self._steps_written = {}
         self._non_finite_at_start = tuple(non_finite_weights(pl_module))
         self._has_finite_file = bool(self.best_model_path or self.last_model_path or self._outdated)
         trainer.strategy.ranks.on_rank_zero(lambda: list(map(storage.remove_abandoned_writes, self._folders)))
@@ -228,7 +238,8 @@ class ModelCheckpoint(Checkpoint):
             elapsed = time.monotonic() - self._last_time_checked
             is_due = trainer._current_run.agreement.is_time(elapsed >= self._train_time_interval.total_seconds())
         elif self._every_n_train_steps:
-            every, before = self._every_n_train_steps, trainer.fit_loop.progress.step_before_batch
+            every = self._every_n_train_steps
+            before = trainer.fit_loop.progress.step_before_batch
             is_due = (
                 trainer.global_step % every == 0 or trainer.global_step // every > before // every
             )  # several a batch
@@ -245,7 +256,8 @@ class ModelCheckpoint(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_due = self._waits_for_validation or not self._should_save_on_train_epoch_end(trainer)
         if is_due and not self._should_skip_saving_checkpoint(trainer):
-            was_waiting, self._waits_for_validation = self._waits_for_validation, False
+            was_waiting = self._waits_for_validation
+            self._waits_for_validation = False
             self._save(trainer, ranks=was_waiting or self._is_saving_epoch(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -302,7 +314,9 @@ class ModelCheckpoint(Checkpoint):
 
     def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
         chosen = self._save_on_train_epoch_end
-        return trainer.fit_loop.validation.keeps_epoch_rhythm if chosen is None else chosen
+        if chosen is None:
+            return trainer.fit_loop.validation.keeps_epoch_rhythm
+        return chosen
 
     def _should_skip_saving_checkpoint(self, trainer: Trainer) -> bool:
         is_training = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
@@ -390,10 +404,13 @@ class ModelCheckpoint(Checkpoint):
         return has_room or self._badness(current) < self._badness(self.kth_value)
 
     def _badness(self, score: Tensor) -> float:
-        return math.inf if score.isnan() else float(score if self.mode == "min" else -score)
+        if score.isnan():
+            return math.inf
+        return float(score if self.mode == "min" else -score)
 
     def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
-        kept, dropped = self.best_k_models, None
+        kept = self.best_k_models
+        dropped = None
         if 0 < self.save_top_k <= len(kept):
             dropped = self.kth_best_model_path
             del kept[dropped]
@@ -438,7 +455,8 @@ class ModelCheckpoint(Checkpoint):
         kept = {self.best_model_path, self.last_model_path, *self.best_k_models}
         if trainer.ckpt_path is not None and not (trainer.fit_loop.resume_point.is_newest and self._steps_written):
             kept.add(storage.absolute(trainer.ckpt_path))
-        outdated, self._outdated = self._outdated, []
+        outdated = self._outdated
+        self._outdated = []
         for path in outdated:
             if not self._steps_written and path in kept:
                 self._outdated.append(path)
@@ -518,8 +536,9 @@ class ModelCheckpoint(Checkpoint):
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         trainer.save_checkpoint(filepath, self.save_weights_only)
         self._steps_written[filepath] = trainer.global_step
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            trainer.strategy.checkpoint_io.after_writes(partial(logger.after_save_checkpoint, self))
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                trainer.strategy.checkpoint_io.after_writes(partial(logger.after_save_checkpoint, self))
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         self._steps_written.pop(filepath, None)

@@ -28,7 +28,8 @@ class ModelSummary(Callback):
             raise MisconfigurationException(
                 f"ModelSummary has no use for {', '.join(summarize_kwargs)}. Leave it out, or override `summarize`."
             )
-        self._max_depth, self._summarize_kwargs = max_depth, summarize_kwargs
+        self._max_depth = max_depth
+        self._summarize_kwargs = summarize_kwargs
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._max_depth:

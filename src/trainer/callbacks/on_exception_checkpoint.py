@@ -12,7 +12,7 @@ from ...utils.storage import Path
 from .callback import Checkpoint
 from .checkpoint_names import NON_FINITE
 from .non_finite import non_finite_weights
-from .situation import is_sharded
+from .run_queries import is_sharded
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -35,7 +35,8 @@ class OnExceptionCheckpoint(Checkpoint):
     def __init__(self, dirpath: Path, filename: str = "on_exception") -> None:
         if not filename:
             raise MisconfigurationException("OnExceptionCheckpoint needs a filename, such as 'on_exception'.")
-        self.dirpath, self.filename = dirpath, filename
+        self.dirpath = dirpath
+        self.filename = filename
 
     @property
     def ckpt_path(self) -> str:

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from ..module import LightningModule
     from ..trainer import Trainer
 
-_TERMINAL_SECONDS, _FILE_SECONDS = 0.1, 2.0
+_TERMINAL_SECONDS = 0.1
+_FILE_SECONDS = 2.0
 
 
 class PacedProgressBar(ProgressBar):
@@ -29,7 +30,8 @@ class PacedProgressBar(ProgressBar):
             raise MisconfigurationException(
                 f"refresh_rate={refresh_rate!r} must be a number of batches, or 0 to show no bar."
             )
-        self._refresh_rate, self._leave = refresh_rate, leave
+        self._refresh_rate = refresh_rate
+        self._leave = leave
         self._next_redraw = 0.0
         self._waits_for_metrics = False
         self._evaluated = 0
@@ -134,7 +136,10 @@ class PacedProgressBar(ProgressBar):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        title = self.sanity_check_description if trainer.sanity_checking else self.validation_description
+        if trainer.sanity_checking:
+            title = self.sanity_check_description
+        else:
+            title = self.validation_description
         self._after_batch("val", title, batch_idx, dataloader_idx)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -103,7 +103,8 @@ class ProgressBar(Callback):
     @property
     def total_train_batches(self) -> float:
         """The batches of this epoch. With only `max_steps` as the limit, those up to there."""
-        trainer, progress = self.trainer, self.trainer.fit_loop.progress
+        trainer = self.trainer
+        progress = self.trainer.fit_loop.progress
         if (
             trainer.max_epochs in (-1, None)
             and trainer.max_steps > 0
@@ -116,7 +117,9 @@ class ProgressBar(Callback):
     @property
     def total_val_batches(self) -> float:
         """The batches of all validation loaders, or 0 in an epoch without validation."""
-        return sum(self._pass_lengths("val")) if self.trainer.fit_loop.validation.is_on_this_epoch else 0
+        if self.trainer.fit_loop.validation.is_on_this_epoch:
+            return sum(self._pass_lengths("val"))
+        return 0
 
     @property
     def total_val_batches_current_dataloader(self) -> float:
@@ -140,12 +143,14 @@ class ProgressBar(Callback):
         return self.trainer._current_run.data[kind].batch_counts
 
     def _of_loader(self, kind: str) -> float:
-        lengths, index = self._pass_lengths(kind), self._current_eval_dataloader_idx or 0
+        lengths = self._pass_lengths(kind)
+        index = self._current_eval_dataloader_idx or 0
         return lengths[index] if index < len(lengths) else math.inf
 
     def has_dataloader_changed(self, dataloader_idx: int) -> bool:
         """Note which loader is running, and tell whether it is another than at the last call."""
-        before, self._current_eval_dataloader_idx = self._current_eval_dataloader_idx, dataloader_idx
+        before = self._current_eval_dataloader_idx
+        self._current_eval_dataloader_idx = dataloader_idx
         return before != dataloader_idx
 
     def reset_dataloader_idx_tracker(self) -> None:

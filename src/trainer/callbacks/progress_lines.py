@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 60.0
+_FIRST_PAUSE = 5.0
+_LONGEST_PAUSE = 60.0
 _LONGEST_FORECAST = timedelta(days=10_000).total_seconds()
 
 
@@ -18,7 +19,8 @@ class ProgressLines:
     """Prints where a bar stands, with pauses that grow to a minute, and at the end of an epoch or a pass."""
 
     def __init__(self) -> None:
-        self._pause, self._latest_line = _FIRST_PAUSE, monotonic()
+        self._pause = _FIRST_PAUSE
+        self._latest_line = monotonic()
         self._latest_epoch_line = -math.inf
         self._starts: dict[str, tuple[float, int]] = {}
         self._printed: dict[str, tuple[Any, ...]] = {}
@@ -47,8 +49,10 @@ class ProgressLines:
         metrics = bar.postfix if has_metrics else None
         if kind not in self._starts or self._printed.get(kind) == (bar.desc, bar.n, metrics):
             return
-        self._printed[kind], self._latest_line = (bar.desc, bar.n, metrics), monotonic()
-        (since, first), trains = self._starts[kind], kind == "train"
+        self._printed[kind] = (bar.desc, bar.n, metrics)
+        self._latest_line = monotonic()
+        (since, first) = self._starts[kind]
+        trains = kind == "train"
         rate = ((trainer.fit_loop.progress.total_batches if trains else bar.n) - first) / (monotonic() - since + 1e-9)
         left = _batches_left(trainer, bar.n) if trains else (bar.total or math.inf) - bar.n
         parts = [
@@ -63,7 +67,8 @@ class ProgressLines:
 
 def _batches_left(trainer: Trainer, done: int) -> float:
     """Until the run ends, by `max_epochs` or `max_steps`."""
-    limits, progress = [math.inf], trainer.fit_loop.progress
+    limits = [math.inf]
+    progress = trainer.fit_loop.progress
     if trainer.max_epochs is not None and trainer.max_epochs > trainer.current_epoch:
         limits.append((trainer.max_epochs - trainer.current_epoch) * trainer.num_training_batches - done)
     elif trainer.max_epochs not in (None, -1):

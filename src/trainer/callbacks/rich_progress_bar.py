@@ -56,7 +56,8 @@ class RichProgressBar(PacedProgressBar):
     ) -> None:
         import_extra("rich", "rich")
         super().__init__(refresh_rate, leave)
-        self.theme, self._console_kwargs = theme or RichProgressBarTheme(), console_kwargs or {}
+        self.theme = theme or RichProgressBarTheme()
+        self._console_kwargs = console_kwargs or {}
         self.progress: Any = None
         self._ids: dict[str, Any] = {}
         self._shown: set[str] = set()

@@ -19,7 +19,7 @@ from ...utils.shards import as_part_of, is_partial, shard_like
 from ..metrics.buffer import DROPPED
 from ..optimizers import LRSchedulerConfig
 from .callback import Callback
-from .situation import copy_of, for_saving, is_resuming_inside_epoch, require_known_sharding
+from .run_queries import copy_of, for_saving, is_resuming_inside_epoch, require_known_sharding
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -59,8 +59,12 @@ class StochasticWeightAveraging(Callback):
             )
         if annealing_strategy not in ("cos", "linear"):
             raise unknown_choice("annealing_strategy", annealing_strategy, ("cos", "linear"))
-        self._swa_lrs, self._swa_epoch_start, self._avg_fn, self._device = swa_lrs, swa_epoch_start, avg_fn, device
-        self._annealing_epochs, self._annealing_strategy = annealing_epochs, annealing_strategy
+        self._swa_lrs = swa_lrs
+        self._swa_epoch_start = swa_epoch_start
+        self._avg_fn = avg_fn
+        self._device = device
+        self._annealing_epochs = annealing_epochs
+        self._annealing_strategy = annealing_strategy
         self._max_epochs = 0
         self._reset()
 
@@ -164,7 +168,8 @@ class StochasticWeightAveraging(Callback):
             return
         current = [copy_of(parameter, self._device) for parameter in pl_module.parameters()]
         if self.n_averaged:
-            average, count = self._avg_fn or get_swa_avg_fn(), torch.tensor(self.n_averaged)
+            average = self._avg_fn or get_swa_avg_fn()
+            count = torch.tensor(self.n_averaged)
             for index, (old, new) in enumerate(zip(self._average, current, strict=True)):
                 part = local_part(new)
                 current[index] = as_part_of(new, average(local_part(old).to(part), part, count))
@@ -196,7 +201,9 @@ def _measure_batch_norms(trainer: Trainer, module: LightningModule) -> None:
     for layer in momenta:
         layer.reset_running_stats()
         layer.momentum = None
-    run, strategy, transfer = trainer._current_run, trainer.strategy, trainer.fit_loop.transfer
+    run = trainer._current_run
+    strategy = trainer.strategy
+    transfer = trainer.fit_loop.transfer
     feed = run.train_feed
     feed.set_epoch(trainer.current_epoch)
     feed.open()

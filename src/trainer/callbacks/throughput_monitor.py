@@ -11,7 +11,7 @@ import torch
 from ...utils.throughput import Throughput, get_available_flops
 from ..metrics import to_floats
 from .callback import Callback
-from .situation import is_logging_step, log_row
+from .run_queries import is_logging_step, log_row
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 def _count_of(value: Any) -> Any:
     """A count on a device, such as the sum of a mask, stays there until the clock is read."""
     is_away = isinstance(value, torch.Tensor) and not value.is_cpu
-    return value.detach().reshape(()).long() if is_away else int(value)
+    if is_away:
+        return value.detach().reshape(()).long()
+    return int(value)
 
 
 class ThroughputMonitor(Callback):
@@ -42,7 +44,9 @@ class ThroughputMonitor(Callback):
         self, batch_size_fn: Callable[[Any], int], length_fn: Callable[[Any], int] | None = None, **kwargs: Any
     ) -> None:
         Throughput(**kwargs)  # a wrong argument shows now rather than in the run
-        self.batch_size_fn, self.length_fn, self.kwargs = batch_size_fn, length_fn, kwargs
+        self.batch_size_fn = batch_size_fn
+        self.length_fn = length_fn
+        self.kwargs = kwargs
         self._totals: dict[str, dict[str, Any]] = {}
         self._rates: dict[str, Throughput] = {}
         self._flops: dict[str, int] = {}
@@ -56,7 +60,8 @@ class ThroughputMonitor(Callback):
         self._totals = {stage: dict(totals) for stage, totals in state_dict.items()}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._rates, self._running = {}, None
+        self._rates = {}
+        self._running = None
 
     def _fetch_counts(self) -> None:
         """Bring the counts that are on the device to the host."""
@@ -74,7 +79,8 @@ class ThroughputMonitor(Callback):
         device = trainer.strategy.root_device
         if device.type != "cpu":
             torch.get_device_module(device.type).synchronize()
-        before, self._since = self._since, perf_counter()
+        before = self._since
+        self._since = perf_counter()
         if self._running is not None:
             self._totals[self._running]["time"] += self._since - before
         self._fetch_counts()
@@ -88,8 +94,8 @@ class ThroughputMonitor(Callback):
                 trainer.strategy.root_device, torch.half if is_half else trainer.lightning_module.dtype
             )
             ranks = trainer.world_size
-            peers = ranks // len(trainer.strategy.ranks.data_ranks)
-            defaults: dict[str, Any] = {"available_flops": peak, "world_size": ranks, "devices_per_batch": peers}
+            group_size = ranks // len(trainer.strategy.ranks.data_ranks)
+            defaults: dict[str, Any] = {"available_flops": peak, "world_size": ranks, "devices_per_batch": group_size}
             self._rates[stage] = Throughput(**defaults | self.kwargs)
             empty: dict[str, Any] = {"time": 0.0, "batches": 0, "samples": 0, "lengths": 0 if self.length_fn else None}
             self._rates[stage].update(**self._totals.setdefault(stage, empty))

@@ -52,7 +52,8 @@ class Timer(Callback):
         if interval not in ("step", "epoch"):
             raise unknown_choice("interval", interval, ("step", "epoch"))
         self._duration = None if duration is None else as_timedelta("duration", duration).total_seconds()
-        self._interval, self._verbose = interval, verbose
+        self._interval = interval
+        self._verbose = verbose
         self._starts: dict[str, float] = {}
         self._ends: dict[str, float] = {}
         self._offset = 0.0
@@ -68,12 +69,17 @@ class Timer(Callback):
 
     def time_elapsed(self, stage: str = "train") -> float:
         """The seconds that a stage has taken. Training's include its validation, and those before a resume."""
-        start, offset = self.start_time(stage), self._offset if stage == "train" else 0.0
-        return offset if start is None else self._ends.get(str(stage), monotonic()) - start + offset
+        start = self.start_time(stage)
+        offset = self._offset if stage == "train" else 0.0
+        if start is None:
+            return offset
+        return self._ends.get(str(stage), monotonic()) - start + offset
 
     def time_remaining(self, stage: str = "train") -> float | None:
         """The seconds left of `duration`, if there is one."""
-        return None if self._duration is None else self._duration - self.time_elapsed(stage)
+        if self._duration is None:
+            return None
+        return self._duration - self.time_elapsed(stage)
 
     def state_dict(self) -> dict[str, Any]:
         return {"time_elapsed": {stage: self.time_elapsed(stage) for stage in _STAGES}}

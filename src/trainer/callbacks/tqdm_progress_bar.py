@@ -129,7 +129,8 @@ class TQDMProgressBar(PacedProgressBar):
             self._open(kind)
         if (bar := self._bar(kind)) is not None:
             bar.set_description(title, refresh=False)
-            bar.total, bar.initial = total, 0
+            bar.total = total
+            bar.initial = 0
             bar.reset(total)
             bar.n = bar.initial = done
             if kind != "train" and (lines := self._lines_for(kind)):

@@ -18,7 +18,7 @@ from ...utils.keywords import takes_keywords
 from ...utils.messages import rank_zero_warn
 from ...weights.state_dicts import clean_state_dict, load_clean_state_dict
 from .callback import Callback
-from .situation import copy_of, for_saving, is_sharded, require_known_sharding
+from .run_queries import copy_of, for_saving, is_sharded, require_known_sharding
 
 if TYPE_CHECKING:
     from ..module import LightningModule
@@ -95,7 +95,9 @@ class WeightAveraging(Callback):
 
     @takes_keywords(dict.fromkeys(["avg_fn", "multi_avg_fn"], Callable[..., Any] | None))
     def __init__(self, device: torch.device | str | int | None = None, use_buffers: bool = True, **kwargs: Any) -> None:
-        self._device, self._use_buffers, self._kwargs = device, use_buffers, kwargs
+        self._device = device
+        self._use_buffers = use_buffers
+        self._kwargs = kwargs
         self._average_model: _Average | None = None
         self._latest_update_step = 0
         self._set_aside: dict[str, Any] | None = None  # the trained weights, while the module holds the average
@@ -126,7 +128,9 @@ class WeightAveraging(Callback):
             average.count = int(self._saved["averaging_state"]["n_averaged"])
             average.n_averaged.fill_(average.count)
             trainer.strategy.placed.load_state_dict(self._saved["current_model_state"], pl_module._loads_strictly)
-        self._latest_update_step, self._saved, self._set_aside = trainer.global_step, None, None
+        self._latest_update_step = trainer.global_step
+        self._saved = None
+        self._set_aside = None
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -254,7 +258,8 @@ class EMAWeightAveraging(WeightAveraging):
             raise MisconfigurationException(f"decay={decay!r} must be between 0 and 1, such as 0.999.")
         super().__init__(device, use_buffers, avg_fn=_ExponentialAverage(decay), **kwargs)
         self.update_every_n_steps = update_every_n_steps
-        self.update_starting_at_step, self.update_starting_at_epoch = update_starting_at_step, update_starting_at_epoch
+        self.update_starting_at_step = update_starting_at_step
+        self.update_starting_at_epoch = update_starting_at_epoch
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         if step_idx is not None:

@@ -38,7 +38,9 @@ def dump(run: Run, point: dict[str, Any] | None) -> dict[str, Any]:
 
     Every rank has to call this; rank zero's result is the whole one.
     """
-    module, datamodule, strategy = run.module, run.settings.datamodule, run.strategy
+    module = run.module
+    datamodule = run.settings.datamodule
+    strategy = run.strategy
     own = {"format": FORMAT_VERSION, "release": __version__, "module": type(module).__qualname__}
     with trained_only.leaving_out_base(module, strategy.ranks.all_gather_object) as base:
         state_dict = strategy.lightning_module_state_dict()
@@ -98,7 +100,8 @@ def _add_hyperparameters(checkpoint: dict[str, Any], owner: Any) -> None:
     if not isinstance(hparams, dict):
         checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = hparams
         return
-    kept, left_out = {}, []
+    kept = {}
+    left_out = []
     for name, value in hparams.items():
         if owner._hparams_name == "kwargs" and is_secret(name, owner.hparams[name]):
             continue  # so that the argument takes its default, or has to be given
@@ -159,14 +162,16 @@ def trained_weights_in(run: Run, checkpoint: dict[str, Any]) -> Iterator[None]:
     if "current_model_state" not in checkpoint or _averaging_callbacks(run):
         yield
         return
-    average, checkpoint["state_dict"] = checkpoint["state_dict"], checkpoint["current_model_state"]
+    average = checkpoint["state_dict"]
+    checkpoint["state_dict"] = checkpoint["current_model_state"]
     yield
     checkpoint["state_dict"] = average  # a callback of the user's own may look for it
 
 
 def restore_module(run: Run, checkpoint: dict[str, Any], path: str) -> None:
     """Load the weights and the data module's state."""
-    module, datamodule = run.module, run.settings.datamodule
+    module = run.module
+    datamodule = run.settings.datamodule
     trained_only.complete(module, checkpoint, path, run.strategy.ranks.all_gather_object)
     run.hooks.only_module("on_load_checkpoint")(checkpoint)
     try:

@@ -34,7 +34,8 @@ def layouts_in(module: nn.Module) -> dict[str, dict[str, Any]]:
     """For each outermost Hugging Face model by its name: its `"plain"` and `"merged"` layouts, or why there is none."""
     layouts: dict[str, dict[str, Any]] = {}
     for path, model in _models_with_configs(module):
-        tensors, of_model = named_tensors(model), layouts.setdefault(clean_name(path), {})
+        tensors = named_tensors(model)
+        of_model = layouts.setdefault(clean_name(path), {})
         for kind in ("plain", "merged") if is_peft_model(model) else ("plain",):
             try:
                 of_model[kind] = vars(layout_of(model, tensors, merge=kind == "merged"))
@@ -72,7 +73,8 @@ def export(
     is_trainers = isinstance(checkpoint.get("state_dict"), Mapping)
     state = _flat(checked(checkpoint, path)["state_dict"] if is_trainers else checkpoint)
     own = checkpoint.get(OWN_KEY, {})
-    layouts, left_out = own.get(LAYOUTS_KEY, {}), own.get(BASE_KEY, {})
+    layouts = own.get(LAYOUTS_KEY, {})
+    left_out = own.get(BASE_KEY, {})
     if module is None and (len(layouts) > 1 or not (layouts or is_trainers or state.keys() == checkpoint.keys())):
         raise MisconfigurationException(f"{path} holds {list(layouts or checkpoint)[:20]}. Choose one with --module.")
     module = next(iter(layouts), "") if module is None else module
@@ -157,7 +159,8 @@ class _BaseTensor(StoredTensor):
         return new_wrapper_tensor(cls, stored.shape, dtype, torch.device("cpu"))
 
     def __init__(self, stored: StoredWeight, dtype: torch.dtype) -> None:
-        self._stored, self._whole = stored, None
+        self._stored = stored
+        self._whole = None
 
     def read(self, region: Region | None = None) -> Tensor:
         self._stored.read_into(whole := torch.empty(self.shape, dtype=self.dtype, device="cpu"))

@@ -6,7 +6,9 @@ from ..state.progress import Progress, Task
 
 
 def _counter(total: int, current: int, with_phases: bool = True) -> dict[str, Any]:
-    phases = ("ready", "completed", "started", "processed") if with_phases else ("ready", "completed")
+    phases = ["ready", "completed"]
+    if with_phases:
+        phases += ["started", "processed"]
     return {"total": dict.fromkeys(phases, total), "current": dict.fromkeys(phases, current)}
 
 
@@ -46,7 +48,8 @@ def progress_from(checkpoint: dict[str, Any]) -> Progress:
     loop = (checkpoint.get("loops") or {}).get("fit_loop")
     if loop is None:
         return Progress(epoch=checkpoint.get("epoch", 0), global_step=step, windows=step)
-    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+    epochs = loop["epoch_progress"]["current"]
+    batches = loop["epoch_loop.batch_progress"]
     in_epoch = epochs["started"] > epochs["processed"]
     # Lightning counts a batch, and its window, only after the hooks in which it saves.
     is_in_batch = batches["current"]["processed"] > batches["current"]["completed"]

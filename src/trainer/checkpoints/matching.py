@@ -37,7 +37,8 @@ def _places(present: Sequence[Hashable], saved: Sequence[Hashable], what: str, p
     """For each of the present kinds that has a saved state, the place of that."""
     if not saved:
         return {}
-    before, now = _grouped(saved), _grouped(present)
+    before = _grouped(saved)
+    now = _grouped(present)
     places: dict[int, int] = {}
     for kind, own in now.items():
         if len(own) == len(before[kind]):

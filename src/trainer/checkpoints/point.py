@@ -41,7 +41,8 @@ class ResumePoint:
     def mark_start(self) -> None:
         """Note what is frozen before training, so that a checkpoint can hold what hooks change from here on."""
         module = self._run.module
-        self._first_trainable, self._first_modes = switches.trainable(module), switches.modes(module)
+        self._first_trainable = switches.trainable(module)
+        self._first_modes = switches.modes(module)
 
     def mark_epoch_start(self) -> None:
         self.at_epoch_start = RandomState(self._run.train_feed.generators, self._run.strategy.root_device)
@@ -89,10 +90,14 @@ class ResumePoint:
         }
 
     def _capture(self) -> dict[str, Any]:
-        run, progress, strategy, module = self._run, self._run.progress, self._run.strategy, self._run.module
+        run = self._run
+        progress = self._run.progress
+        strategy = self._run.strategy
+        module = self._run.module
         rank = dict((not progress.notified and self._before_validation) or self._what_validation_changes())
         rank["modes"] = (self._before_validation or rank)["modes"]  # `on_validation_end` runs in evaluation mode
-        counters, logs = progress.state_dict() | {"evaluation_steps": rank.pop("evaluation_steps")}, rank.pop("logs")
+        counters = progress.state_dict() | {"evaluation_steps": rank.pop("evaluation_steps")}
+        logs = rank.pop("logs")
         keeps_gradients = (progress.window.batches and not progress.in_backward) or not module.automatic_optimization
         rank |= {
             "train": run.data["train"].state_dict(progress.batches if progress.in_epoch else None),

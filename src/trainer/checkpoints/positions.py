@@ -11,7 +11,8 @@ from ..run.run import Run
 
 def restore_positions(run: Run, point: dict[str, Any], saved: Any, of_validation: Any) -> list[str]:
     """Takes this rank's saved training and validation data. Returns what has changed, as phrases for a warning."""
-    progress, strategy = run.progress, run.strategy
+    progress = run.progress
+    strategy = run.strategy
     if of_validation is not None and run.validates:
         feeds = run.data["val"].load_as_before(of_validation)
         for feed, state in zip(feeds, of_validation["feeds"], strict=False):
@@ -27,7 +28,10 @@ def restore_positions(run: Run, point: dict[str, Any], saved: Any, of_validation
     _check_same_split(run, saved.get("subsets", []))
     has_other_ranks = len(point["ranks"]) != run.strategy.world_size or point["data_ranks"] != strategy.ranks.data_ranks
     has_other_shares = len(point["data_ranks"]) != len(strategy.ranks.data_ranks)
-    of_ranks = [f"the world size was {len(point['ranks'])} and is {strategy.world_size}"] if has_other_ranks else []
+    if has_other_ranks:
+        of_ranks = [f"the world size was {len(point['ranks'])} and is {strategy.world_size}"]
+    else:
+        of_ranks = []
     if has_other_ranks and not has_other_shares:  # the model is split otherwise, but the data is not
         saved = point["ranks"][point["data_ranks"][strategy.topology.index(DATA)]]["train"]
     changes = _differences(feed, saved["feeds"][0])

@@ -30,7 +30,8 @@ class SavedRun:
         self, run: Run, resume_point: ResumePoint, checkpoint: dict[str, Any], untouched: dict[str, Any]
     ) -> None:
         """`untouched` is the checkpoint as it was before the hooks that may change it."""
-        self._run, self._resume_point = run, resume_point
+        self._run = run
+        self._resume_point = resume_point
         self._has_same_scale = contents.has_same_scale(run, checkpoint)
         point = checkpoint.get(OWN_KEY, {}).get("resume")
         if point is None or "loops" not in checkpoint:  # users drop that entry to start the counters over
@@ -47,8 +48,10 @@ class SavedRun:
     @property
     def _own(self) -> dict[str, Any] | None:
         """This rank's state, or under more ranks than before another's."""
-        ranks = self._point["ranks"]
-        return ranks[self._run.strategy.global_rank % len(ranks)] if ranks else None
+        ranks: list[dict[str, Any]] = self._point["ranks"]
+        if ranks:
+            return ranks[self._run.strategy.global_rank % len(ranks)]
+        return None
 
     def data(self, kind: str) -> dict[str, Any] | None:
         """This rank's saved state of the `"train"` or `"val"` data."""
@@ -60,7 +63,8 @@ class SavedRun:
 
     def settle_cut(self, goes_on: bool) -> None:
         """For a run that a limit cut short: go on from the cut, or with the same limit finish what came after it."""
-        run, cut = self._run, self._point
+        run = self._run
+        cut = self._point
         if cut is self._last_point:
             return
         if not goes_on:
@@ -96,8 +100,13 @@ class SavedRun:
 
     def _restore(self) -> list[str]:
         """Returns what could not be put back, as phrases for a warning."""
-        run, point, own, progress = self._run, self._point, self._own, self._run.progress
-        strategy, module, ranks = run.strategy, run.module, point["ranks"]
+        run = self._run
+        point = self._point
+        own = self._own
+        progress = self._run.progress
+        strategy = run.strategy
+        module = run.module
+        ranks = point["ranks"]
         if strategy.is_global_zero:
             for logger, bookmark in zip(run.settings.loggers, point["logs"], strict=False):
                 logger.rewind(bookmark, also_elsewhere=self._resume_point.is_newest)
@@ -115,7 +124,10 @@ class SavedRun:
 
         is_same = has_same_ranks(run, point)
         split = strategy.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
-        taken_over = [strategy.global_rank] if is_same else point["data_ranks"][split["rank"] :: split["num_replicas"]]
+        if is_same:
+            taken_over = [strategy.global_rank]
+        else:
+            taken_over = point["data_ranks"][split["rank"] :: split["num_replicas"]]
         run.metrics.load_state_dict(*(ranks[rank]["metrics"] for rank in taken_over))
         load_metric_states(module, [ranks[rank]["torchmetrics"] for rank in taken_over])
         if own is not None and (is_same or not ranks[1:]):

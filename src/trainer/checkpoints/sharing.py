@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...strategies import Strategy
-from ...utils.elsewhere import is_on_this_rank
 from ...utils.nesting import bytes_of, map_nested, tensors_by_place
+from ...utils.placeholder import is_on_this_rank
 from ...weights.state_dicts import clean_name
 
 
@@ -26,11 +26,16 @@ def gather_states(strategy: Strategy, own: dict[str, Any]) -> list[dict[str, Any
     """As `gather_object`, but a tensor that rank zero has too is not sent, and is the same object in the result."""
     if not strategy.ranks.is_distributed:
         return [own]
-    known = {_digest(tensor): tensor for _, tensor in tensors_by_place(own)} if strategy.is_global_zero else {}
+    if strategy.is_global_zero:
+        known = {_digest(tensor): tensor for _, tensor in tensors_by_place(own)}
+    else:
+        known = {}
     digests = strategy.broadcast(set(filter(None, known)))
 
     def shortened(tensor: Tensor) -> Any:
-        return _AsOnRankZero(digest) if (digest := _digest(tensor)) in digests else tensor
+        if (digest := _digest(tensor)) in digests:
+            return _AsOnRankZero(digest)
+        return tensor
 
     gathered = strategy.ranks.gather_object(None if strategy.is_global_zero else map_nested(own, Tensor, shortened))
     if not strategy.is_global_zero:
@@ -63,6 +68,7 @@ def own_buffers(strategy: Strategy, module: torch.nn.Module) -> dict[str, Tensor
 
 def load_own_buffers(module: torch.nn.Module, saved: dict[str, Tensor]) -> None:
     """The inverse of `own_buffers`."""
-    for name, buffer in module.named_buffers() if saved else ():
-        if (values := saved.get(clean_name(name))) is not None and values.shape == buffer.shape:
-            buffer.detach().copy_(values)
+    if saved:
+        for name, buffer in module.named_buffers():
+            if (values := saved.get(clean_name(name))) is not None and values.shape == buffer.shape:
+                buffer.detach().copy_(values)

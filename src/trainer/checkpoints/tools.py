@@ -33,8 +33,12 @@ def describe(path: Path, weights_only: bool | None = None) -> str:
     path = storage.absolute(path)
     with reading_lazily():
         checkpoint = checked(serialization.load(path, "cpu", weights_only), path)
-    filesystem, own = storage.get_filesystem(path), checkpoint.get(OWN_KEY, {})
-    shards = [name for name in storage.names_in(path) if name.endswith(".distcp")] if filesystem.isdir(path) else None
+    filesystem = storage.get_filesystem(path)
+    own = checkpoint.get(OWN_KEY, {})
+    if filesystem.isdir(path):
+        shards = [name for name in storage.names_in(path) if name.endswith(".distcp")]
+    else:
+        shards = None
     writer = f"Lightning {checkpoint.get('pytorch-lightning_version', 'or another program')}"
     rows = {
         "Path": path,

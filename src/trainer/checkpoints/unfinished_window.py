@@ -18,7 +18,9 @@ def has_same_ranks(run: Run, point: dict[str, Any]) -> bool:
 
 def usable_gradients(run: Run, point: dict[str, Any], has_same_scale: bool) -> dict[int, Tensor] | None:
     """The saved gradients as this rank takes them, or `None` if they cannot serve. All ranks come to the same."""
-    strategy, ranks, batches = run.strategy, point["ranks"], run.progress.window.batches
+    strategy = run.strategy
+    ranks = point["ranks"]
+    batches = run.progress.window.batches
     was_in_backward = any(is_inside_batch(rank) and rank["window_absent"] == batches for rank in ranks)
     if not ranks or not has_same_scale or (batches and was_in_backward):
         return None
@@ -43,7 +45,8 @@ def window_of_rank(run: Run, point: dict[str, Any], own: dict[str, Any]) -> Wind
 
 def back_to_first_batch(run: Run, point: dict[str, Any]) -> dict[str, Any]:
     """Move the progress to the start of the window, and return the point with the data's positions there."""
-    progress, count = run.progress, run.progress.window.batches
+    progress = run.progress
+    count = run.progress.window.batches
     if obstacle := _obstacle(run, point, count):
         raise CheckpointError(
             f"{run.ckpt_path} was saved {count} batches into an accumulation window. Their gradients cannot be used, "
@@ -53,7 +56,8 @@ def back_to_first_batch(run: Run, point: dict[str, Any]) -> dict[str, Any]:
         )
     progress.batches -= count
     progress.total_batches -= count
-    progress.window, progress.is_last_batch = EMPTY, False
+    progress.window = EMPTY
+    progress.is_last_batch = False
     progress.due, progress.notified = [], []  # they are due again when their batch has run again
     return point | {"ranks": [rank | {"train": _earlier(rank["train"], count)} for rank in point["ranks"]]}
 

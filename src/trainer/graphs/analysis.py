@@ -65,7 +65,9 @@ class Analysis:
     """
 
     def __init__(self, run: Run, fed: list[dict[str, Any]]) -> None:
-        self._run, trainer, module = run, run.hooks.trainer, run.module
+        self._run = run
+        trainer = run.hooks.trainer
+        module = run.module
         self.authors = Authors(module)
         _ = module.hparams  # made on first use, or else by the first checkpoint, which would then cost all graphs
         roots = [("self", module), ("training_step", module.training_step), *self._listeners(_HOOKS_INSIDE)]
@@ -98,7 +100,8 @@ class Analysis:
 
     def _check_arguments(self) -> set[str]:
         """Refuse a use of `batch_idx`. Returns the Trainer's attributes that come in as arguments and are used."""
-        module, search = self._run.module, ArgumentSearch(self.authors)
+        module = self._run.module
+        search = ArgumentSearch(self.authors)
         take_both = [module.optimizer_step, module.optimizer_zero_grad]
         for method in [module.training_step] * (positional_range(module.training_step)[1] > 1) + take_both:
             if place := search.first_use(method, 1):

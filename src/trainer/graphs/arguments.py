@@ -40,7 +40,9 @@ class ArgumentSearch:
         if name is None or name not in (*code.co_cellvars, *operands(code, "LOAD_FAST")):
             return None
         use = self._search(function, name, inner, owner)
-        return use if use is None or caller is None or self._authors.is_user(use.file) else caller
+        if use is None or caller is None or self._authors.is_user(use.file):
+            return use
+        return caller
 
     def _unwrapped(self, callee: Any, argument: Argument, owner: Any) -> tuple[Any, Argument, Any]:
         if isinstance(callee, nn.Module):
@@ -60,7 +62,8 @@ class ArgumentSearch:
         if not loads:  # there is no source
             return Place(code.co_filename, code.co_firstlineno)
         for load in loads:
-            place, parent = Place(code.co_filename, load.lineno), parents[load]
+            place = Place(code.co_filename, load.lineno)
+            parent = parents[load]
             index = getattr(parent, "slice", None)
             if inner is not None and isinstance(index, ast.Constant) and index.value != inner:
                 continue  # another item of `*args` or `**kwargs`
@@ -74,19 +77,21 @@ class ArgumentSearch:
 
 
 def _shifted(argument: Argument, by: int) -> Argument:
-    return argument + by if isinstance(argument, int) else argument
+    if isinstance(argument, int):
+        return argument + by
+    return argument
 
 
 def _parameter(code: CodeType, argument: Argument) -> tuple[str | None, Argument | None]:
     """The variable that takes the argument and, if that is `*args` or `**kwargs`, the argument's place in it."""
     arguments = inspect.getargs(code)
     if isinstance(argument, str):
-        return (argument, None) if argument in arguments.args else (arguments.varkw, argument)
-    return (
-        (arguments.args[argument], None)
-        if argument < code.co_argcount
-        else (arguments.varargs, argument - code.co_argcount)
-    )
+        if argument in arguments.args:
+            return (argument, None)
+        return (arguments.varkw, argument)
+    if argument < code.co_argcount:
+        return (arguments.args[argument], None)
+    return (arguments.varargs, argument - code.co_argcount)
 
 
 def _loads_of(name: str, code: CodeType) -> tuple[list[ast.Name], dict[ast.AST, ast.AST]]:

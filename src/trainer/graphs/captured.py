@@ -47,8 +47,10 @@ class CapturedStep:
         case: Case,
     ) -> None:
         assert case.returns is not None
-        returns, self._written = case.returns, sorted(case.written)
-        self._placed, self._calls = strategy.placed, calls
+        returns = case.returns
+        self._written = sorted(case.written)
+        self._placed = strategy.placed
+        self._calls = calls
         self._held: list[HeldCall] = []
         self._outputs: dict[str, Any] = {}
         self._part = EMPTY
@@ -66,13 +68,15 @@ class CapturedStep:
             except Exception as error:
                 failures.append(error)
 
-        host_state, gradients = self._placed.sync.host_state, dict(self._gradients_in)
+        host_state = self._placed.sync.host_state
+        gradients = dict(self._gradients_in)
         try:
             self._replay = capture(run)
         except Exception as error:
             raise error from next(iter(failures), None)
         finally:
-            self._host_state, self._placed.sync.host_state = self._placed.sync.host_state, host_state
+            self._host_state = self._placed.sync.host_state
+            self._placed.sync.host_state = host_state
             self._gradients_out = [(parameter, parameter.grad) for parameter in parameters]
             for parameter in parameters:
                 parameter.grad = gradients.get(parameter)

@@ -18,7 +18,8 @@ FIRST_CHECK = 1000
 """The replays before a step is watched again. The gap then doubles a few times."""
 
 _DOUBLINGS = 3
-_TOO_MANY_SIGHTINGS, _MOST_SIGHTINGS = 32, 256
+_TOO_MANY_SIGHTINGS = 32
+_MOST_SIGHTINGS = 256
 
 
 @dataclass
@@ -48,7 +49,8 @@ class Case:
 
     def pass_check(self) -> None:
         """Note that a watched step was still the captured one."""
-        self.replays, self.checks = 0, self.checks + 1
+        self.checks = self.checks + 1
+        self.replays = 0
 
 
 class Cases:
@@ -88,7 +90,10 @@ class Cases:
 def explain_kinds(shapes: list[tuple[int, ...]], accumulation: int, ranks: int) -> str:
     """What makes a run's kinds of step many, and the cure. `shapes` are those that tell its batches apart."""
     examples = ", ".join(str(list(shape)) for shape in shapes[:3])
-    cause = f"Its batches have had {len(shapes)} shapes, such as {examples}." if len(shapes) > 1 else ""
+    if len(shapes) > 1:
+        cause = f"Its batches have had {len(shapes)} shapes, such as {examples}."
+    else:
+        cause = ""
     cure = "Pad them to fewer lengths, as pad_to_multiple_of does, and pass drop_last=True."
     if accumulation > 1:
         cause += " Under accumulate_grad_batches, each shape is a kind for each place in a window: first, middle, last."

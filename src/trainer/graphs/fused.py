@@ -19,7 +19,8 @@ class FusedUpdate:
     """Runs an optimizer with its fused kernel, and its learning rates in tensors on the device."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self._optimizer, self._device = optimizer, device
+        self._optimizer = optimizer
+        self._device = device
         self._rates: dict[int, Tensor] = {}
         self._values: dict[int, float] = {}
 

@@ -29,7 +29,9 @@ def check_flag(settings: Settings) -> None:
 
 def _graphs_of(settings: Settings) -> CudaGraphs | None:
     strategy = settings.strategy
-    return strategy.accelerator.graphs(strategy.root_device) if strategy.accelerator else None
+    if strategy.accelerator:
+        return strategy.accelerator.graphs(strategy.root_device)
+    return None
 
 
 def _obstacle_in_flags(settings: Settings) -> Obstacle | None:
@@ -77,7 +79,9 @@ class Graphing:
                 self.give_up([Obstacle("it steps several optimizers", "Use one, with a group for each setting.")])
             return AutomaticStep(run)
         if run.module.automatic_optimization:
-            return GraphedStep(run, self) if self.fuses else AutomaticStep(run)
+            if self.fuses:
+                return GraphedStep(run, self)
+            return AutomaticStep(run)
         if self.is_on:
             cause = "under manual optimization the module's own Python decides what a step does"
             self.give_up([Obstacle(cause, "Use automatic optimization.")])
@@ -96,20 +100,24 @@ class Graphing:
     def explain(obstacle: Obstacle, consequence: str) -> str:
         """The message for an obstacle."""
         text = f"The training step cannot be a CUDA graph, because {obstacle.cause}. {obstacle.advice} {consequence}"
-        return text if obstacle.place is None else f"{text}\n{obstacle.place}"
+        if obstacle.place is None:
+            return text
+        return f"{text}\n{obstacle.place}"
 
 
 @contextmanager
 def graphing(settings: Settings, loop: FitLoop) -> Iterator[None]:
     """The context of a `fit` under `cuda_graph`, from before the module is wrapped."""
-    state, graphs = Graphing(settings), _graphs_of(settings)
+    state = Graphing(settings)
+    graphs = _graphs_of(settings)
     obstacle = _obstacle_in_flags(settings)
     if obstacle or graphs is None:
         state.give_up([obstacle])
         yield
         return
     require("cuda_graph")
-    state.graphs, loop.new_step = graphs, state.new_step
+    loop.new_step = state.new_step
+    state.graphs = graphs
     try:
         with graphs.running():
             yield

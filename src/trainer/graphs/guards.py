@@ -24,7 +24,8 @@ class _Readings:
     """Many values that one function reads, so that a single `map` reads them all."""
 
     def __init__(self, read: Callable[..., Any], arity: int = 1, are_numbers: bool = False) -> None:
-        self._read, self._are_numbers = read, are_numbers
+        self._read = read
+        self._are_numbers = are_numbers
         self._arguments: list[list[Any]] = [[] for _ in range(arity)]
         self._values: list[Any] = []
         self._labels: list[str] = []
@@ -65,7 +66,9 @@ def _bare(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 
 def _address(tensor: Tensor) -> int:
     """A subclass that wraps other tensors has no memory, and is guarded by those. No graph holds a sparse tensor."""
-    return tensor.data_ptr() if tensor.layout == torch.strided else 0
+    if tensor.layout == torch.strided:
+        return tensor.data_ptr()
+    return 0
 
 
 class Guards:

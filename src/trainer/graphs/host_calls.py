@@ -57,9 +57,11 @@ class HostCalls:
     """Stands between a step and these calls: it passes them on, notes them in a trace, or holds them back."""
 
     def __init__(self, metrics: Metrics, authors: Authors, device: torch.device) -> None:
-        self._metrics, self._authors, self._device_type = metrics, authors, device.type
+        self._metrics = metrics
+        self._authors = authors
+        self._device_type = device.type
         self._metric_objects: list[Any] = []
-        self._stand_ins: dict[tuple[int, str], Callable[..., Any]] = {}
+        self._interceptors: dict[tuple[int, str], Callable[..., Any]] = {}
         self._originals: dict[tuple[int, str], Callable[..., Any]] = {}
         self._handle: Callable[[HeldCall], Any] | None = None
 
@@ -69,28 +71,30 @@ class HostCalls:
 
     @contextmanager
     def passing(self, handle: Callable[[HeldCall], Any] | None = None) -> Iterator[None]:
-        """Make the calls, or give them to `handle`. Compiled code finds the same stand-ins either way."""
+        """Make the calls, or give them to `handle`. Compiled code finds the same interceptors either way."""
         with ExitStack() as stack:
             stack.enter_context(self._handled_by(handle))
             for metric in self._metric_objects:
                 for method in filter(partial(hasattr, metric), _METRIC_METHODS):
                     key = id(metric), method
                     self._originals[key] = getattr(metric, method)
-                    if key not in self._stand_ins:
-                        self._stand_ins[key] = self._stand_in(metric, method)
-                    stack.enter_context(replacing(vars(metric), **{method: self._stand_ins[key]}))
+                    if key not in self._interceptors:
+                        self._interceptors[key] = self._interceptor(metric, method)
+                    stack.enter_context(replacing(vars(metric), **{method: self._interceptors[key]}))
             if handle is not None:
-                stack.enter_context(self._metrics.buffered(_HandedOn(self._stand_in(None, "log"))))
+                stack.enter_context(self._metrics.buffered(_HandedOn(self._interceptor(None, "log"))))
             yield
 
-    def _stand_in(self, metric: Any, method: str) -> Callable[..., Any]:
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def _interceptor(self, metric: Any, method: str) -> Callable[..., Any]:
+        def interceptor(*args: Any, **kwargs: Any) -> Any:
             kind = self._device_type
             cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             call = HeldCall(metric, method, self._metrics.hook, (torch.get_default_dtype(), cast), args, kwargs)
-            return self._make(call) if self._handle is None else self._handle(call)
+            if self._handle is None:
+                return self._make(call)
+            return self._handle(call)
 
-        return torch.compiler.disable(stand_in)  # type: ignore[no-any-return]
+        return torch.compiler.disable(interceptor)  # type: ignore[no-any-return]
 
     def _make(self, call: HeldCall) -> Any:
         if call.metric is None:
@@ -146,7 +150,8 @@ class HostCalls:
         """Make calls that were held, with the values that the latest replay has left in their tensors."""
         metrics = self._metrics
         results: list[Tensor] = []
-        outer, usual = metrics.hook, torch.get_default_dtype()
+        outer = metrics.hook
+        usual = torch.get_default_dtype()
         for metric, method, hook, (dtype, cast), args, kwargs in calls:
             metrics.hook = hook
             with _UNCHANGED if dtype is usual else default_dtype(dtype):
@@ -179,7 +184,8 @@ class Returns:
 
     def without_tensors(self) -> Returns:
         """What a capture needs of this."""
-        self.given, self._tensors = [], []
+        self.given = []
+        self._tensors = []
         return self
 
     def misuse(self, trace: Trace) -> Obstacle | None:

@@ -10,7 +10,8 @@ from torch import Tensor
 from .guards import PLAIN
 from .obstacle import Obstacle, Place
 
-_MOST_VARIANTS, _MOST_REMEMBERED = 8, 256
+_MOST_VARIANTS = 8
+_MOST_REMEMBERED = 256
 
 
 class _NotAField:
@@ -83,7 +84,8 @@ class BatchLayouts:
     """Takes a run's batches apart, and refuses those that no graph could be fed. `place` is the line to blame."""
 
     def __init__(self, device: torch.device, place: Place | None) -> None:
-        self._device, self._place = device, place
+        self._device = device
+        self._place = place
         self._passed: set[tuple[Any, ...]] = set()
         self._variants: set[tuple[Any, ...]] = set()
         self._sizes: set[tuple[torch.Size, ...]] = set()
@@ -112,7 +114,8 @@ class BatchLayouts:
             raise Obstacle("the batch holds a tensor that is expanded or needs a gradient", advice, self._place)
         self._variants.add(tuple(layout.constants))
         if len(self._variants) > _MOST_VARIANTS:
-            one, other = self._variants.pop(), self._variants.pop()
+            one = self._variants.pop()
+            other = self._variants.pop()
             example = next((mine for mine, theirs in zip(one, other, strict=False) if mine != theirs), one)
             cause = f"a part of the batch that is no tensor on the device keeps changing (such as {example!r:.40})"
             raise Obstacle(cause, advice, self._place)

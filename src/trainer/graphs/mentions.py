@@ -52,19 +52,20 @@ class Mentions:
 
     def _add_lookups(self, tree: ast.AST | None) -> None:
         self.is_open |= tree is None
-        for node in ast.walk(tree) if tree else ():
-            match node:
-                case ast.Call(ast.Name(function), [_, ast.Constant(str(spelt)), *_]) if function in _BY_STRING:
-                    self.in_code.add(spelt)
-                    self.implied.add(spelt)
-                case ast.Call(ast.Name(function), [_, name, *_]) if function in _BY_STRING and _pattern(name):
-                    self._patterns.add(_pattern(name))
-                case ast.Call(ast.Name(function), _) if function in _BY_STRING:
-                    self.is_open = True
-                case ast.Call(ast.Name("vars"), [ast.Name()]) | ast.Attribute(ast.Name(), "__dict__"):
-                    self.is_open = True
-                case ast.Name("attrgetter") | ast.Attribute(_, "attrgetter"):
-                    self.is_open = True
+        if tree:
+            for node in ast.walk(tree):
+                match node:
+                    case ast.Call(ast.Name(function), [_, ast.Constant(str(spelt)), *_]) if function in _BY_STRING:
+                        self.in_code.add(spelt)
+                        self.implied.add(spelt)
+                    case ast.Call(ast.Name(function), [_, name, *_]) if function in _BY_STRING and _pattern(name):
+                        self._patterns.add(_pattern(name))
+                    case ast.Call(ast.Name(function), _) if function in _BY_STRING:
+                        self.is_open = True
+                    case ast.Call(ast.Name("vars"), [ast.Name()]) | ast.Attribute(ast.Name(), "__dict__"):
+                        self.is_open = True
+                    case ast.Name("attrgetter") | ast.Attribute(_, "attrgetter"):
+                        self.is_open = True
 
     def __contains__(self, name: str) -> bool:
         if name in self.in_code or name in self.implied or (self.is_open and name in self.strings):
@@ -92,7 +93,8 @@ class Mentions:
 
     def _places(self, name: str) -> Iterator[tuple[bool, Place]]:
         for code in self._user_code:
-            starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+            starts = dict(dis.findlinestarts(code))
+            line = code.co_firstlineno
             for instruction in dis.get_instructions(code):
                 line = starts.get(instruction.offset) or line
                 is_name = instruction.opname.startswith(("LOAD_", "STORE_")) and "FAST" not in instruction.opname
@@ -103,14 +105,15 @@ class Mentions:
 def _only_measures(tree: ast.AST | None, name: str) -> bool:
     uses: set[ast.AST] = set()
     measured: set[ast.AST] = set()
-    for node in ast.walk(tree) if tree else ():
-        match node:
-            case ast.Name(spelt) | ast.Attribute(_, spelt) if spelt == name:
-                uses.add(node)
-            case ast.Call(ast.Name("len"), [inner]):
-                measured.add(inner)
-            case ast.Attribute(inner, spelt) if spelt in _MEASURES:
-                measured.add(inner)
+    if tree:
+        for node in ast.walk(tree):
+            match node:
+                case ast.Name(spelt) | ast.Attribute(_, spelt) if spelt == name:
+                    uses.add(node)
+                case ast.Call(ast.Name("len"), [inner]):
+                    measured.add(inner)
+                case ast.Attribute(inner, spelt) if spelt in _MEASURES:
+                    measured.add(inner)
     return bool(uses) and uses <= measured
 
 
@@ -118,4 +121,6 @@ def _pattern(node: ast.expr) -> str:
     """What an f-string such as `f"{stage}_loss"` matches, or nothing if no part of the name is known."""
     parts = node.values if isinstance(node, ast.JoinedStr) else []
     known = [re.escape(str(part.value)) if isinstance(part, ast.Constant) else None for part in parts]
-    return "".join(part or ".*" for part in known) if any(known) else ""
+    if any(known):
+        return "".join(part or ".*" for part in known)
+    return ""

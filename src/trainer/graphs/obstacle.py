@@ -32,7 +32,9 @@ class Place(NamedTuple):
     def of(cls, function: Any) -> Place | None:
         """Where a function is defined."""
         code = getattr(inspect.unwrap(function), "__code__", None)
-        return None if code is None else cls(code.co_filename, code.co_firstlineno)
+        if code is None:
+            return None
+        return cls(code.co_filename, code.co_firstlineno)
 
     def __str__(self) -> str:
         return f'  File "{self.file}", line {self.line}\n    {linecache.getline(self.file, self.line).strip()}'
@@ -43,7 +45,9 @@ class Obstacle(Exception):
 
     def __init__(self, cause: str, advice: str, place: Place | None = None) -> None:
         super().__init__(cause, advice, place)
-        self.cause, self.advice, self.place = cause, advice, place
+        self.cause = cause
+        self.advice = advice
+        self.place = place
 
 
 class Authors:

@@ -42,7 +42,9 @@ from .source import operands
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
-_MOST_OBJECTS, _MOST_VALUES, _MOST_BYTES = 4096, 65536, 1 << 20
+_MOST_OBJECTS = 4096
+_MOST_VALUES = 65536
+_MOST_BYTES = 1 << 20
 """The largest container of objects, container of plain values and host array to compare before every replay."""
 
 _ARRAYS = (np.ndarray, array.array, bytearray, memoryview, ctypes.Array, ctypes._SimpleCData)
@@ -112,11 +114,13 @@ class Reach:
     def __init__(
         self, trainer: Trainer, roots: Iterable[tuple[str, Any]], names: set[str], fed: list[dict[str, Any]]
     ) -> None:
-        self.mentions, self.guards = Mentions(), Guards()
+        self.mentions = Mentions()
+        self.guards = Guards()
         self.generators: dict[str, Any] = {}
         self.metrics: list[Any] = []
         self.unguardable: list[str] = []
-        self._trainer, self._authors = trainer, Authors(trainer.lightning_module)
+        self._trainer = trainer
+        self._authors = Authors(trainer.lightning_module)
         self._device_type = trainer.strategy.root_device.type
         self._fed = {id(group) for group in fed}
         self._queue: deque[tuple[str, Any]] = deque()
@@ -214,9 +218,10 @@ class Reach:
 
     def _visit_tensor(self, path: str, tensor: Tensor) -> None:
         self.guards.tensor(path, tensor)
-        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks") if tensor.requires_grad else ():
-            self.guards.attribute(f"{path}.{hooks}", tensor, hooks)
-            self._queue.append((f"{path}.{hooks}", getattr(tensor, hooks)))
+        if tensor.requires_grad:
+            for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                self.guards.attribute(f"{path}.{hooks}", tensor, hooks)
+                self._queue.append((f"{path}.{hooks}", getattr(tensor, hooks)))
         if type(tensor) in (Tensor, nn.Parameter):
             for name in (name for name in vars(tensor) if not name.startswith("_")):
                 self._attribute(path, vars(tensor), name)
@@ -356,15 +361,22 @@ def _cell_contents(cell: CellType) -> Any:
 
 
 def _items(container: Any) -> tuple[Any, ...]:
-    return (*container, *container.values()) if isinstance(container, Mapping) else tuple(container)
+    if isinstance(container, Mapping):
+        return (*container, *container.values())
+    return tuple(container)
 
 
 def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, PLAIN)
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return isinstance(value, PLAIN)
 
 
 def _holds_parts_of_a_model(container: Any) -> bool:
-    first = next(iter(container.items())) if isinstance(container, Mapping) else [next(iter(container))]
+    if isinstance(container, Mapping):
+        first = list(next(iter(container.items())))
+    else:
+        first = [next(iter(container))]
     return any(isinstance(each, nn.Parameter | nn.Module) for each in first)
 
 
@@ -376,4 +388,6 @@ def _contents(data: Any) -> bytes:
     if isinstance(data, Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             data = data.detach().flatten().contiguous().view(torch.uint8).numpy()
-    return data.tobytes() if isinstance(data, np.ndarray) else bytes(data)
+    if isinstance(data, np.ndarray):
+        return data.tobytes()
+    return bytes(data)

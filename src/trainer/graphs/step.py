@@ -34,7 +34,8 @@ from .watching import watch
 if TYPE_CHECKING:
     from .graphing import Graphing
 
-_CALM_STEPS, _MOST_HASTY_CHANGES = 6, 5
+_CALM_STEPS = 6
+_MOST_HASTY_CHANGES = 5
 """Host state that changes this many times in a row, each within so few optimizer steps, leaves nothing to gain."""
 
 
@@ -47,14 +48,16 @@ class GraphedStep(AutomaticStep):
         self._device = run.strategy.root_device
         self._fused = FusedUpdate(self.optimizer, self._device)
         self._own_update, self._optimizer_step = self._optimizer_step, self._fused_update
-        self._calls, self._cases = HostCalls(self.metrics, Authors(self.module), self._device), graphing.cases
+        self._calls = HostCalls(self.metrics, Authors(self.module), self._device)
+        self._cases = graphing.cases
         self._analysis: Analysis | None = None
         self._parameters: list[Tensor] = []
         self._kept_across_windows: list[Tensor] = []
         self._layouts = BatchLayouts(self._device, Place.of(self.module.training_step))
         self._is_capturing = self._is_fed = self._copies_gradients = False
         self._has_started_over = True  # other ranks may have graphs from before this object
-        self._hasty_changes, self._last_change = 0, self.progress.windows
+        self._last_change = self.progress.windows
+        self._hasty_changes = 0
 
     def compute(self, batch: Any, micro_step: MicroStep) -> tuple[Any, Window]:
         window = micro_step.window
@@ -90,7 +93,8 @@ class GraphedStep(AutomaticStep):
 
     def _find_case(self, batch: Any, micro_step: MicroStep) -> tuple[Case | None, list[Tensor]]:
         """The case of the next step if it has one, and the tensors that its graph is fed."""
-        graphing, key = self._graphing, None
+        graphing = self._graphing
+        key = None
         inputs: list[Tensor] = []
         try:
             if graphing.obstacle is None and batch is not NO_BATCH:
@@ -103,7 +107,10 @@ class GraphedStep(AutomaticStep):
             key, is_refused = self._joint_key(key, is_refused)
         if is_refused:
             self._give_up()
-        case = None if is_refused or batch is NO_BATCH else self._cases.find(key, self._explain_kinds)
+        if is_refused or batch is NO_BATCH:
+            case = None
+        else:
+            case = self._cases.find(key, self._explain_kinds)
         return case if case is not None and (case.is_trusted or self.strategy.placed.sync.is_warm) else None, inputs
 
     def _follow_host_state(self) -> None:
@@ -129,7 +136,8 @@ class GraphedStep(AutomaticStep):
         assert self._analysis is not None
         log.debug("cuda_graph starts over, as %s has changed.", change)
         self._cases.forget(also_sightings=not is_inside)
-        self._has_started_over, windows = True, self.progress.windows
+        windows = self.progress.windows
+        self._has_started_over = True
         self._hasty_changes = self._hasty_changes + 1 if windows - self._last_change < _CALM_STEPS else 1
         self._last_change = windows
         if self._hasty_changes > _MOST_HASTY_CHANGES:
@@ -139,13 +147,18 @@ class GraphedStep(AutomaticStep):
     @property
     def _incoming(self) -> list[Tensor]:
         """The parameters whose present gradients matter to the next step."""
-        return self._parameters if self.progress.window_batches else self._kept_across_windows
+        if self.progress.window_batches:
+            return self._parameters
+        return self._kept_across_windows
 
     def _describe(self, batch: Any, micro_step: MicroStep) -> tuple[Hashable, list[Tensor]]:
         """All that tells one kind of step from another, and the tensors that come in."""
         window = micro_step.window
         layout = self._layouts.checked(batch)
-        weights = None if window.divisor is None and window.tokens is None else Layout(window, self._device)
+        if window.divisor is None and window.tokens is None:
+            weights = None
+        else:
+            weights = Layout(window, self._device)
         has_gradients = tuple([parameter.grad is not None for parameter in self._incoming])
         key = (
             layout.key,
@@ -180,7 +193,8 @@ class GraphedStep(AutomaticStep):
     # The step
 
     def _take_real_step(self, case: Case | None, compute: Compute, batch: Any, window: Window) -> tuple[Any, Window]:
-        graphing, analysis = self._graphing, self._analysis
+        graphing = self._graphing
+        analysis = self._analysis
         graphing.has_stepped = True
         if graphing.is_on and analysis is not None and case is not None and (case.is_check_due or not case.is_trusted):
             result, graphing.obstacle = watch(
@@ -199,7 +213,8 @@ class GraphedStep(AutomaticStep):
     def _capture(self, case: Case, compute: Compute, batch: Any, window: Window) -> bool:
         """Give the case a graph. Returns false if that failed, and left all as it was."""
         assert self._analysis is not None
-        graphing, is_compiled = self._graphing, self.settings.compile_options is not None
+        graphing = self._graphing
+        is_compiled = self.settings.compile_options is not None
         self._is_capturing = True
 
         def capture(function: Callable[[], None]) -> Callable[[], None]:

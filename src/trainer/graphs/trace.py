@@ -40,7 +40,8 @@ class Trace(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.obstacle: Obstacle | None = None
         self.written: set[StorageWeakRef] = set()
-        self._device_type, self._authors = device.type, authors
+        self._device_type = device.type
+        self._authors = authors
         self._entries: list[tuple[str, Any, Place | None]] = []
         self._numbers: dict[StorageWeakRef, int] = {}
         self._from_outside: dict[StorageWeakRef, Place | None] = {}
@@ -65,14 +66,16 @@ class Trace(TorchDispatchMode):
             self.note(str(func), (args, kwargs), by_value=func is aten.lift_fresh.default)
         self.written.update(storages(tensors_in(_written_by(func, args, kwargs))))
         result = func(*args, **kwargs)
-        for storage in storages(tensors_in(result)) if is_on_device else ():
-            self._numbers.setdefault(storage, len(self._numbers))
+        if is_on_device:
+            for storage in storages(tensors_in(result)):
+                self._numbers.setdefault(storage, len(self._numbers))
         return result
 
     def _check(
         self, func: Any, args: Any, kwargs: Any, given: list[Tensor], target: torch.device, is_on_device: bool
     ) -> None:
-        tags, name = getattr(func, "tags", ()), str(func).removeprefix("aten.").partition(".")[0]
+        tags = getattr(func, "tags", ())
+        name = str(func).removeprefix("aten.").partition(".")[0]
         is_random = torch.Tag.nondeterministic_seeded in tags
         crosses = name in ("_to_copy", "copy_") and len({target.type, *(each.device.type for each in given)}) > 1
         is_sized = kwargs.get("output_size") is not None or (name == "index" and not _has_mask(args[1]))
@@ -119,13 +122,16 @@ class Trace(TorchDispatchMode):
 
     def _describe(self, value: Any, place: Place | None, by_value: bool) -> Any:
         if not isinstance(value, Tensor):
-            return repr(value) if isinstance(value, PLAIN) else type(value)
+            if isinstance(value, PLAIN):
+                return repr(value)
+            return type(value)
         storage = next(iter(storages([value])), None)
         if storage is not None and storage not in self._numbers:
             # What the host has computed is frozen into a graph.
             if value.device.type == "cpu" and (by_value or self._device_type != "cpu"):
                 return repr(value.tolist())
-            self._numbers[storage], self._from_outside[storage] = len(self._numbers), place
+            self._numbers[storage] = len(self._numbers)
+            self._from_outside[storage] = place
         return self._numbers.get(storage), None if value.is_nested else value.shape, value.dtype  # type: ignore[arg-type]
 
     @contextmanager
@@ -150,7 +156,8 @@ class Trace(TorchDispatchMode):
             for storage, place in self._from_outside.items()
             if storage not in fed and not storage.expired()
         }
-        self._numbers, self.written = {}, set()
+        self._numbers = {}
+        self.written = set()
 
     def difference(self, earlier: Trace) -> Obstacle | None:
         """What this step did differently from an earlier one."""
@@ -158,7 +165,10 @@ class Trace(TorchDispatchMode):
         for own, other in zip_longest(self._entries, earlier._entries):
             if own is None or other is None or own[:2] != other[:2]:
                 name, _, place = own or other
-                what = f"the arguments of {name}" if own and other and name == other[0] else "the operations"
+                if own and other and name == other[0]:
+                    what = f"the arguments of {name}"
+                else:
+                    what = "the operations"
                 return Obstacle(f"{what} differ from step to step", advice, place)
         for storage, place in self._from_outside.items():
             if storage not in earlier._from_outside:

@@ -31,15 +31,20 @@ def watch(
     window: Window,
 ) -> tuple[tuple[Any, Window], Obstacle | None]:
     """Take a step, and bring `case` up to date. Returns what `compute` does, and an obstacle if there is one."""
-    device, start = run.strategy.root_device, Place.of(run.module.training_step)
-    trace, is_traced = Trace(device, analysis.authors), not case.is_steady or case.is_trusted
-    given, passing = Layout(batch, device), _passing_through(run, window)
+    device = run.strategy.root_device
+    start = Place.of(run.module.training_step)
+    trace = Trace(device, analysis.authors)
+    is_traced = not case.is_steady or case.is_trusted
+    given = Layout(batch, device)
+    passing = _passing_through(run, window)
     versions = [tensor._version for tensor in given.tensors]
-    random_states, waits = analysis.random_states(), graphs.noting_waits(trace.note_wait)
+    random_states = analysis.random_states()
+    waits = graphs.noting_waits(trace.note_wait)
     with waits, calls.noting(trace) as returns, trace if is_traced else nullcontext():
         outputs, part = compute(batch, window)
 
-    results, change = Layout(outputs, device), analysis.change()
+    results = Layout(outputs, device)
+    change = analysis.change()
     trace.note("the result of training_step", (results.key[1], results.tensors))
     obstacle = (
         analysis.draw_since(random_states) or trace.obstacle or (analysis.changed_inside(change) if change else None)
@@ -51,13 +56,14 @@ def watch(
     trace.finish([*given.tensors, *results.tensors, *passing, *_passing_through(run, part), *returns.given])
     if obstacle is None and is_traced:
         obstacle = _compare(case, trace)
-        case.trace, case.returns = trace, returns.without_tensors()
+        case.trace = trace
+        case.returns = returns.without_tensors()
     case.is_trusted |= not is_traced
     if obstacle is None:
         return (outputs, part), None
-    doubt = f" This showed only in a later check, so up to {case.replays} replayed steps before it may be wrong."
+    caveat = f" This showed only in a later check, so up to {case.replays} replayed steps before it may be wrong."
     return (outputs, part), Obstacle(
-        obstacle.cause, obstacle.advice + doubt * bool(case.replays), obstacle.place or start
+        obstacle.cause, obstacle.advice + caveat * bool(case.replays), obstacle.place or start
     )
 
 
@@ -78,7 +84,9 @@ def _compare(case: Case, trace: Trace) -> Obstacle | None:
         case.is_steady = True
         return None
     case.mismatches += 1  # caches may need a step to settle
-    return difference if case.is_steady or case.mismatches >= _MOST_MISMATCHES else None
+    if case.is_steady or case.mismatches >= _MOST_MISMATCHES:
+        return difference
+    return None
 
 
 def _misused_data(run: Run, batch: Any, given: Layout, is_written: bool, results: Layout) -> Obstacle | None:

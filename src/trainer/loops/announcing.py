@@ -15,12 +15,16 @@ def announce_start(run: Run) -> None:
     """Say what the run has chosen, once its data is loaded."""
     strategy = run.strategy
     parts = [_devices(run), type(strategy).__name__, f"precision {strategy.precision_plugin.precision}", _batch(run)]
-    resuming = f" Resuming from {run.ckpt_path} at step {run.progress.global_step}." if run.ckpt_path else ""
+    if run.ckpt_path:
+        resuming = f" Resuming from {run.ckpt_path} at step {run.progress.global_step}."
+    else:
+        resuming = ""
     rank_zero_info(f"Training on {', '.join(filter(None, parts))}.{resuming}")
 
 
 def _devices(run: Run) -> str:
-    strategy, device = run.strategy, run.strategy.root_device
+    strategy = run.strategy
+    device = run.strategy.root_device
     count = max(strategy.world_size, len(getattr(strategy, "parallel_devices", None) or ()))
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
     nodes = getattr(strategy, "num_nodes", 1)
@@ -31,14 +35,22 @@ def _batch(run: Run) -> str | None:
     """What one optimizer step sees. The first loader counts, if it tells its batch size."""
     size = run.train_feed.sources[0].layout["batch size"]
     ranks = len(run.strategy.ranks.data_ranks) if run.strategy.ranks.is_distributed else 1
-    accumulated, pieces = run.settings.accumulate_grad_batches, run.settings.micro_batch_size
+    accumulated = run.settings.accumulate_grad_batches
     factors = [f"{count} {name}" for count, name in ((ranks, "ranks"), (accumulated, "accumulated")) if count > 1]
-    if isinstance(size, int):
-        whole = f"global batch {size * ranks * accumulated}" + f" ({' x '.join([str(size), *factors])})" * bool(factors)
-    else:
-        whole = f"{ranks * accumulated} batches a step ({' x '.join(factors)})" if factors else ""
-    pieces = run.progress.micro_batch_size or pieces if pieces == "auto" else pieces
-    return ", ".join(filter(None, [whole, f"micro-batches of {pieces}" if pieces else None]))
+    parts = []
+    if isinstance(size, int) and factors:
+        parts.append(f"global batch {size * ranks * accumulated} ({' x '.join([str(size), *factors])})")
+    elif isinstance(size, int):
+        parts.append(f"global batch {size}")
+    elif factors:
+        parts.append(f"{ranks * accumulated} batches a step ({' x '.join(factors)})")
+
+    micro_batch_size = run.settings.micro_batch_size
+    if micro_batch_size == "auto" and run.progress.micro_batch_size:
+        micro_batch_size = run.progress.micro_batch_size
+    if micro_batch_size:
+        parts.append(f"micro-batches of {micro_batch_size}")
+    return ", ".join(parts)
 
 
 def why_stopped(run: Run) -> str:

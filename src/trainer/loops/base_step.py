@@ -102,7 +102,10 @@ class Step:
         loss = self.precision.pre_backward(loss, self.module)
         if hooks.on_before_backward:
             hooks.on_before_backward(loss)
-        joined = self.strategy.placed.sync.join_backward(loss, sends_flags) if self.agreement.is_shared else loss
+        if self.agreement.is_shared:
+            joined = self.strategy.placed.sync.join_backward(loss, sends_flags)
+        else:
+            joined = loss
         if hooks.backward and not self._has_own_backward:
             hooks.backward(joined, *args, **kwargs)
         else:

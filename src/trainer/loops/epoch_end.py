@@ -38,7 +38,9 @@ class EpochEnd:
 
     def measure(self) -> None:
         """Compare the ranks' lengths for the coming pass."""
-        split, feed, strategy = self._run.data["train"], self._run.train_feed, self._run.strategy
+        split = self._run.data["train"]
+        feed = self._run.train_feed
+        strategy = self._run.strategy
         self.agrees_from = None
         if strategy.ranks.is_distributed:
             feed.longest = None

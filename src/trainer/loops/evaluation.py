@@ -29,7 +29,8 @@ class EvaluationPass(Pass):
         return results
 
     def after_batch(self, index: int) -> None:
-        run, agreement = self._run, self._run.agreement
+        run = self._run
+        agreement = self._run.agreement
         if agreement.is_shared:
             agreement.send_flags()
             agreement.read_flags()
@@ -38,7 +39,8 @@ class EvaluationPass(Pass):
             word = (
                 "validate" if run.settings.state.fn == TrainerFn.VALIDATING else self.word
             )  # counted apart from fit's
-            steps, key = run.progress.evaluation_steps, f"{word} {index}"
+            steps = run.progress.evaluation_steps
+            key = f"{word} {index}"
             run.metrics.write(run.metrics.step_row(), steps.get(key, 0), with_epoch=False)
             steps[key] = steps.get(key, 0) + 1
 

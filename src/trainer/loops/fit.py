@@ -16,7 +16,7 @@ from ..profilers.profiler import timed
 from ..run.run import Run
 from ..state.progress import Task
 from ..state.states import RunningStage
-from . import doubts
+from . import likely_mistakes
 from .announcing import announce_start, why_stopped
 from .base_step import MicroStep, Step
 from .epoch_end import EpochEnd, Turn
@@ -116,7 +116,9 @@ class FitLoop(LightningNames):
     def _reason_to_stop(self) -> str:
         if self._has_reached_max_steps:
             return f"max_steps={self.max_steps} is reached"
-        return why_stopped(self._run) if self._should_stop else f"max_epochs={self.max_epochs} is reached"
+        if self._should_stop:
+            return why_stopped(self._run)
+        return f"max_epochs={self.max_epochs} is reached"
 
     # Setting up
 
@@ -127,7 +129,8 @@ class FitLoop(LightningNames):
 
     def _follow_changes(self) -> None:
         """User code may replace callbacks and optimizers at any time."""
-        run, settings = self._run, self._run.settings
+        run = self._run
+        settings = self._run.settings
         if run.hooks.callbacks != settings.callbacks or settings.strategy.optimizers != self._optimizers:
             weights = self.step.weights  # finding out about them again takes a collective, which others may not join
             run.forget_hooks()
@@ -136,7 +139,8 @@ class FitLoop(LightningNames):
 
     def setup_data(self) -> None:
         """Build the training loaders if that is due."""
-        split, saved = self._run.data["train"], self.saved.data("train") if self.saved else None
+        split = self._run.data["train"]
+        saved = self.saved.data("train") if self.saved else None
         if saved is not None and split.feeds is None:
             split.load_as_before(saved)
         elif saved is None and split.needs_loading():
@@ -156,7 +160,9 @@ class FitLoop(LightningNames):
 
     def run(self) -> None:
         """Train until done."""
-        run, progress, saved = self._run, self.progress, self.saved
+        run = self._run
+        progress = self.progress
+        saved = self.saved
         self.resume_point.mark_start()
         if saved is None and run.validates and run.settings.num_sanity_val_steps:
             sanity_check(run, self.resume_point)
@@ -166,7 +172,8 @@ class FitLoop(LightningNames):
         run.settings.state.stage = RunningStage.TRAINING
         self.setup_data()
         announce_start(run)
-        self._waits, self._has_updated = DataWaits(), False
+        self._waits = DataWaits()
+        self._has_updated = False
         if saved is not None:
             saved.settle_cut(goes_on=not self.done)
         if self.done and not progress.due and (progress.was_cut_short or not progress.in_epoch):
@@ -197,20 +204,25 @@ class FitLoop(LightningNames):
 
     def _run_epoch(self) -> None:
         """Begin an epoch or go on with one, and run its batches."""
-        run, progress = self._run, self.progress
+        run = self._run
+        progress = self.progress
         if not progress.in_epoch:
             self._do(Task.BEGIN_EPOCH)
-        feed, repeats, strategy = run.train_feed, run.data["train"].repeats, run.strategy
+        feed = run.train_feed
+        repeats = run.data["train"].repeats
+        strategy = run.strategy
         fetch = timed(run.settings.profiler, "train_dataloader_next", self._waits.fetch)
         self._measure()
         progress.was_cut_short = False
         agrees_from = self._epoch_end.agrees_from
         while not (progress.is_last_batch or self._has_reached_max_steps or self._should_stop):
             batch = fetch(feed, strategy)
-            is_last, turn = feed.is_exhausted, None
+            is_last = feed.is_exhausted
+            turn = None
             if agrees_from is not None and progress.batches + 1 >= agrees_from:
                 turn = self._epoch_end.agree(batch, is_last)
-                batch, is_last = turn.batch, turn.is_last
+                batch = turn.batch
+                is_last = turn.is_last
             if batch is END:
                 repeats.judge(has_ended=True)
                 self._end_without_batch()
@@ -239,10 +251,13 @@ class FitLoop(LightningNames):
             run.metrics.is_padding = False
 
     def _run_batch(self, batch: Any, is_last: bool, is_padding: bool = False) -> None:
-        run, progress = self._run, self.progress
-        hooks, agreement = run.hooks, run.agreement
+        run = self._run
+        progress = self.progress
+        hooks = run.hooks
+        agreement = run.agreement
         batch_idx = self.batch_idx = progress.batches
-        progress.is_last_batch, progress.step_before_batch = is_last, progress.global_step
+        progress.step_before_batch = progress.global_step
+        progress.is_last_batch = is_last
         if is_padding:  # hooks run as on the other ranks, as they may set a rate or average the weights
             run.metrics.is_padding = True
             undo_metrics = metric_undo(run)
@@ -337,7 +352,8 @@ class FitLoop(LightningNames):
             if self.validation.follows_each_epoch and self._lacks_validation:
                 self._do(Task.VALIDATE)
             return
-        progress.is_last_batch, feed = True, self._run.train_feed
+        progress.is_last_batch = True
+        feed = self._run.train_feed
         is_used_up = any(source.consumed and source.is_one_shot for source in feed.sources)
         if self._run.strategy.reduce_boolean_decision(is_used_up, all=False):
             self._end_with_iterator()
@@ -395,7 +411,8 @@ class FitLoop(LightningNames):
         self._finish_due()
 
     def _finish_due(self) -> None:
-        progress, agreement = self.progress, self._run.agreement
+        progress = self.progress
+        agreement = self._run.agreement
         while progress.due:
             _TASKS[progress.due[0]](self)
             del progress.due[0], progress.notified[:]  # only now, so that a checkpoint saved inside still has it
@@ -404,15 +421,18 @@ class FitLoop(LightningNames):
                 preempt(self._run, self.resume_point, agreement.signal)
 
     def _begin_epoch(self) -> None:
-        run, progress = self._run, self.progress
+        run = self._run
+        progress = self.progress
         self.setup_data()
         run.train_feed.set_epoch(progress.epoch)
-        progress.batches, progress.is_last_batch, self.batch_idx = 0, False, 0
+        progress.batches = 0
+        progress.is_last_batch = False
+        self.batch_idx = 0
         if not progress.notified:
             self.resume_point.mark_epoch_start()
         run.hooks.on_train_epoch_start.call_rest(progress.notified)
         if not progress.total_batches:
-            doubts.before_first_batch(run)
+            likely_mistakes.before_first_batch(run)
         if progress.epoch or not run.train_feed.is_open:  # after the hooks, whose changes workers then see
             run.train_feed.open()
         progress.in_epoch = True
@@ -423,8 +443,11 @@ class FitLoop(LightningNames):
         self._run.hooks.save_after_batch.call_rest(progress.notified, *self._batch_result, progress.batches - 1)
 
     def _close_batch(self) -> None:
-        run, progress, settings = self._run, self.progress, self._run.settings
-        self._batch_result, has_updated = (None, None), not progress.window.batches
+        run = self._run
+        progress = self.progress
+        settings = self._run.settings
+        self._batch_result = (None, None)
+        has_updated = not progress.window.batches
         if has_updated and (settings.loggers or self.step.weights.are_given):
             every = settings.log_every_n_steps
             if (every and progress.windows % every == 0) or run.agreement.should_stop:
@@ -437,7 +460,9 @@ class FitLoop(LightningNames):
             progress.due.append(Task.PLATEAU_AFTER_STEP)
 
     def _validate(self) -> None:
-        run, progress, state = self._run, self.progress, self._run.settings.state
+        run = self._run
+        progress = self.progress
+        state = self._run.settings.state
         if progress.notified:  # only `on_validation_end` of some was still due
             state.stage = RunningStage.VALIDATING
             run.hooks.on_validation_end.call_rest(progress.notified)
@@ -463,12 +488,13 @@ class FitLoop(LightningNames):
         self.progress.in_epoch = False
 
     def _close_epoch(self) -> None:
-        run, progress = self._run, self.progress
+        run = self._run
+        progress = self.progress
         run.metrics.reduce_epoch()
         run.metrics.write(run.metrics.epoch_row(), progress.windows - 1)
         progress.epoch += 1
         if self.done:
-            doubts.after_last_batch(run)
+            likely_mistakes.after_last_batch(run)
         run.metrics.start_over()
         run.agreement.agree_on_stopping()
 

@@ -51,7 +51,9 @@ class PassNames:
 
     @property
     def max_batches(self) -> list[int | float]:
-        return self.trainer.num_sanity_val_batches if self.trainer.sanity_checking else self._data_source.loader_counts
+        if self.trainer.sanity_checking:
+            return list(self.trainer.num_sanity_val_batches)
+        return self._data_source.loader_counts
 
     @property
     def num_dataloaders(self) -> int:

@@ -12,9 +12,17 @@ def read_loss(output: Any, takes_any_tensor: bool) -> tuple[Tensor | None, dict[
     """The loss, and the output as a dict of its own. `takes_any_tensor` is for a module with its own `backward`."""
     if output is None:
         return None, {}
-    outputs = {"loss": output} if isinstance(output, Tensor) else dict(output) if isinstance(output, Mapping) else None
+    if isinstance(output, Tensor):
+        outputs = {"loss": output}
+    elif isinstance(output, Mapping):
+        outputs = dict(output)
+    else:
+        outputs = None
     if outputs is None or "loss" not in outputs:
-        got = f"a {type(output).__name__}." if outputs is None else f"a dict with the keys {list(outputs)}."
+        if outputs is None:
+            got = f"a {type(output).__name__}."
+        else:
+            got = f"a dict with the keys {list(outputs)}."
         raise MisconfigurationException(
             f"training_step returned {got} Return the loss tensor, a dict with the key 'loss', or None to skip the "
             "batch."
@@ -44,4 +52,6 @@ def read_manual_output(output: Any) -> dict[str, Any]:
         raise MisconfigurationException(
             f"training_step returned a {type(output).__name__}. Return a tensor, a dict or None."
         )
-    return {"loss": output.detach()} if isinstance(output, Tensor) else dict(output or {})
+    if isinstance(output, Tensor):
+        return {"loss": output.detach()}
+    return dict(output or {})

@@ -31,16 +31,18 @@ class Pass:
     """
 
     def __init__(self, run: Run, stage: RunningStage) -> None:
-        self._run, self.stage = run, stage
+        self._run = run
+        self.stage = stage
         self.split = run.data[stage.dataloader_prefix]
         self.word = _HOOK_WORDS[self.split.kind]
         run.settings.state.stage = stage
         if self.split.limit != 0 and self.split.needs_loading():
             self.split.load()
         self.feeds = self.split.feeds or []
-        self._most_batches = (
-            run.settings.num_sanity_val_steps if stage == RunningStage.SANITY_CHECKING else float("inf")
-        )
+        if stage == RunningStage.SANITY_CHECKING:
+            self._most_batches = run.settings.num_sanity_val_steps
+        else:
+            self._most_batches = float("inf")
         self._transfer = batch_transfer(run)
         self._step = timed(run.settings.profiler, f"{self.word}_step", step_function(run.strategy, f"{self.word}_step"))
         self._step_range = positional_range(getattr(run.module, f"{self.word}_step"))
@@ -113,7 +115,8 @@ class Pass:
         self.hook("batch_start").call_for_loader(index, has_several, batch, batch_idx)
         fewest, most = self._step_range
         arguments = (batch, batch_idx, index)[: min(most, 3 if has_several else max(fewest, 2))]
-        outer, metrics.hook = metrics.hook, f"{self.word}_step"
+        outer = metrics.hook
+        metrics.hook = f"{self.word}_step"
         output = self._step(*arguments)
         metrics.hook = outer
         self.after_step(output, index)
@@ -132,7 +135,10 @@ class Pass:
             if count >= self._most_batches:
                 return
             batch = next(batches, END)
-            holders = [batch is not END] if count < common else strategy.ranks.all_gather_object(batch is not END)
+            if count < common:
+                holders = [batch is not END]
+            else:
+                holders = strategy.ranks.all_gather_object(batch is not END)
             if not any(holders):
                 return
             if all(holders):

@@ -59,14 +59,20 @@ class PredictionPass(Pass, PassNames):
 
     def result(self, of_all_ranks: bool) -> list[Any]:
         """The outputs of one loader, or a list of them for several."""
-        loaders = [self._joined(index) for index in range(len(self.feeds))] if of_all_ranks else self.predictions
+        if of_all_ranks:
+            loaders = [self._joined(index) for index in range(len(self.feeds))]
+        else:
+            loaders = self.predictions
         return loaders[0] if len(loaders) == 1 else loaders
 
     def _joined(self, index: int) -> list[Any]:
         """The batches that one process would have returned."""
         strategy = self._run.strategy
         gathered = strategy.ranks.all_gather_object((self.predictions[index], self.batch_indices[index]))
-        shares = [gathered[rank] for rank in strategy.ranks.data_ranks] if strategy.ranks.is_distributed else gathered
+        if strategy.ranks.is_distributed:
+            shares = [gathered[rank] for rank in strategy.ranks.data_ranks]
+        else:
+            shares = gathered
         if len(shares) == 1:
             return shares[0][0]
         if not deals_out_samples(self.feeds[index].sources[0].loader):
@@ -75,7 +81,10 @@ class PredictionPass(Pass, PassNames):
             [row for output, indices in zip(*share, strict=True) for row in _rows(output, len(indices))]
             for share in shares
         ]
-        size = max(len(indices) for _, batches in shares for indices in batches) if any(rows) else 1
+        if any(rows):
+            size = max(len(indices) for _, batches in shares for indices in batches)
+        else:
+            size = 1
         ordered = _in_turn(rows)
         return [_join(ordered[start : start + size]) for start in range(0, len(ordered), size)]
 
@@ -119,7 +128,9 @@ def _join(rows: list[Any]) -> Any:
     if isinstance(first, Tensor | np.ndarray):
         if any(row.shape != first.shape for row in rows):  # batches that were padded to different lengths
             return [row[0] for row in rows]
-        return torch.cat(rows) if isinstance(first, Tensor) else np.concatenate(rows)
+        if isinstance(first, Tensor):
+            return torch.cat(rows)
+        return np.concatenate(rows)
     if first is None:
         return None
     return _rebuilt(first, [_join(list(parts)) for parts in zip(*(_fields(row) or () for row in rows), strict=True)])
@@ -130,15 +141,21 @@ def _fields(output: Any) -> list[Any] | None:
         return list(output.values())
     if dataclasses.is_dataclass(output):
         return [getattr(output, field.name) for field in dataclasses.fields(output) if field.init]
-    return list(output) if isinstance(output, list | tuple) else None
+    if isinstance(output, list | tuple):
+        return list(output)
+    return None
 
 
 def _rebuilt(like: Any, values: list[Any]) -> Any:
     kind: Any = type(like)
     if isinstance(like, Mapping):
         named = dict(zip(like, values, strict=True))
-        return kind(**named) if dataclasses.is_dataclass(like) else named
+        if dataclasses.is_dataclass(like):
+            return kind(**named)
+        return named
     if dataclasses.is_dataclass(like):
         names = [field.name for field in dataclasses.fields(like) if field.init]
         return kind(**dict(zip(names, values, strict=True)))
-    return kind(*values) if hasattr(like, "_fields") else kind(values)
+    if hasattr(like, "_fields"):
+        return kind(*values)
+    return kind(values)

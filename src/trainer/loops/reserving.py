@@ -12,7 +12,8 @@ def reserve_snapshot(run: Run) -> None:
 
     Frozen weights are left out: they may be far more than the host can spare, and may never be saved.
     """
-    strategy, plugin = run.strategy, run.strategy.checkpoint_io
+    strategy = run.strategy
+    plugin = run.strategy.checkpoint_io
     saves_shards = strategy.plan.saves_shards
     if not isinstance(plugin, AsyncCheckpointIO) or not (saves_shards or strategy.is_global_zero):
         return

@@ -19,17 +19,22 @@ def data_hook(run: Run, name: str) -> Hook | None:
 
 def batch_transfer(run: Run) -> Callable[[Any, int], Any]:
     """The function that takes a batch and its loader's index, and returns the batch ready for the step."""
-    strategy, convert = run.strategy, run.strategy.precision_plugin.convert_batch
+    strategy = run.strategy
+    convert = run.strategy.precision_plugin.convert_batch
 
     names = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
     before, move, after = (data_hook(run, name) for name in names)
-    device, to_device = strategy.root_device, strategy.batch_to_device
+    device = strategy.root_device
+    to_device = strategy.batch_to_device
 
     def transfer(batch: Any, dataloader_idx: int) -> Any:
         batch = convert(batch)
         if before:
             batch = before(batch, dataloader_idx)
-        batch = move(batch, device, dataloader_idx) if move else to_device(batch, device, dataloader_idx)
+        if move:
+            batch = move(batch, device, dataloader_idx)
+        else:
+            batch = to_device(batch, device, dataloader_idx)
         return after(batch, dataloader_idx) if after else batch
 
     return timed(run.settings.profiler, "batch_to_device", transfer)

@@ -22,8 +22,11 @@ class ValidationTiming:
     def measure(self) -> None:
         """Turn the interval into batches or seconds, for the loaders as they are now."""
         run = self._run
-        interval, length = run.settings.val_check_interval, run.data["train"].first_count
-        self._is_enabled, self._every_seconds, self.every_batches = run.validates, None, math.inf
+        interval = run.settings.val_check_interval
+        length = run.data["train"].first_count
+        self._is_enabled = run.validates
+        self._every_seconds = None
+        self.every_batches = math.inf
         if isinstance(interval, timedelta):
             self._every_seconds = interval.total_seconds()
         elif isinstance(interval, int):
@@ -49,7 +52,8 @@ class ValidationTiming:
     def is_on_this_epoch(self) -> bool:
         """Whether the running epoch validates at all."""
         run = self._run
-        every, is_on = run.settings.check_val_every_n_epoch, self._is_enabled and run.settings.limit_val_batches > 0
+        every = run.settings.check_val_every_n_epoch
+        is_on = self._is_enabled and run.settings.limit_val_batches > 0
         return is_on and (every is None or (run.progress.epoch + 1) % every == 0)
 
     @property
@@ -74,7 +78,8 @@ class ValidationTiming:
         """Whether validation follows the batch that has just ended."""
         if not self._is_enabled or not self.is_on_this_epoch:
             return False
-        run, progress = self._run, self._run.progress
+        run = self._run
+        progress = self._run.progress
         if self._every_seconds is not None:
             return run.agreement.is_time(time.monotonic() - self._latest >= self._every_seconds)
         counts_across_epochs = run.settings.check_val_every_n_epoch is None

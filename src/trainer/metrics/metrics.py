@@ -39,7 +39,8 @@ class Metrics:
     is_padding = False
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
-        self._settings, self._progress = settings, progress
+        self._settings = settings
+        self._progress = progress
         self.hook: str | None = None
         self.dataloader_idx: int | None = None
         self.batch: Any = None
@@ -66,7 +67,10 @@ class Metrics:
         if self.buffer is not None:
             self.buffer.add(LogCall(self.hook, name, value, batch_size, arguments))
             return
-        series = self._series.get((self.hook, name, self.dataloader_idx)) if type(name) is str else None
+        if type(name) is str:
+            series = self._series.get((self.hook, name, self.dataloader_idx))
+        else:
+            series = None
         if series is None or series.arguments != arguments:
             series = self.find_series(name, value, arguments)
             if series is None:
@@ -109,7 +113,10 @@ class Metrics:
     def find_series(self, name: str, value: Any, arguments: tuple[Any, ...]) -> Series | None:
         """Check a call of `self.log`. Returns the series that it adds to, or `None` if it records nothing."""
         if self.hook is None or self._settings.barebones:
-            why = "of barebones=True" if self._settings.barebones else "the Trainer is not running this step"
+            if self._settings.barebones:
+                why = "of barebones=True"
+            else:
+                why = "the Trainer is not running this step"
             rank_zero_warn(f"self.log({name!r}) records nothing, because {why}.")
             return None
         series = new_series(name, value, self.hook, self.dataloader_idx, arguments)
@@ -139,7 +146,8 @@ class Metrics:
             paths = (
                 path for path, module in self._settings.strategy.lightning_module.named_modules() if module is metric
             )
-            series.metric, series.metric_path = metric, series.metric_path or next(paths, None)
+            series.metric_path = series.metric_path or next(paths, None)
+            series.metric = metric
         if series.on_step and step_value(metric) is not None:
             series.latest = scalar(series.name, step_value(metric))
         elif series.on_step:
@@ -187,11 +195,10 @@ class Metrics:
                     series.is_new = False
 
     def _show(self, series: Series, level: str, value: Any) -> Tensor:
-        tensor = (
-            value.to(series.dtype)
-            if isinstance(value, Tensor)
-            else torch.scalar_tensor(value, dtype=_holding(value, series.dtype), device="cpu")
-        )
+        if isinstance(value, Tensor):
+            tensor = value.to(series.dtype)
+        else:
+            tensor = torch.scalar_tensor(value, dtype=_holding(value, series.dtype), device="cpu")
         label = series.label(level)
         if series.arguments is None and self._judged:  # a resumed run shows the saved epoch's values once more
             self._keep_judged((series.name + series.suffix, label), tensor)
@@ -209,7 +216,8 @@ class Metrics:
                 self._judged[reader, name] = tensor
 
     def _compute(self, series: Series) -> Any:
-        metric, index = self._metric_of(series), series.dataloader_idx
+        metric = self._metric_of(series)
+        index = series.dataloader_idx
         with nullcontext() if index is None else self._separate.as_after_loader(metric, index):
             return self._compute_now(series, metric)
 
@@ -241,7 +249,9 @@ class Metrics:
             parts = [(weighted(part.latest, part.latest_weight), part.latest_weight) for part in of_ranks.values()]
             merged = _merge(of_ranks, parts)
             own = self._series.setdefault(key, _merge(of_ranks, []))
-            own.latest, own.is_new, own.is_unsynced = merged.epoch_value(), True, False
+            own.latest = merged.epoch_value()
+            own.is_new = True
+            own.is_unsynced = False
         self.has_unsynced_steps = False
         return bool(gathered)
 
@@ -249,7 +259,9 @@ class Metrics:
         """Publish the epoch's values, reduced over ranks by name. Call it again to take in what hooks then logged."""
         if not self._is_epoch_over:
             self.publish()
-            self._is_epoch_over, self.batch, self.dataloader_idx = True, None, None
+            self._is_epoch_over = True
+            self.batch = None
+            self.dataloader_idx = None
             for series in self._series.values():
                 series.is_new = True
         if not self._settings.strategy.ranks.is_distributed:
@@ -270,9 +282,10 @@ class Metrics:
         if self._metric_of(own) is not None:
             value = self._compute(own)  # torchmetrics gathers its own state, so every rank has to come here
         else:
-            parts = (
-                [of_ranks.get(self._settings.strategy.global_rank, first)] if first.stays_local else of_ranks.values()
-            )
+            if first.stays_local:
+                parts = [of_ranks.get(self._settings.strategy.global_rank, first)]
+            else:
+                parts = list(of_ranks.values())
             merged = _merge(of_ranks, [(part.total, part.weight) for part in parts if part.total is not None])
             if merged.total is None:
                 return
@@ -310,7 +323,9 @@ class Metrics:
         )
         values = [value for value in everyones if value is not None]
         if values:
-            return values[0] if all(torch.equal(value, values[0]) for value in values) else torch.stack(values).mean()
+            if all(torch.equal(value, values[0]) for value in values):
+                return values[0]
+            return torch.stack(values).mean()
         message = (
             f"{user} monitors {name!r}, which was not logged.{nearest(name, self.for_callbacks)} The metrics so far "
             f"are {sorted(self.for_callbacks)}. Call self.log({name!r}, ...), or monitor one of those."
@@ -350,11 +365,16 @@ class Metrics:
         for series in self._series.values():
             if self._metric_of(series) is not None:
                 series.metric.reset()
-        self._series, self._epoch_values, self._is_epoch_over = {}, {}, False
+        self._series = {}
+        self._epoch_values = {}
+        self._is_epoch_over = False
 
     def reset(self) -> None:
         """Begin a run with nothing logged."""
-        self._series, self._epoch_values, self._is_epoch_over, self._set_aside = {}, {}, False, None
+        self._series = {}
+        self._epoch_values = {}
+        self._is_epoch_over = False
+        self._set_aside = None
         self.batch = self.dataloader_idx = None
         self.is_padding = False
         self.clear()
@@ -387,7 +407,10 @@ class Metrics:
             yield
             self.start_over()
         finally:
-            self._series, self._epoch_values, self._is_epoch_over, self._set_aside = training, {}, False, None
+            self._series = training
+            self._epoch_values = {}
+            self._is_epoch_over = False
+            self._set_aside = None
             self.batch = self.dataloader_idx = None
             self._separate.resume_training()
             self._separate = SeparateStates()
@@ -409,7 +432,9 @@ class Metrics:
 
     def logged_in_evaluation(self) -> list[Any]:
         """The torchmetrics objects that are reset when the running evaluation pass ends."""
-        return [] if self._set_aside is None else [series.metric for series in self._series.values()]
+        if self._set_aside is None:
+            return []
+        return [series.metric for series in self._series.values()]
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the training epoch so far, and all that was published."""
@@ -424,7 +449,9 @@ class Metrics:
 
     def load_state_dict(self, *states: dict[str, Any]) -> None:
         """Take up the state of one rank, or the sum of several."""
-        self._series, self._epoch_values, self._is_epoch_over = {}, {}, False
+        self._series = {}
+        self._epoch_values = {}
+        self._is_epoch_over = False
         for state in states:
             for key, saved in state["series"]:
                 series = Series(**saved)
@@ -442,9 +469,9 @@ class Metrics:
 
 def _holding(value: float, dtype: torch.dtype) -> torch.dtype:
     """Float64 for a count whose last digits float32 would lose."""
-    return (
-        torch.float64 if 2**24 < abs(value) <= 2**53 and value % 1 == 0 and float(np.float32(value)) != value else dtype
-    )
+    if 2**24 < abs(value) <= 2**53 and value % 1 == 0 and float(np.float32(value)) != value:
+        return torch.float64
+    return dtype
 
 
 def _merge(of_ranks: dict[int, Series], parts: list[tuple[Any, Any]]) -> Series:
@@ -464,7 +491,10 @@ def _numbers_on_host(shown: Mapping[str, Any]) -> dict[str, Tensor]:
 def to_floats(values: Mapping[str, Any]) -> dict[str, float]:
     """The values as Python numbers. Those on a device come to the host together."""
     away = {name: value.detach() for name, value in values.items() if isinstance(value, Tensor) and not value.is_cpu}
-    fetched = dict(zip(away, torch.stack(list(away.values())).tolist(), strict=True)) if away else {}
+    if away:
+        fetched = dict(zip(away, torch.stack(list(away.values())).tolist(), strict=True))
+    else:
+        fetched = {}
     return {
         name: fetched[name] if name in fetched else value.item() if isinstance(value, Tensor) else value
         for name, value in values.items()

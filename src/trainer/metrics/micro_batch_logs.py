@@ -61,7 +61,8 @@ class MicroBatchLogs(LogBuffer):
     def note_loss(self, loss: Tensor, weight: Any) -> None:
         """Note the loss that `training_step` has returned, and its `loss_weight` or its tokens."""
         if weight is not None:
-            self._micro_batch.loss, self._micro_batch.loss_weight = scalar("loss", loss), scalar("loss_weight", weight)
+            self._micro_batch.loss = scalar("loss", loss)
+            self._micro_batch.loss_weight = scalar("loss_weight", weight)
 
     def add(self, call: LogCall) -> None:
         hook, name, value, batch_size, arguments = call
@@ -107,7 +108,8 @@ class MicroBatchLogs(LogBuffer):
 
 
 def _merged(calls: list[_Logged]) -> Any:
-    values, reduction = [call.value for call in calls], calls[0].series.reduction
+    values = [call.value for call in calls]
+    reduction = calls[0].series.reduction
     if len(calls) == 1:
         return values[0]
     sizes = [call.micro_batch.samples if call.batch_size is None else call.batch_size for call in calls]

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...errors import MisconfigurationException
-from ...utils.elsewhere import Elsewhere
 from ...utils.messages import unknown_choice
+from ...utils.placeholder import Placeholder
 
 LOADER_SUFFIX = "/dataloader_idx_{}"
 
@@ -89,7 +89,9 @@ class Series:
 
     def label(self, level: str) -> str:
         """The name that loggers see at the `"step"` or `"epoch"` level."""
-        return f"{self.name}_{level}{self.suffix}" if self.on_step and self.on_epoch else self.name + self.suffix
+        if self.on_step and self.on_epoch:
+            return f"{self.name}_{level}{self.suffix}"
+        return self.name + self.suffix
 
     def absorb(self, total: Any, weight: Any) -> None:
         """Add to the epoch's value."""
@@ -100,7 +102,9 @@ class Series:
         """The epoch's value so far."""
         if self.reduction != "mean":
             return self.total
-        return self.total / self.weight if isinstance(self.weight, Tensor) or self.weight else float("nan")
+        if isinstance(self.weight, Tensor) or self.weight:
+            return self.total / self.weight
+        return float("nan")
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and values on the host, for other ranks and for checkpoints."""
@@ -165,7 +169,7 @@ def new_series(name: str, value: Any, hook: str, dataloader_idx: int | None, arg
 def scalar(name: str, value: Any, keeps_graph: bool = False) -> Any:
     """A logged value as a float or, on a device, as a 0-dim tensor of its own."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        if isinstance(value, Elsewhere):  # or the rank that writes the logs would find out alone, and later
+        if isinstance(value, Placeholder):  # or the rank that writes the logs would find out alone, and later
             raise value.refusal()
         if hasattr(value, "full_tensor"):  # a sharded tensor knows only its part
             value = value.full_tensor()
@@ -175,8 +179,14 @@ def scalar(name: str, value: Any, keeps_graph: bool = False) -> Any:
         return (value if keeps_graph else value.detach()).reshape(()).to(widest, copy=True)
     if isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
         return float(np.asarray(value).item())
-    found = f"has the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
-    advice = "Use self.log_dict." if isinstance(value, Mapping) else "Reduce it first, for example with .mean()."
+    if hasattr(value, "shape"):
+        found = f"has the shape {tuple(value.shape)}"
+    else:
+        found = f"is a {type(value).__name__}"
+    if isinstance(value, Mapping):
+        advice = "Use self.log_dict."
+    else:
+        advice = "Reduce it first, for example with .mean()."
     raise MisconfigurationException(f"self.log({name!r}) needs a scalar, but the value {found}. {advice}")
 
 

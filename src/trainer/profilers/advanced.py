@@ -30,7 +30,8 @@ class AdvancedProfiler(Profiler):
         dump_stats: bool = False,
     ) -> None:
         super().__init__(dirpath, filename)
-        self.line_count_restriction, self.dump_stats = line_count_restriction, dump_stats
+        self.line_count_restriction = line_count_restriction
+        self.dump_stats = dump_stats
         self.profiled_actions: dict[str, cProfile.Profile] = {}
         self._running: list[str] = []
 
@@ -71,11 +72,12 @@ class AdvancedProfiler(Profiler):
 
     def describe(self) -> None:
         super().describe()
-        for name, profile in self.profiled_actions.items() if self.dump_stats else ():
-            profile.create_stats()
-            label = "-".join(filter(None, [self.filename, re.sub(r"[^\w.]+", "_", name).strip("_")]))
-            with atomic_write(self._path(label, ".prof")) as file:
-                file.write(marshal.dumps(profile.stats))
+        if self.dump_stats:
+            for name, profile in self.profiled_actions.items():
+                profile.create_stats()
+                label = "-".join(filter(None, [self.filename, re.sub(r"[^\w.]+", "_", name).strip("_")]))
+                with atomic_write(self._path(label, ".prof")) as file:
+                    file.write(marshal.dumps(profile.stats))
 
     def teardown(self, stage: str | None) -> None:
         self._run_only([])

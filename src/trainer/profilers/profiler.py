@@ -19,7 +19,8 @@ class Profiler(ABC):
     """
 
     def __init__(self, dirpath: Path | None = None, filename: str | None = None) -> None:
-        self.dirpath, self.filename = dirpath, filename
+        self.dirpath = dirpath
+        self.filename = filename
         self._stage: str | None = None
         self._local_rank: int | None = None
 
@@ -55,7 +56,8 @@ class Profiler(ABC):
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         """Called at the start of each run. `local_rank` is None where there is one process."""
-        self._stage, self._local_rank = stage, local_rank
+        self._stage = stage
+        self._local_rank = local_rank
         self.dirpath = self.dirpath or log_dir
 
     def teardown(self, stage: str | None) -> None:

@@ -52,8 +52,11 @@ class PyTorchProfiler(Profiler):
         keys = [name for name in dir(FunctionEventAvg()) if name == "count" or "time" in name or "usage" in name]
         if sort_by_key is not None and sort_by_key.replace("cuda", "device") not in keys:
             raise unknown_choice("sort_by_key", sort_by_key, keys)
-        self._by_shapes, self._emit_nvtx, self._export_to_chrome = group_by_input_shapes, emit_nvtx, export_to_chrome
-        self._record_module_names, self._profiler_kwargs = record_module_names, profiler_kwargs
+        self._by_shapes = group_by_input_shapes
+        self._emit_nvtx = emit_nvtx
+        self._export_to_chrome = export_to_chrome
+        self._record_module_names = record_module_names
+        self._profiler_kwargs = profiler_kwargs
         self._table_kwargs = {
             "sort_by": sort_by_key or "cpu_time_total",
             "row_limit": row_limit,
@@ -119,7 +122,10 @@ class PyTorchProfiler(Profiler):
         if self.profiler is None:
             self._begin()
         # A training step lasts until the next batch is fetched, so that its backward pass and update belong to it.
-        begins_step = action_name == "train_dataloader_next" if self._stage == "fit" else action_name in _STEPS
+        if self._stage == "fit":
+            begins_step = action_name == "train_dataloader_next"
+        else:
+            begins_step = action_name in _STEPS
         if begins_step and not self._is_over and not self._emit_nvtx:
             if self._steps == _DEFAULT_STEPS and "schedule" not in self._profiler_kwargs:
                 self._end()

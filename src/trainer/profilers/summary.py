@@ -22,7 +22,9 @@ def get_human_readable_count(number: float) -> str:
     """A count with a letter for thousands, millions and so on, as in `1.2 M`."""
     for power, letter in ((12, "T"), (9, "B"), (6, "M"), (3, "K")):
         if (scaled := number / 10**power) >= 0.9995:
-            return f"{scaled:.1f} {letter}" if scaled < 99.95 else f"{scaled:,.0f} {letter}"
+            if scaled < 99.95:
+                return f"{scaled:.1f} {letter}"
+            return f"{scaled:,.0f} {letter}"
     return str(int(number))
 
 
@@ -38,7 +40,9 @@ def shape_of(value: Any) -> Any:
     """The shape of a tensor, or those of a list of them, as the table has it."""
     if isinstance(value, list | tuple):
         return [shape_of(each) for each in value]
-    return list(value.shape) if hasattr(value, "shape") else UNKNOWN_SIZE
+    if hasattr(value, "shape"):
+        return list(value.shape)
+    return UNKNOWN_SIZE
 
 
 class ModelSummary:
@@ -81,7 +85,8 @@ class ModelSummary:
     def _run_example(self) -> None:
         from torch.utils.flop_counter import FlopCounterMode
 
-        model, trainer = self._model, self._model._trainer
+        model = self._model
+        trainer = self._model._trainer
         args, kwargs = model._example_inputs(None)
         counter = FlopCounterMode(display=False)
 

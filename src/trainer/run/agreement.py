@@ -27,7 +27,10 @@ class Agreement:
     """
 
     def __init__(self, settings: Settings, metrics: Metrics, signals: Signals) -> None:
-        self._settings, self._strategy, self._metrics, self._signals = settings, settings.strategy, metrics, signals
+        self._settings = settings
+        self._strategy = settings.strategy
+        self._metrics = metrics
+        self._signals = signals
         self.is_shared = self._strategy.ranks.is_distributed
         self._has_agreed_to_stop = False
         self._has_asked_to_stop = False
@@ -43,7 +46,9 @@ class Agreement:
     @property
     def signal(self) -> int | None:
         """The stop signal that all ranks know of."""
-        return self._signal if self.is_shared else self._signals.received
+        if self.is_shared:
+            return self._signal
+        return self._signals.received
 
     def set_flags(self, without_loss: int = 0, has_surplus: bool = False) -> None:
         """Set this rank's step flags, just before they leave. The arguments are about its accumulation `Window`."""

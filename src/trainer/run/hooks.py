@@ -50,14 +50,17 @@ class Hook(list[Listener]):
 
     def __init__(self, name: str, metrics: Metrics, listeners: dict[str, Listener]) -> None:
         super().__init__(listeners.values())
-        self._name, self._metrics = name, metrics
+        self._name = name
+        self._metrics = metrics
         self._ranges: list[tuple[int, int]] | None = None
         self._entries = [(f"{name} of {owner}", listener) for owner, listener in listeners.items()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the listeners, and return what the last one returned."""
-        metrics, result = self._metrics, None
-        outer, metrics.hook = metrics.hook, self._name
+        metrics = self._metrics
+        result = None
+        outer = metrics.hook
+        metrics.hook = self._name
         for listener in self:
             result = listener(*args, **kwargs)
         metrics.hook = outer
@@ -67,14 +70,16 @@ class Hook(list[Listener]):
         """Call a batch hook, with the loader's index for those that need it or, among several loaders, take it."""
         if self._ranges is None:
             self._ranges = [positional_range(listener) for listener in self]
-        outer, self._metrics.hook = self._metrics.hook, self._name
+        outer = self._metrics.hook
+        self._metrics.hook = self._name
         for listener, (fewest, most) in zip(self, self._ranges, strict=True):
             listener(*args, *[index] * ((most if has_several else fewest) > len(args)))
         self._metrics.hook = outer
 
     def call_rest(self, notified: list[str], *args: Any) -> None:
         """Call those not in `notified`, adding each first: a checkpoint saved by one then knows who is still due."""
-        outer, self._metrics.hook = self._metrics.hook, self._name
+        outer = self._metrics.hook
+        self._metrics.hook = self._name
         for entry, listener in self._entries:
             if entry not in notified:
                 notified.append(entry)
@@ -88,7 +93,9 @@ class Hooks:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self.trainer: Any = settings
         """What callbacks get as their first argument."""
-        self._metrics, self._module, self._profiler = metrics, settings.strategy.lightning_module, settings.profiler
+        self._metrics = metrics
+        self._module = settings.strategy.lightning_module
+        self._profiler = settings.profiler
         self.callbacks = list(settings.callbacks)
         seen: Counter[str] = Counter()
         self._owners = []
@@ -130,7 +137,8 @@ class Hooks:
         return self._resolve(name, without=self.callbacks)
 
     def _resolve(self, name: str, without: Iterable[Callback] = (), only: Iterable[Callback] | None = None) -> Hook:
-        trainer, module = self.trainer, self._module
+        trainer = self.trainer
+        module = self._module
         chosen = {id(callback) for callback in (self.callbacks if only is None else only)} - set(map(id, without))
         listeners: dict[str, Listener] = {}
         for owner, callback in zip(self._owners, self.callbacks, strict=True):

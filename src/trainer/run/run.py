@@ -40,7 +40,9 @@ class Run:
     build_optimizers: Callable[[], None] | None = None
 
     def __init__(self, settings: Settings, signals: Signals | None = None) -> None:
-        self.settings, self.progress, self.signals = settings, Progress(), signals or Signals()
+        self.settings = settings
+        self.progress = Progress()
+        self.signals = signals or Signals()
         self.metrics = Metrics(settings, self.progress)
         self.agreement = Agreement(settings, self.metrics, self.signals)
         self.data = {kind: DataSplit(self, kind) for kind in ("train", "val", "test", "predict")}
@@ -58,7 +60,8 @@ class Run:
     def for_trial(self) -> Run:
         """A run on the same data with counters and metrics of its own."""
         trial = Run(self.settings, self.signals)
-        trial.datamodule, trial.ckpt_path = self.datamodule, self.ckpt_path
+        trial.datamodule = self.datamodule
+        trial.ckpt_path = self.ckpt_path
         for kind, split in self.data.items():
             trial.data[kind].attach(split.given)
         return trial
@@ -111,7 +114,9 @@ class Run:
 
     def configure_optimizers(self) -> None:
         """Call the module's method of this name, and keep what it returns."""
-        hooks, strategy, self.build_optimizers = self.hooks, self.strategy, None
+        hooks = self.hooks
+        strategy = self.strategy
+        self.build_optimizers = None
         strategy.optimizers, strategy.lr_scheduler_configs = read_optimizers(
             hooks.configure_optimizers(), self.module.automatic_optimization, bool(hooks.lr_scheduler_step)
         )

@@ -35,10 +35,11 @@ class Signals:
             if callable(previous[number]) and previous[number] is not signal.default_int_handler:
                 previous[number](number, frame)
 
-        for number in numbers if threading.current_thread() is threading.main_thread() else ():
-            assert number is not None
-            previous[number] = signal.getsignal(number)
-            signal.signal(number, handle)
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                assert number is not None
+                previous[number] = signal.getsignal(number)
+                signal.signal(number, handle)
         try:
             yield
         finally:
@@ -51,9 +52,13 @@ def requeue_signal(strategy: Strategy) -> signal.Signals | None:
     """The signal after which the job goes back in SLURM's queue."""
     environment = strategy.cluster_environment
     requeues = isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.job_id()
-    return getattr(environment, "requeue_signal", None) if requeues else None
+    if requeues:
+        return getattr(environment, "requeue_signal", None)
+    return None
 
 
 def stop_exception(number: int) -> BaseException:
     """What a run ends with after a signal. At a prompt, Ctrl-C must not end Python."""
-    return KeyboardInterrupt() if number == signal.SIGINT and is_interactive() else Preempted(number)
+    if number == signal.SIGINT and is_interactive():
+        return KeyboardInterrupt()
+    return Preempted(number)

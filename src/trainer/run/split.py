@@ -37,7 +37,8 @@ class DataSplit:
     """The `"train"`, `"val"`, `"test"` or `"predict"` data of a Trainer."""
 
     def __init__(self, run: Run, kind: str) -> None:
-        self._run, self.kind = run, kind
+        self._run = run
+        self.kind = kind
         self._hook_name = f"{kind}_dataloader"
         self.attach(None)
 
@@ -76,8 +77,10 @@ class DataSplit:
 
     def load(self, seeds: Iterable[int] = ()) -> list[Feed]:
         """Ask for the loaders, split them over the ranks, and apply the limit. `seeds` are a saved run's."""
-        run, trains = self._run, self.kind == "train"
-        self.loaded_in_epoch, self._random_state_at_load = run.progress.epoch, RandomState()
+        run = self._run
+        trains = self.kind == "train"
+        self.loaded_in_epoch = run.progress.epoch
+        self._random_state_at_load = RandomState()
         data = self.given
         if data is None:
             data = run.hook(self._hook_name, self._provider())()
@@ -100,7 +103,8 @@ class DataSplit:
         # One list on all ranks gives one process's updates, and is how small scripts try several ranks out.
         are_streams = not any(is_map_style(loader) or isinstance(loader, Sequence) for loader in loaders)
         self.repeats = RankRepeats(run.strategy, self.may_repeat and trains and are_streams)
-        self.loaders, self.feeds = combined.iterables, combined.feeds(trains, run.strategy)
+        self.loaders = combined.iterables
+        self.feeds = combined.feeds(trains, run.strategy)
         for feed in self.feeds:
             feed.set_limit(self.batch_limit(feed))
         self.count_batches()
@@ -109,7 +113,8 @@ class DataSplit:
     def load_as_before(self, state: dict[str, Any]) -> list[Feed]:
         """Build the loaders in the epoch and under the random state in which a saved run built them."""
         progress = self._run.progress
-        epoch, progress.epoch = progress.epoch, state["loaded_in_epoch"]
+        epoch = progress.epoch
+        progress.epoch = state["loaded_in_epoch"]
         try:
             with isolate_rng():
                 RandomState.from_state_dict(state["random_state_at_load"]).restore()
@@ -133,7 +138,8 @@ class DataSplit:
         return next(iter(self.batch_counts), math.inf)
 
     def _prepare(self, loader: Any, seed: int) -> Any:
-        run, trains = self._run, self.kind == "train"
+        run = self._run
+        trains = self.kind == "train"
         if not isinstance(loader, DataLoader):
             self._check_iterable(loader)
         overfits = bool(run.settings.overfit_batches) and self.kind in ("train", "val")
@@ -173,9 +179,12 @@ class DataSplit:
 
     def batch_limit(self, feed: Feed) -> int | None:
         """The number of batches that `limit_*_batches` allows a feed, if it sets a limit."""
-        flag, limit = f"limit_{self.kind}_batches", self.limit
+        flag = f"limit_{self.kind}_batches"
+        limit = self.limit
         if isinstance(limit, int) or limit in (0, 1):
-            return None if isinstance(limit, float) and limit else int(limit)
+            if isinstance(limit, float) and limit:
+                return None
+            return int(limit)
         if feed.full_length is None:
             raise MisconfigurationException(
                 f"{flag}={limit} is a fraction, but the {self.kind} loader has no length. Give a number of batches."
@@ -197,7 +206,10 @@ class DataSplit:
                 f"The {self.kind} data is an iterator and is used up, so only its first pass had batches. Pass a "
                 "DataLoader or a list, or put the generator in the __iter__ of an IterableDataset."
             )
-        which = f"{self.kind} loader" if len(self.batch_counts) < 2 else f"{self.kind} loader {index}"
+        if len(self.batch_counts) < 2:
+            which = f"{self.kind} loader"
+        else:
+            which = f"{self.kind} loader {index}"
         rank_zero_warn(f"The {which} gives no batches, so it is skipped.")
 
     def close(self) -> None:

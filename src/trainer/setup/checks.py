@@ -26,7 +26,8 @@ _RETIRED_HOOKS = {
 def check_run(run: Run, fn: TrainerFn) -> None:
     """Raise if the module, the data and the flags cannot make this call work."""
     module = run.module
-    name, (kind, methods) = type(module).__name__, _NEEDS[fn]
+    name = type(module).__name__
+    (kind, methods) = _NEEDS[fn]
 
     def defines(method: str) -> bool:
         return is_overridden(method, module, LightningModule)
@@ -81,8 +82,8 @@ def _check_fit(run: Run, has_validation_step: bool) -> None:
         )
     if run.settings.micro_batch_size is not None:
         raise MisconfigurationException(
-            "micro_batch_size needs automatic optimization, as each piece would step the optimizers. Remove it, and "
-            "split the batch in training_step."
+            "micro_batch_size needs automatic optimization, as each micro-batch would step the optimizers. Remove "
+            "it, and split the batch in training_step."
         )
     if run.settings.accumulate_grad_batches != 1:
         raise MisconfigurationException(

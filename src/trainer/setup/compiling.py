@@ -31,7 +31,8 @@ def compile_options(given: object, strategy: Strategy) -> dict[str, Any] | None:
         return None
     if not strategy.plan.allows_compiling:
         raise MisconfigurationException(f"{type(strategy).__name__} cannot run compiled. Use 'ddp', or compile=False.")
-    options, known = {} if given is True else dict(given), list(inspect.signature(torch.compile).parameters)[1:]
+    options = {} if given is True else dict(given)
+    known = list(inspect.signature(torch.compile).parameters)[1:]
     for name in options.keys() - known:
         raise unknown_choice("compile: option", name, known)
     return options
@@ -40,7 +41,9 @@ def compile_options(given: object, strategy: Strategy) -> dict[str, Any] | None:
 @contextmanager
 def compiled(run: Run, model: Any) -> Iterator[None]:
     """Run compiled inside the block, as far as the flag or a wrapper around `model` asks for it."""
-    module, strategy, options = run.module, run.strategy, run.settings.compile_options
+    module = run.module
+    strategy = run.strategy
+    options = run.settings.compile_options
     if module is not model:
         require("Compiling")
     with ExitStack() as stack:

@@ -43,4 +43,6 @@ class AcceleratorConnector:
     @property
     def _devices_flag(self) -> Any:
         devices = self._parallel_devices
-        return len(devices) if devices[0].index is None else [device.index for device in devices]
+        if devices[0].index is None:
+            return len(devices)
+        return [device.index for device in devices]

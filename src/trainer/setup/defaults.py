@@ -22,7 +22,12 @@ from ..callbacks.tqdm_progress_bar import TQDMProgressBar
 
 def _list_of(kind: type, setting: str, given: Any) -> list[Any]:
     is_several = isinstance(given, Iterable) and not isinstance(given, str | dict | kind)
-    items = list(given) if is_several else [] if given is None else [given]
+    if is_several:
+        items = list(given)
+    elif given is None:
+        items = []
+    else:
+        items = [given]
     for item in items:
         if isinstance(item, type) and issubclass(item, kind):
             raise MisconfigurationException(f"{setting} holds the class {item.__name__}. Pass {item.__name__}(...).")
@@ -100,4 +105,6 @@ def complete_loggers(given: Any, root: str) -> list[Logger]:
     """The loggers that `logger=` stands for. The default is TensorBoard's if that is installed, and else CSV."""
     if given is None or given is True:
         return [TensorBoardLogger(root) if find_spec("tensorboard") else CSVLogger(root)]
-    return [] if given is False else _list_of(Logger, "logger", given)
+    if given is False:
+        return []
+    return _list_of(Logger, "logger", given)

@@ -43,7 +43,9 @@ class Outcome:
 
 def collect(run: Run, resume_point: ResumePoint, result: Any, signal: int | None = None) -> Outcome:
     """Gather the outcome. Every rank has to call this."""
-    strategy, module, trains = run.strategy, run.module, run.settings.state.fn == TrainerFn.FITTING
+    strategy = run.strategy
+    module = run.module
+    trains = run.settings.state.fn == TrainerFn.FITTING
     outcome = Outcome(
         result=result,
         signal=signal,
@@ -76,7 +78,9 @@ def collect(run: Run, resume_point: ResumePoint, result: Any, signal: int | None
 
 def apply(run: Run, resume_point: ResumePoint, outcome: Outcome) -> None:
     """Bring the outcome into the parent's Trainer, module, callbacks and data module."""
-    run.settings.state, run.settings.should_stop, run.ckpt_path = outcome.state, outcome.should_stop, outcome.ckpt_path
+    run.settings.state = outcome.state
+    run.settings.should_stop = outcome.should_stop
+    run.ckpt_path = outcome.ckpt_path
     run.progress.load_state_dict(outcome.progress)
     run.metrics.reset()
     run.metrics.load_state_dict(outcome.metrics)

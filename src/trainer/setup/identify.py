@@ -47,17 +47,20 @@ _latest_of_trainer: weakref.WeakKeyDictionary[Run, _Fit] = weakref.WeakKeyDictio
 def of_this_job() -> Identity:
     """The part of an identity that the process was started with."""
     command = hashlib.sha256(os.fsencode("\0".join(sys.argv))).hexdigest()[:16]
-    task, requeues = os.environ.get("SLURM_ARRAY_TASK_ID"), SLURMEnvironment.restart_count()
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
+    requeues = SLURMEnvironment.restart_count()
     return Identity(task=task, job=SLURMEnvironment.job_id(), requeues=requeues, command=command)
 
 
 @contextmanager
 def identified(run: Run, ckpt_path: Path | None) -> Iterator[None]:
     """Around one `fit`, in the process that called it: set `run.identity`, and note how the run ends."""
-    settings, job = run.settings, of_this_job()
+    settings = run.settings
+    job = of_this_job()
     experiment = experiment_of(run)
     this = _Fit(weakref.ref(run.module), experiment, (settings.max_epochs, settings.max_steps))
-    own, place = _latest_of_trainer.get(run), _place(run)
+    own = _latest_of_trainer.get(run)
+    place = _place(run)
     if before := _latest_in_place.get(place):
         is_like = own is None and ckpt_path == "last" and before.experiment == experiment
         this.fold = before.fold + (is_like and before.leaves_nothing_for(this))
@@ -115,7 +118,8 @@ def _place(run: Run) -> tuple[str | None, ...]:
 
 def _is_over(run: Run) -> bool:
     """A run that was only asked to stop is not: it goes on when it is resumed."""
-    settings, progress = run.settings, run.progress
+    settings = run.settings
+    progress = run.progress
     reasons = {each.stopping_reason for each in settings.callbacks if isinstance(each, EarlyStopping)}
     is_past_last_epoch = settings.max_epochs is not None and 0 <= settings.max_epochs <= progress.epoch
     has_ended = 0 <= settings.max_steps <= progress.global_step or (is_past_last_epoch and not progress.was_cut_short)

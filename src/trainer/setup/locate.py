@@ -42,7 +42,8 @@ class _Candidate(NamedTuple):
 
 def find_checkpoint(run: Run, ckpt_path: Path | None) -> Found | None:
     """The path and the contents of what a call has to load, if anything."""
-    strategy, trains = run.strategy, run.settings.state.fn == TrainerFn.FITTING
+    strategy = run.strategy
+    trains = run.settings.state.fn == TrainerFn.FITTING
     if trains and run.identity.requeues and not run.settings.fast_dev_run:  # it has come further than `ckpt_path`
         earlier = strategy.ranks.on_rank_zero(lambda: _before_requeue(run.identity, _candidates(run)))
         if found := _first_whole(run, earlier, must_resume=True):
@@ -138,7 +139,9 @@ def _before_requeue(own: Identity, candidates: list[_Candidate]) -> list[_Candid
 
 def _of_this_run(run: Run, candidates: list[_Candidate]) -> list[_Candidate]:
     """Those that are not known to be another run's."""
-    own, task, trains = run.identity, of_this_job().task, run.settings.state.fn == TrainerFn.FITTING
+    own = run.identity
+    task = of_this_job().task
+    trains = run.settings.state.fn == TrainerFn.FITTING
     if written := [each for each in candidates if own.token and each.identity.token == own.token]:
         return written
     kept = [each for each in candidates if task is None or each.identity.task in (None, task)]
@@ -196,7 +199,8 @@ def _first_whole(run: Run, candidates: list[_Candidate], must_resume: bool) -> F
     for path, _, identity in candidates:
         if identity.token in refused_runs:
             continue
-        checkpoint, fault = {}, None
+        checkpoint = {}
+        fault = None
         try:
             checkpoint = read(run, path)
         except (DamagedCheckpointError, FileNotFoundError) as error:
@@ -244,9 +248,11 @@ def _differences(run: Run, checkpoint: dict[str, Any], identity: Identity) -> li
         # What could not be pickled is not in the checkpoint.
         own = as_dict(owner.hparams)
         comparable = {key: value for key, value in own.items() if key in of_checkpoint or is_picklable(value)}
-        saved, now = settings_in(of_checkpoint), settings_in(comparable)
+        saved = settings_in(of_checkpoint)
+        now = settings_in(comparable)
         for key in dict.fromkeys([*saved, *now]):
-            before, after = described(saved.get(key)), described(now.get(key))
+            before = described(saved.get(key))
+            after = described(now.get(key))
             if before != after and not _OF_ONE_START.fullmatch(key.rpartition("/")[2]):
                 differences.append(f"its {key} is {before}, not {after}")
     return differences

@@ -41,9 +41,10 @@ def print_results(results: list[dict[str, float]]) -> None:
     names = sorted({name for column in columns for name in column})
     if not names:
         return
-    header = (
-        ["metric", *(f"loader {index}" for index in range(len(columns)))] if len(columns) > 1 else ["metric", "value"]
-    )
+    if len(columns) > 1:
+        header = ["metric", *(f"loader {index}" for index in range(len(columns)))]
+    else:
+        header = ["metric", "value"]
     rows = [header, *([name, *(column.get(name, "") for column in columns)] for name in names)]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

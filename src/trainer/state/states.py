@@ -31,7 +31,9 @@ class TrainerFn(_Named):
     @property
     def first_stage(self) -> "RunningStage":
         """The stage in which such a call is set up."""
-        return RunningStage.TRAINING if self == TrainerFn.FITTING else RunningStage(self.value)
+        if self == TrainerFn.FITTING:
+            return RunningStage.TRAINING
+        return RunningStage(self.value)
 
 
 class RunningStage(_Named):
@@ -51,7 +53,9 @@ class RunningStage(_Named):
     @property
     def dataloader_prefix(self) -> str:
         """The word before `_dataloader` in this stage's hook."""
-        return "val" if self in (RunningStage.SANITY_CHECKING, RunningStage.VALIDATING) else str(self.value)
+        if self in (RunningStage.SANITY_CHECKING, RunningStage.VALIDATING):
+            return "val"
+        return str(self.value)
 
 
 @dataclass

@@ -33,7 +33,8 @@ def note_base(module: Any, all_gather: AllGather) -> None:
     """Before training. A module that has trained or resumed before keeps the base that it had."""
     if not module.save_trained_only:
         return
-    parameters, base = _parameters(module), vars(module).get(_ATTRIBUTE)
+    parameters = _parameters(module)
+    base = vars(module).get(_ATTRIBUTE)
     if base is None:
         names = [name for name, parameter in parameters.items() if not parameter.requires_grad]
     elif all(name in parameters and dtype_name(parameters[name]) == base[name][0] for name in base):

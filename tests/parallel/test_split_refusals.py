@@ -32,7 +32,7 @@ class Layer(nn.Module):
             x = self.mixer(x.mT).mT
         hidden = self.up(x.cumsum(1) / 9 if self.oddity == "cumulative sum" else x)
         hidden = hidden.softmax(-1) if self.oddity == "softmax" else hidden.tanh()
-        if self.oddity == "side loss":
+        if self.oddity == "auxiliary loss":
             self.side_loss = x.square().mean()
         if self.oddity == "listed loss":
             losses.append(x.square().mean())
@@ -59,7 +59,7 @@ class Odd(L.LightningModule):
     def training_step(self, x, batch_idx=0):
         loss = (self.encode(x) - (self.encode(x.flip(2)) if self.oddity == "twice" else x)).square().mean()
         loss = loss + sum(self.losses)
-        return loss + sum(layer.side_loss for layer in self.layers) if self.oddity == "side loss" else loss
+        return loss + sum(layer.side_loss for layer in self.layers) if self.oddity == "auxiliary loss" else loss
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.05)
@@ -74,14 +74,14 @@ REFUSED = {
     ("t", "softmax"): r"Splitting layers\.0 .*'colwise_gather_output'",
     ("p", "skip"): r"output of layers\.0 skips over a cut.*layers\.3.*pipeline_cuts",
     ("p", "twice"): r"layers\.0 runs twice.*call the model once",
-    ("p", "side loss"): r"inside layers\.\d, such as a side loss.*return it with its output",
+    ("p", "auxiliary loss"): r"inside layers\.\d, such as an auxiliary loss.*return it with its output",
     ("p", "manual"): r"automatic optimization",
     ("c", "one head"): r"layers\.0 has 1 heads.*context_parallel_size",
     ("c", "convolution"): r"layers\.0\.mixer is a Conv1d, which mixes positions.*blocks=",
     ("c", "cumulative sum"): r"layers\.0\.up changes when the sequence is split",
-    ("c", "side loss"): r"inside layers\.\d, such as a side loss",
-    ("c", "listed loss"): r"inside layers\.\d, such as a side loss",
-    ("p", "listed loss"): r"inside layers\.\d, such as a side loss",
+    ("c", "auxiliary loss"): r"inside layers\.\d, such as an auxiliary loss",
+    ("c", "listed loss"): r"inside layers\.\d, such as an auxiliary loss",
+    ("p", "listed loss"): r"inside layers\.\d, such as an auxiliary loss",
     ("c", "between"): r"layers\.1 does not get the output of the block before it",
 }
 

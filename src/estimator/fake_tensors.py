@@ -1,6 +1,6 @@
 """Running a program without its arithmetic.
 
-Large tensors are hollow: ordinary CPU tensors whose pages are never touched, so that they take no memory. An operation
+Large tensors are fake: ordinary CPU tensors whose pages are never touched, so that they take no memory. An operation
 on one is skipped, and torch's meta kernel tells what it would return. Small tensors are computed as usual. So unlike
 with fake tensors, DDP, `.item()`, masks, counters and the messages between ranks all work unchanged.
 """
@@ -15,18 +15,19 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..utils.elsewhere import Elsewhere
-from .ledger import Ledger
+from ..utils.placeholder import Placeholder
+from .memory_tracker import MemoryTracker
 from .traffic import NAMESPACES, Sent, named_arguments, sent_by
 
 SMALL = 1 << 16
 """The bytes up to which the result of a skipped operation is filled with zeros, as the program may read it."""
 
 _LARGEST_FLOATS, _LARGEST_INTEGERS = 1 << 18, 1 << 25  # that are computed, where all inputs have values
-_HOLLOW, _MADE_UP = "_is_hollow", "_is_made_up"
+_FAKE = "_is_fake"
+_MADE_UP = "_is_made_up"
 _aten = torch.ops.aten
 _UNFILLED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty)
-_MEANS_OVER_TOKENS = (_aten.nll_loss_forward, _aten.nll_loss2d_forward)  # a pipeline skips a piece that has none
+_MEANS_OVER_TOKENS = (_aten.nll_loss_forward, _aten.nll_loss2d_forward)  # a pipeline skips a micro-batch that has none
 _OVERFLOW_CHECK = _aten._amp_foreach_non_finite_check_and_unscale_  # made-up gradients must not cost a step
 
 
@@ -57,12 +58,13 @@ class _Given(NamedTuple):
     position: int
 
 
-_VIEW, _UNKNOWN = object(), object()
+_VIEW = object()
+_UNKNOWN = object()
 
 
-def is_hollow(tensor: Tensor) -> bool:
+def is_fake(tensor: Tensor) -> bool:
     """Whether the tensor's memory must be neither read nor written."""
-    return _HOLLOW in vars(tensor.untyped_storage())
+    return _FAKE in vars(tensor.untyped_storage())
 
 
 def leave_unknown(tensor: Tensor) -> None:
@@ -70,19 +72,19 @@ def leave_unknown(tensor: Tensor) -> None:
     marks = vars(storage := tensor.untyped_storage())
     marks[_MADE_UP] = True
     if storage.nbytes() > SMALL:
-        marks[_HOLLOW] = True
-    elif _HOLLOW not in marks:
+        marks[_FAKE] = True
+    elif _FAKE not in marks:
         tensor.zero_()
 
 
-class HollowTensors(TorchDispatchMode):
+class FakeTensors(TorchDispatchMode):
     """Inside it, operations on large tensors only allocate their results.
 
     Args:
         collective: Stands in for the operations of process groups.
 
     Attributes:
-        ledger: Once it is set, it is told of each allocation.
+        tracker: Once it is set, it is told of each allocation.
         guessed: The operations whose results have shapes that depend on values which were not computed.
         before_backward: Called as each backward pass begins.
         sent: What this rank has sent so far.
@@ -92,11 +94,12 @@ class HollowTensors(TorchDispatchMode):
 
     def __init__(self, collective: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ledger: Ledger | None = None
+        self.tracker: MemoryTracker | None = None
         self.guessed: set[str] = set()
         self.sent: Sent = Counter()
         self.before_backward: Callable[[], None] = lambda: None
-        self._collective, self._last_backward = collective, -1
+        self._collective = collective
+        self._last_backward = -1
         self._plans: dict[Any, Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -104,7 +107,7 @@ class HollowTensors(TorchDispatchMode):
         if (backward := torch._C._current_graph_task_id()) > self._last_backward:
             self._last_backward = backward
             self.before_backward()  # no hook would tell of a pipeline's stage that has no loss
-        if Elsewhere in types or any(map(is_traceable_wrapper_subclass_type, types)):
+        if Placeholder in types or any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # a DTensor comes back as operations on its part
         if (types and torch._guards.detect_fake_mode((args, kwargs))) or not hasattr(func, "_schema"):
             return func(*args, **kwargs)
@@ -119,10 +122,10 @@ class HollowTensors(TorchDispatchMode):
         if not all(map(_is_dense, inputs)) or str(kwargs.get("device")) == "meta" or "wait_tensor" in func.__name__:
             return func(*args, **kwargs)
         result = self._run(func, args, kwargs, inputs, key)
-        if self.ledger is not None:
+        if self.tracker is not None:
             given = {id(each.untyped_storage()) for each in inputs}
             for storage in (each.untyped_storage() for each in tree_leaves(result) if _is_dense(each)):
-                (self.ledger.update if id(storage) in given else self.ledger.enter)(storage)
+                (self.tracker.update if id(storage) in given else self.tracker.enter)(storage)
         return result
 
     def _run(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], key: Any) -> Any:
@@ -132,7 +135,8 @@ class HollowTensors(TorchDispatchMode):
             return None
         if key not in self._plans:
             self._plans[key] = _plan(func, args, kwargs)
-        plan, lacks_values = self._plans[key], any(map(is_hollow, inputs))
+        plan = self._plans[key]
+        lacks_values = any(map(is_fake, inputs))
         is_made_up = any(_MADE_UP in vars(each.untyped_storage()) for each in inputs)
         if plan is _VIEW:
             return func(*args, **kwargs)
@@ -161,10 +165,14 @@ def _described(value: Any, tensors: list[Tensor]) -> Any:
     """All that a meta kernel's answer can depend on. It collects the tensors on the way."""
     if isinstance(value, Tensor):
         tensors.append(value)
-        return (value.shape, value.stride(), value.dtype) if _is_dense(value) else None
+        if _is_dense(value):
+            return (value.shape, value.stride(), value.dtype)
+        return None
     if isinstance(value, list | tuple):
         return tuple(_described(each, tensors) for each in value)
-    return (type(value), value) if isinstance(value, int | float | str | torch.dtype | torch.memory_format) else None
+    if isinstance(value, int | float | str | torch.dtype | torch.memory_format):
+        return (type(value), value)
+    return None
 
 
 def _plan(func: Any, args: Any, kwargs: Any) -> Any:
@@ -177,7 +185,9 @@ def _plan(func: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(value, Tensor):
             metas.append(torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta"))
             return metas[-1]
-        return torch.device("meta") if isinstance(value, torch.device) else value
+        if isinstance(value, torch.device):
+            return torch.device("meta")
+        return value
 
     args, kwargs = tree_map(on_meta, (args, kwargs))
     if any(each.name == "device" and each.kwarg_only for each in func._schema.arguments):
@@ -206,7 +216,9 @@ def _plan(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _leaves(plan: Any) -> list[Any]:
-    return [leaf for each in plan for leaf in _leaves(each)] if type(plan) in (list, tuple) else [plan]
+    if type(plan) in (list, tuple):
+        return [leaf for each in plan for leaf in _leaves(each)]
+    return [plan]
 
 
 def _carried_out(plan: Any, inputs: list[Tensor]) -> Any:
@@ -215,7 +227,9 @@ def _carried_out(plan: Any, inputs: list[Tensor]) -> Any:
         return tensor
     if type(plan) is _Given:
         return inputs[plan.position]
-    return type(plan)(_carried_out(each, inputs) for each in plan) if type(plan) in (list, tuple) else plan
+    if type(plan) in (list, tuple):
+        return type(plan)(_carried_out(each, inputs) for each in plan)
+    return plan
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
@@ -225,10 +239,13 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    return tensor.new_zeros(()).expand(tensor.shape) if is_hollow(tensor) else tensor
+    if is_fake(tensor):
+        return tensor.new_zeros(()).expand(tensor.shape)
+    return tensor
 
 
 def _marked(result: Any, is_made_up: bool) -> Any:
-    for each in filter(_is_dense, tree_leaves(result)) if is_made_up else ():
-        vars(each.untyped_storage())[_MADE_UP] = True
+    if is_made_up:
+        for each in filter(_is_dense, tree_leaves(result)):
+            vars(each.untyped_storage())[_MADE_UP] = True
     return result

@@ -19,22 +19,22 @@ from torch.utils._pytree import tree_leaves
 
 from ..distributed.topology import CONTEXT, DATA, TENSOR, Topology
 from ..plugins.environments import ClusterEnvironment
-from .hollow import SMALL, is_hollow, leave_unknown
+from .fake_tensors import SMALL, is_fake, leave_unknown
 from .traffic import group_of, named_arguments
 
 _SAME_WORK = (DATA, CONTEXT, TENSOR)
 _REDUCTIONS = {"SUM": torch.sum, "PRODUCT": torch.prod, "MIN": torch.amin, "MAX": torch.amax}
 
 
-def stand_ins(topology: Topology, wanted: int = 0) -> list[int]:
+def representatives(topology: Topology, wanted: int = 0) -> list[int]:
     """For each rank, the one that is run in its place. The `wanted` one is run, with those that it hands work to."""
-    stand_in_of = {}
+    representative_of = {}
     for alike in topology.groups_along(_SAME_WORK):
-        stand_in_of.update(dict.fromkeys(alike, alike[0]))
+        representative_of.update(dict.fromkeys(alike, alike[0]))
     others = [name for name in topology.sizes if name not in _SAME_WORK]
     line = next(group for group in topology.groups_along(others) if wanted in group)
-    stand_in_of.update({rank: rank for rank in line})
-    return [stand_in_of[rank] for rank in range(len(stand_in_of))]
+    representative_of.update({rank: rank for rank in line})
+    return [representative_of[rank] for rank in range(len(representative_of))]
 
 
 class ImaginedCluster(ClusterEnvironment):
@@ -44,7 +44,9 @@ class ImaginedCluster(ClusterEnvironment):
     main_port = 0
 
     def __init__(self, rank: int, ranks: int, ranks_per_node: int) -> None:
-        self._rank, self._ranks, self._ranks_per_node = rank, ranks, ranks_per_node
+        self._rank = rank
+        self._ranks = ranks
+        self._ranks_per_node = ranks_per_node
 
     @staticmethod
     def detect() -> bool:
@@ -63,17 +65,19 @@ class ImaginedCluster(ClusterEnvironment):
         return self._rank // self._ranks_per_node
 
 
-class AbsentRanks:
+class FakeRanks:
     """Answers this process's collectives.
 
     Args:
         rank: This process's rank in the imagined job.
-        stand_ins: What the function of that name returns.
+        representatives: What the function of that name returns.
         store: Shared by the ranks that are run.
     """
 
-    def __init__(self, rank: int, stand_ins: list[int], store: Any) -> None:
-        self._rank, self._stand_ins, self._store = rank, stand_ins, store
+    def __init__(self, rank: int, representatives: list[int], store: Any) -> None:
+        self._rank = rank
+        self._representatives = representatives
+        self._store = store
         self._messages: Counter[Any] = Counter()
         self._awaited: list[_Receiving] = []  # torch holds only their C++ halves
 
@@ -88,21 +92,28 @@ class AbsentRanks:
             return new_group(size, rank, ranks, dist.Backend("fake"), *args, **kwargs)
 
         c10d._new_process_group_helper = new_fake_group
-        dist.init_process_group("fake", store=HashStore(), rank=self._rank, world_size=len(self._stand_ins))
+        dist.init_process_group("fake", store=HashStore(), rank=self._rank, world_size=len(self._representatives))
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Carry out an operation of torch's `c10d` library."""
-        schema, name, given = func._schema, func.overloadpacket.__name__, named_arguments(func, args, kwargs)
+        schema = func._schema
+        name = func.overloadpacket.__name__
+        given = named_arguments(func, args, kwargs)
         group = group_of(given)
         if name == "recv_":
             work = self._receive(group, dist.get_global_rank(group, given["src"]), given["tag"], args[0][0]).boxed()
         else:
             self._move(name, group, args, given)
             work = (_done_with(args[0]) if name == "allreduce_" else FakeWork()).boxed()
-        return None if not schema.returns else work if len(schema.returns) == 1 else (args[0], work)
+        if not schema.returns:
+            return None
+        if len(schema.returns) == 1:
+            return work
+        return (args[0], work)
 
     def _move(self, name: str, group: Any, args: Any, given: dict[str, Any]) -> None:
-        ranks, targets = dist.get_process_group_ranks(group), tree_leaves(args[0])
+        ranks = dist.get_process_group_ranks(group)
+        targets = tree_leaves(args[0])
         # A rank that does not wait for a message may hold up its sender, so it is told only its own.
         of_all = functools.partial(self._of_all, group, ranks, waits=not given.get("async_op", False))
         if name == "send":
@@ -110,8 +121,9 @@ class AbsentRanks:
                 self._store.set(self._key(group, self._rank, other, given["tag"]), pickle.dumps(_values(targets[0])))
         elif name == "allreduce_":
             operation = str(dist.ReduceOp.RedOpType(given["reduce_op"].op())).rpartition(".")[2]
-            for tensor in filter(_is_message, targets) if operation in _REDUCTIONS else ():
-                tensor.copy_(_REDUCTIONS[operation](torch.stack(of_all(tensor)), 0))  # type: ignore[operator]
+            if operation in _REDUCTIONS:
+                for tensor in filter(_is_message, targets):
+                    tensor.copy_(_REDUCTIONS[operation](torch.stack(of_all(tensor)), 0))  # type: ignore[operator]
         elif name == "broadcast_":
             for tensor in filter(_is_message, targets):
                 _fill(tensor, of_all(tensor)[given["root_rank"]])
@@ -126,15 +138,18 @@ class AbsentRanks:
     def _of_all(self, group: Any, ranks: list[int], tensor: Tensor, waits: bool) -> list[Tensor]:
         """What each rank of the group puts in."""
         own = _values(tensor)
-        others = {self._stand_ins[rank] for rank in ranks}.intersection(ranks) - {self._rank} if waits else ()
+        if waits:
+            others = {self._representatives[rank] for rank in ranks}.intersection(ranks) - {self._rank}
+        else:
+            others = set()
         for other in others:
             self._store.set(self._key(group, self._rank, other), pickle.dumps(own))
         heard = {other: pickle.loads(self._store.get(self._key(group, other, self._rank))) for other in others}
-        return [heard.get(self._stand_ins[rank], own) for rank in ranks]
+        return [heard.get(self._representatives[rank], own) for rank in ranks]
 
     def _travels(self, tensor: Tensor, other: int) -> bool:
         """Only integers steer the receiver, as shapes and pickles do."""
-        return self._stand_ins[other] == other and not tensor.is_floating_point() and _is_message(tensor)
+        return self._representatives[other] == other and not tensor.is_floating_point() and _is_message(tensor)
 
     def _receive(self, group: Any, sender: int, tag: int, tensor: Tensor) -> Any:
         if not self._travels(tensor, sender):
@@ -162,7 +177,8 @@ class _Receiving(dist.Work):
         self.read: Callable[[], None] | None = read
 
     def wait(self, timeout: Any = None) -> bool:
-        read, self.read = self.read, None
+        read = self.read
+        self.read = None
         if read is not None:
             read()
         return True
@@ -176,7 +192,9 @@ def _done_with(result: list[Tensor]) -> Any:
 
 
 def _values(tensor: Tensor) -> Tensor:
-    return torch.zeros_like(tensor) if is_hollow(tensor) else tensor.detach().clone()
+    if is_fake(tensor):
+        return torch.zeros_like(tensor)
+    return tensor.detach().clone()
 
 
 def _is_message(tensor: Tensor) -> bool:
@@ -186,5 +204,5 @@ def _is_message(tensor: Tensor) -> bool:
 
 
 def _fill(target: Tensor, values: Tensor) -> None:
-    if not is_hollow(target):
+    if not is_fake(target):
         target.copy_(values.view(target.shape))

@@ -21,18 +21,19 @@ def before_first_batch(run: Run) -> None:
             "from_pretrained leaves them so. Call .train(), or .requires_grad_(False) if they are not to learn.",
             PossibleUserWarning,
         )
-    for config in run.scheduler_configs if run.module.automatic_optimization else ():
-        is_cycle = isinstance(config.scheduler, OneCycleLR)
-        if is_cycle and config.interval == "epoch" and config.scheduler.total_steps > run.settings.max_epochs + 1:
-            steps = config.scheduler.total_steps
-            message = (
-                f"OneCycleLR has {steps} steps, but is stepped only once an epoch. Return it as "
-                "{'scheduler': ..., 'interval': 'step'}."
-            )
-            # With another number, it may be a schedule by epoch in a run that is cut short.
-            if config._has_default_interval and steps == run.hooks.trainer.estimated_stepping_batches:
-                raise MisconfigurationException(f"{message} If epochs are meant, say 'interval': 'epoch'.")
-            rank_zero_warn(message, PossibleUserWarning)
+    if run.module.automatic_optimization:
+        for config in run.scheduler_configs:
+            is_cycle = isinstance(config.scheduler, OneCycleLR)
+            if is_cycle and config.interval == "epoch" and config.scheduler.total_steps > run.settings.max_epochs + 1:
+                steps = config.scheduler.total_steps
+                message = (
+                    f"OneCycleLR has {steps} steps, but is stepped only once an epoch. Return it as "
+                    "{'scheduler': ..., 'interval': 'step'}."
+                )
+                # With another number, it may be a schedule by epoch in a run that is cut short.
+                if config._has_default_interval and steps == run.hooks.trainer.estimated_stepping_batches:
+                    raise MisconfigurationException(f"{message} If epochs are meant, say 'interval': 'epoch'.")
+                rank_zero_warn(message, PossibleUserWarning)
     if run.strategy.root_device.type == "cpu" and torch.cuda.device_count():
         rank_zero_warn("There is a GPU, but training runs on the CPU. Pass accelerator='auto'.", PossibleUserWarning)
 
@@ -48,7 +49,8 @@ def _trained_in_evaluation_mode(module: nn.Module, name: str) -> Iterator[str]:
 
 def after_last_batch(run: Run) -> None:
     """Say so if what was logged by step has never reached a logger."""
-    settings, steps = run.settings, run.progress.windows
+    settings = run.settings
+    steps = run.progress.windows
     has_logger = any(not isinstance(logger, DummyLogger) for logger in settings.loggers)
     if has_logger and steps < settings.log_every_n_steps and not run.agreement.should_stop and run.metrics.step_row():
         rank_zero_warn(

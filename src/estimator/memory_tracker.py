@@ -7,12 +7,12 @@ from itertools import accumulate, count
 from torch import Tensor, UntypedStorage
 
 from ..integrations.dtensor import local_part
-from ..utils.elsewhere import is_on_this_rank
+from ..utils.placeholder import is_on_this_rank
 
 _BLOCK = 512  # CUDA's allocator rounds up to this
 
 
-class Ledger:
+class MemoryTracker:
     """Knows storages by numbers that are never used again.
 
     Attributes:

@@ -41,9 +41,10 @@ def monitored(trainer: Trainer, metric: str, user: object, strict: bool = True) 
 
 def log_row(trainer: Trainer, row: Mapping[str, Any], step: int) -> None:
     """Send values straight to the loggers."""
-    for logger in trainer.loggers if row else ():
-        logger.log_metrics(to_floats(row), step=step)
-        logger.save()
+    if row:
+        for logger in trainer.loggers:
+            logger.log_metrics(to_floats(row), step=step)
+            logger.save()
 
 
 def require_logger(callback: object, trainer: Trainer) -> None:

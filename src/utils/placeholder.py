@@ -13,7 +13,7 @@ from ..integrations.dispatch import ValuelessTensor, is_foreach, mutates_argumen
 from ..integrations.pytree import tree_leaves, tree_map_only
 
 
-class Elsewhere(ValuelessTensor):
+class Placeholder(ValuelessTensor):
     """Has a shape, a dtype and a device, but no memory. What is computed from one is one too, and reading it raises.
 
     Attributes:
@@ -23,7 +23,7 @@ class Elsewhere(ValuelessTensor):
     origin: str
 
     @staticmethod
-    def __new__(cls, shape: Any, dtype: torch.dtype, device: Any, origin: str, strides: Any = None) -> "Elsewhere":
+    def __new__(cls, shape: Any, dtype: torch.dtype, device: Any, origin: str, strides: Any = None) -> "Placeholder":
         self = new_wrapper_tensor(cls, shape, dtype, device, strides)
         self.origin = origin
         return self
@@ -42,13 +42,13 @@ class Elsewhere(ValuelessTensor):
             )
         if not (self.requires_grad and self.is_leaf and _is_users_hook(reader)):
             return None
-        gradient = Elsewhere(self.shape, self.dtype, self.device, f"the gradient of {self.origin}")
+        gradient = Placeholder(self.shape, self.dtype, self.device, f"the gradient of {self.origin}")
         vars(gradient)["source_rank"] = vars(self).get("source_rank")
         return gradient
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if value is not None and not isinstance(value, Elsewhere):
+        if value is not None and not isinstance(value, Placeholder):
             raise self.refusal()
 
     @classmethod
@@ -59,7 +59,7 @@ class Elsewhere(ValuelessTensor):
         device = kwargs.get("device") or first.device
         source = vars(first).get("source_rank")
         if mutates_arguments(func):
-            if is_foreach(func) and not all(map(_is_elsewhere, args[0])):
+            if is_foreach(func) and not all(map(_is_placeholder, args[0])):
                 return _on_own_tensors(func, args, kwargs, first)
             target = kwargs.get("out", args[0])
             if not all(isinstance(each, cls) for each in tree_leaves(target)):
@@ -96,16 +96,16 @@ class Elsewhere(ValuelessTensor):
     tolist = numpy = __reduce_ex__ = _refuse
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Elsewhere({self.origin}, shape={tuple(self.shape)})"
+        return f"Placeholder({self.origin}, shape={tuple(self.shape)})"
 
 
 def is_on_this_rank(tensor: object) -> bool:
     """Whether this rank holds a weight, or a shard of it. Under pipeline parallelism, other stages hold some."""
-    return not isinstance(tensor, Elsewhere)
+    return not isinstance(tensor, Placeholder)
 
 
-def _is_elsewhere(value: object) -> bool:
-    return isinstance(value, Elsewhere)
+def _is_placeholder(value: object) -> bool:
+    return isinstance(value, Placeholder)
 
 
 def _is_users_hook(reader: FrameType) -> bool:
@@ -124,11 +124,11 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _on_own_tensors(func: Any, args: Any, kwargs: dict[str, Any], first: Elsewhere) -> None:
+def _on_own_tensors(func: Any, args: Any, kwargs: dict[str, Any], first: Placeholder) -> None:
     """Run an operation that changes a list of tensors in place, on those that are here."""
-    own = [index for index, target in enumerate(args[0]) if not _is_elsewhere(target)]
+    own = [index for index, target in enumerate(args[0]) if not _is_placeholder(target)]
     args = [[value[index] for index in own] if isinstance(value, list | tuple) else value for value in args]
-    if any(map(_is_elsewhere, tree_leaves((args, kwargs)))):
+    if any(map(_is_placeholder, tree_leaves((args, kwargs)))):
         raise first.refusal()
     func(*args, **kwargs)
 
