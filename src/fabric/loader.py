@@ -80,8 +80,6 @@ class FabricDataLoader:
             has_more = not source.has_ended and source.consumed != source.length
             if has_more and source is self._latest:
                 self._left_at = self._position(source, True)
-            else:
-                self._left_at = self._left_at
             source.close()
 
     def _begin_pass(self) -> Source:

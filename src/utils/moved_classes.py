@@ -12,7 +12,6 @@ MOVED_CLASSES = {
     "fulmen.plugins.checkpoint_io.TorchCheckpointIO": "fulmen.plugins.TorchCheckpointIO",
     "fulmen.plugins.fsdp_precision.FSDPPrecision": "fulmen.plugins.FSDPPrecision",
     "fulmen.plugins.fsdp_precision.ShardedScaler": "fulmen.plugins.ShardedScaler",
-    "fulmen.plugins.precision.fsdp.ShardedScaler": "fulmen.plugins.ShardedScaler",
     "fulmen.strategies.weights.plan.Planned": "fulmen.weights.plan.Planned",
     "fulmen.trainer.cli.parser.ReduceLROnPlateau": "fulmen.cli.ReduceLROnPlateau",
     "fulmen.trainer.compat.extras.GradClipAlgorithmType": "fulmen.compat.extras.GradClipAlgorithmType",
