@@ -94,12 +94,14 @@ class TensorBoardLogger(FolderLogger):
     def _keep_in_order(self, earlier: Mapping[str, int]) -> None:
         """TensorBoard reads files by name, and of two from one second, number 10 would come before number 9."""
         folder = self._experiment.log_dir
-        for name in _own_files(folder).keys() - earlier.keys():
-            if name < max(earlier, default=name) and f".{os.getpid()}." in name:
-                self._experiment.close()
-                storage.remove(f"{folder}/{name}")
-                time.sleep(1 - time.time() % 1)
-                open_file_writer(self._experiment)
+        for _ in range(3):  # the clock may be set back a little while this sleeps
+            own = [name for name in _own_files(folder).keys() - earlier.keys() if f".{os.getpid()}." in name]
+            if not own or not earlier or min(own) > max(earlier):
+                return
+            self._experiment.close()
+            storage.remove(f"{folder}/{min(own)}")
+            time.sleep(1.01 - time.time() % 1)
+            open_file_writer(self._experiment)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
