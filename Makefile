@@ -12,7 +12,7 @@ RUN := $(BIN)/python
 NEEDS := $(READY)
 endif
 
-.PHONY: demo test test-cpu test-pretend test-gpu test-long test-versions smoke-versions lint bench kills docs downstream
+.PHONY: demo test test-cpu test-pretend test-gpu test-long test-versions smoke-versions lint bench zoo kills docs downstream
 
 # Fulmen and what it needs, which is enough for the demo.
 .venv/.installed: pyproject.toml constraints.txt
@@ -83,6 +83,9 @@ lint: $(READY)
 
 bench: $(NEEDS)
 	for benchmark in benchmarks/$(BENCH).py; do $(RUN) $$benchmark || exit; done
+
+zoo: $(NEEDS)
+	$(RUN) zoo/run.py $(ARGS)
 
 kills: $(NEEDS)
 	$(RUN) benchmarks/kills.py --kills 1000 $(ARGS)

@@ -17,7 +17,7 @@ from .gathering import SyncedGathers
 from .groups import new_mesh
 from .shipping import ForOwnGPU
 from .step_flags import StepFlags
-from .topology import CONTEXT, DATA, Topology
+from .topology import CONTEXT, DATA, EXPERT, Topology
 
 T = TypeVar("T")
 
@@ -46,11 +46,13 @@ class PipelineState:
     Attributes:
         batches: How many have run, so that each draws other random numbers.
         runs_batches_whole: Whether micro-batches were found to change the result. A resumed run keeps to that.
+        obstacle: Why the stages take turns even on micro-batches, if they do. The same holds for that.
         is_under_way: Whether a batch is running, so that the stages are at different micro-batches.
     """
 
     batches: int = 0
     runs_batches_whole: bool = False
+    obstacle: str | None = None
     is_under_way: bool = False
 
 
@@ -70,6 +72,7 @@ class Ranks:
         self._run_number = 0
         self._object_group: Any = None
         self._weight_mesh: Any = None
+        self._expert_mesh: Any = None
         self.mesh: Any = None
         self.step_flags = StepFlags()
         self.synced_gathers = SyncedGathers()
@@ -158,6 +161,14 @@ class Ranks:
             sizes[DATA] *= sizes.pop(CONTEXT)
             self._weight_mesh = new_mesh(self.device.type, sizes, self.timeout)
         return self._weight_mesh
+
+    def expert_mesh(self, size: int) -> tuple[Any, Any]:
+        """The mesh of `Topology.of_experts`, and this rank's expert-parallel group over gloo."""
+        topology = self.topology.of_experts(size)
+        if self._expert_mesh is None:
+            self._expert_mesh = new_mesh(self.device.type, topology.sizes, self.timeout)
+        parts = topology.groups_along((EXPERT,))
+        return self._expert_mesh, shared_groups.side_group(f"experts {parts}", "gloo", self.timeout, parts)
 
     def gathering_within(self, group: Any) -> "Ranks":
         """These ranks, but `all_gather_object` involves only those of the group."""

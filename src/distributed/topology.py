@@ -9,6 +9,10 @@ DATA = "data_parallel"
 CONTEXT = "context_parallel"
 TENSOR = "tensor_parallel"
 
+# For the weights of experts, the data-parallel and context-parallel ranks are divided into these two dimensions.
+EXPERT_COPIES = "expert_copies"
+EXPERT = "expert_parallel"
+
 
 @dataclass(frozen=True)
 class Topology:
@@ -49,6 +53,12 @@ class Topology:
     def first_model_parallel_rank(self) -> int:
         """The first of `model_parallel_ranks`."""
         return self.first_rank(DATA, self.index(DATA))
+
+    def of_experts(self, size: int) -> "Topology":
+        """The same ranks, in groups of `size` that hold one copy of the experts."""
+        copies = self.size(DATA) * self.size(CONTEXT) // size
+        sizes = {PIPELINE: self.size(PIPELINE), EXPERT_COPIES: copies, EXPERT: size, TENSOR: self.size(TENSOR)}
+        return Topology(self.rank, sizes)
 
     def first_rank(self, dimension: str, index: int) -> int:
         """The first rank that has this place along the dimension."""

@@ -1,6 +1,7 @@
 """Intercepting torch's operators, by a mode or by a subclass of `Tensor` that has no memory."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -55,3 +56,9 @@ def returns_values(operator: Any) -> bool:
 def is_foreach(operator: Any) -> bool:
     """Whether such an operator does the same to each tensor of a list."""
     return bool(operator.overloadpacket.__name__.startswith("_foreach_"))
+
+
+def plain_tensor_functions() -> AbstractContextManager[Any]:
+    """The context in which subclasses of `Tensor` act as plain ones, and give plain results."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return context

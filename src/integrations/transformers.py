@@ -4,13 +4,14 @@ Nothing here imports it. A module of any other kind declares nothing.
 """
 
 import sys
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from .modules import parameter_dict
 from .replacing import replacing
 
 
@@ -24,6 +25,55 @@ def declared_tensor_parallel_plan(model: nn.Module) -> dict[str, str]:
     # Some versions replace the class's plan, which has the output layer, by the base model's.
     of_class = getattr(type(model), "_tp_plan", None) or {}
     return {**of_class, **of_instance}
+
+
+def is_of_transformers(module: nn.Module) -> bool:
+    """Whether the library defines its class."""
+    return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether it computes what `nn.Linear` does. Falcon has a class of its own for that."""
+    return type(layer).forward is nn.Linear.forward or (
+        type(layer).__name__ == "FalconLinear" and is_of_transformers(layer)
+    )
+
+
+def is_transposed_linear(layer: nn.Module) -> bool:
+    """Whether it is GPT-2's `Conv1D`, a linear layer whose weight has the shape `(inputs, outputs)`."""
+    return type(layer) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def is_packed_experts(layer: nn.Module) -> bool:
+    """Whether it stacks the weights of experts, and has one of the library's two ways of being called."""
+    return is_of_transformers(layer) and ("has_gate" in vars(layer) or runs_every_expert(layer))
+
+
+def runs_every_expert(layer: nn.Module) -> bool:
+    """Llama 4 gives each expert all tokens, and no indices."""
+    return type(layer).__name__ == "Llama4TextExperts"
+
+
+def collected_outputs() -> dict[str, list[Any]]:
+    """What the running model's hooks have recorded for its caller so far, such as its routers' logits."""
+    for name in ("transformers.utils.output_capturing", "transformers.utils.generic"):
+        collector = getattr(sys.modules.get(name), "_active_collector", None)
+        if collector is not None:
+            return {key: items for key, items in (collector.get() or {}).items() if isinstance(items, list)}
+    return {}
+
+
+def mark_cache_as_filled(cache: Any, block: nn.Module, hidden: Tensor) -> None:
+    """For a block that runs elsewhere. A model reads its position from one layer's cache, which would stay empty."""
+    index = next((each.layer_idx for each in block.modules() if hasattr(each, "layer_idx")), None)
+    if not isinstance(index, int):
+        return
+    cache = getattr(cache, "self_attention_cache", cache)
+    layers = getattr(cache, "layers", ())
+    if index < len(layers) and not hasattr(layers[index], "update"):  # it has a recurrent state, and no keys
+        return
+    zeros = hidden.new_zeros(len(hidden), 1, hidden.size(1), 1)
+    cache.update(zeros, zeros, index)
 
 
 def outdated_key_patterns(model: nn.Module) -> Collection[str]:
@@ -62,9 +112,13 @@ def _uses_eager_attention(layer: nn.Module) -> bool:
     return getattr(config, "_attn_implementation", None) == "eager"
 
 
-def with_query_heads_per_key(layer: nn.Module, count: int) -> AbstractContextManager[None]:
-    """The context in which eager attention repeats each head of keys and values so many times."""
-    return replacing(vars(layer), num_key_value_groups=count)
+@contextmanager
+def with_own_heads(layer: nn.Module, heads: slice, queries_per_key: int) -> Iterator[None]:
+    """The context in which eager attention works on only these heads. Some have a learned sink each."""
+    parameters = parameter_dict(layer)
+    sinks = {"sinks": parameters["sinks"][heads]} if "sinks" in parameters else {}
+    with replacing(vars(layer), num_key_value_groups=queries_per_key), replacing(parameters, **sinks):
+        yield
 
 
 def has_save_pretrained(module: nn.Module) -> bool:

@@ -19,7 +19,7 @@ from .transform import Transform
 
 def is_split_by_hand(module: nn.Module, plan: ModelParallelPlan) -> bool:
     """Whether the strategy leaves the module to the user. It raises for arguments that would then be ignored."""
-    if ShardedWeights.of(module) is not None or plan.needs_blocks:
+    if ShardedWeights.of(module) is not None or plan.needs_blocks or plan.expert_size > 1:
         return False
     is_users = plan.parallelize_fn is not None or any(map(is_sharded, module.parameters()))
     if plan.size(TENSOR) > 1 and not is_users:

@@ -18,6 +18,9 @@ Sizes = Sequence[int]
 Split = tuple[int, Sizes]
 """A dimension, and how it is divided between the ranks."""
 
+Ranges = list[range]
+"""Some features, in rising order."""
+
 _Collective = Callable[[Tensor], Tensor]
 
 
@@ -78,16 +81,72 @@ def exchange(tensor: Tensor, cut: Split, join: Split, group: ProcessGroup) -> Te
     )
 
 
+def exchange_rows(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: ProcessGroup) -> Tensor:
+    """An all-to-all in which each rank sends any number of rows to each other."""
+    return _paired(
+        rows,
+        forward=partial(all_to_all_rows, send_counts=send_counts, receive_counts=receive_counts, group=group),
+        backward=partial(all_to_all_rows, send_counts=receive_counts, receive_counts=send_counts, group=group),
+    )
+
+
+def redistribute(tensor: Tensor, held: list[Ranges], wanted: list[Ranges], group: ProcessGroup) -> Tensor:
+    """Trade features, the last dimension. Each rank holds one run of them, and several may want the same."""
+    (own,) = held[group.rank()]
+    outgoing = [[_overlap(own, each) for each in ranges] for ranges in wanted]
+    incoming = [[_overlap(other, each) for each in wanted[group.rank()]] for (other,) in held]
+    parts = [tensor[..., each.start - own.start : each.stop - own.start] for ranges in outgoing for each in ranges]
+    send_counts = [sum(map(len, ranges)) for ranges in outgoing]
+    receive_counts = [sum(map(len, ranges)) for ranges in incoming]
+    received = exchange_rows(torch.cat(parts, -1).movedim(-1, 0), send_counts, receive_counts, group)
+    return received.movedim(0, -1).contiguous()
+
+
+def _overlap(run: range, other: range) -> range:
+    """It lies inside `run`, even if it is empty."""
+    start = min(max(run.start, other.start), run.stop)
+    return range(start, max(start, min(run.stop, other.stop)))
+
+
+def scale_gradient(tensor: Tensor, factor: Callable[[], float]) -> Tensor:
+    """The tensor, whose gradient is multiplied. With a factor of zero it is zero, even where it was NaN."""
+
+    def backward(gradient: Tensor) -> Tensor:
+        number = factor()
+        return gradient * number if number else torch.zeros_like(gradient)
+
+    if not tensor.requires_grad:
+        return tensor
+    return _paired(tensor, forward=_identity, backward=backward)
+
+
 def local_shard(full: Tensor, dimension: int, sizes: Sizes, group: ProcessGroup) -> Tensor:
     """This rank's part, as a view."""
     rank = group.rank()
     return full.narrow(dimension, sum(sizes[:rank]), sizes[rank])
 
 
+def shard(full: Tensor, dimension: int, mesh: Any) -> Tensor:
+    """A `DTensor` with a copy of this rank's part. Each dimension of the mesh cuts that of the one before it."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    part = full.detach()
+    for group in mesh.get_all_groups():
+        part = local_shard(part, dimension, shard_sizes(part.size(dimension), group.size()), group)
+    part = part.clone(memory_format=torch.contiguous_format)
+    strides = torch.empty(full.shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, [Shard(dimension)] * mesh.ndim, shape=full.shape, stride=strides)
+
+
 def shard_sizes(length: int, count: int) -> list[int]:
     """The lengths of the parts into which torch's `Shard` cuts."""
     longest = math.ceil(length / count)
     return [max(0, min(longest, length - index * longest)) for index in range(count)]
+
+
+def balanced_sizes(length: int, count: int) -> list[int]:
+    """Lengths that differ by one at most."""
+    return [length // count + (index < length % count) for index in range(count)]
 
 
 def _identity(tensor: Tensor) -> Tensor:
@@ -132,6 +191,13 @@ def _all_to_all(tensor: Tensor, cut: Split, join: Split, group: ProcessGroup) ->
 
     incoming = [flat.view(shape) for flat, shape in zip(received.split(receive_counts), shapes, strict=True)]
     return torch.cat(incoming, join_dimension)
+
+
+def all_to_all_rows(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: ProcessGroup) -> Tensor:
+    """As `exchange_rows`, without a gradient."""
+    received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
+    dist.all_to_all_single(received, rows.contiguous(), receive_counts, send_counts, group=group)
+    return received
 
 
 def _resized(shape: Sequence[int], dimension: int, size: int) -> list[int]:

@@ -68,16 +68,20 @@ class ModelParallelPlan:
     Attributes:
         sizes: The length of each dimension, outermost first.
         styles: How tensor parallelism splits layers, by patterns of their names.
-        blocks: The name of the list of blocks, by default the largest.
+        blocks: The names of the lists of blocks, in the order in which they run. By default they are found.
         pipeline_cuts: The name of the first block of each stage after the first.
+        expert_size: How many of the data-parallel ranks hold one copy of the experts together.
+        experts: Patterns of the names of the experts. By default they are found.
         parallelize_fn: Splits and shards the module by hand.
         asks_for_own_split: The arguments that have no effect on a module that the user has split.
     """
 
     sizes: Mapping[str, int]
     styles: Mapping[str, str] | None = None
-    blocks: str | None = None
+    blocks: Sequence[str] | None = None
     pipeline_cuts: Sequence[str] | None = None
+    expert_size: int = 1
+    experts: Sequence[str] | None = None
     parallelize_fn: Callable[[nn.Module, Any], nn.Module] | None = None
     asks_for_own_split: tuple[str, ...] = ()
 
@@ -90,7 +94,7 @@ class ModelParallelPlan:
 
     @property
     def splits_anything(self) -> bool:
-        return self.needs_blocks or self.size(TENSOR) > 1
+        return self.needs_blocks or self.size(TENSOR) > 1 or self.expert_size > 1
 
     @property
     def has_weight_copies(self) -> bool:
@@ -152,4 +156,7 @@ class ParallelPlan:
         if self.model_parallel is None:
             return "fsdp"
         weights = "copied" if self.fsdp is None else "sharded"
-        return " ".join([str(self.model_parallel.sizes), weights, *sorted(self.submodules)])
+        words = [str(self.model_parallel.sizes), weights, *sorted(self.submodules)]
+        if self.model_parallel.expert_size > 1:
+            words.append(f"experts over {self.model_parallel.expert_size}")
+        return " ".join(words)

@@ -4,7 +4,7 @@ Between steps every parameter is sharded. Gradients are reduced in every backwar
 window, where holding them back would take the memory of a whole model.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..distributed.topology import DATA
 from ..integrations.dtensor import is_sharded
 from ..integrations.fsdp.gather_streams import GatherStreams
 from ..integrations.fsdp.in_place import InPlaceEdits
+from ..integrations.fsdp.outside_calls import OutsideCalls
 from ..integrations.fsdp.recurrent import keep_weights_in_place
 from ..integrations.fsdp.units import is_unit
 from ..utils.nesting import tensors_by_place
@@ -38,6 +39,7 @@ class ShardedSync(Transform, GradientSync):
         self._lockstep: Lockstep | None = None
         self._order: CollectiveOrder | None = None
         self._edits: InPlaceEdits | None = None
+        self._outside_calls: OutsideCalls | None = None
         self._hooks = ExitStack()
 
     def apply(self, training: bool) -> None:
@@ -47,13 +49,16 @@ class ShardedSync(Transform, GradientSync):
         else:
             self._watch(dist.group.WORLD, entry=None if model.wrapper is model.module else model.wrapper)
 
-    def _watch(self, data_group: Any, entry: nn.Module | None, stage_group: Any = None) -> None:
+    def _watch(
+        self, data_group: Any, entry: nn.Module | None, stage_group: Any = None, experts: Collection[Tensor] = ()
+    ) -> None:
         """Hook into the units.
 
         Args:
             data_group: As for `Lockstep`, or `None` if FSDP reduces no gradients.
             entry: As for `Lockstep`.
             stage_group: In a pipeline, the ranks that run the same units, over gloo.
+            experts: The parameters that expert parallelism has taken from FSDP.
         """
         model = self.model
         ranks = self.model.ranks
@@ -61,16 +66,18 @@ class ShardedSync(Transform, GradientSync):
         model.units = tuple(each for each in model.wrapper.modules() if is_unit(each))
         if ranks.is_distributed and data_group is not None:
             flag_group = stage_group or ranks.side_group("flags")
-            self._lockstep = Lockstep(model.wrapper, data_group, flag_group, ranks.device, entry)
+            self._lockstep = Lockstep(model.wrapper, data_group, flag_group, ranks.device, entry, experts)
             self._lockstep.joins_any_pass = not model.is_connected
         inner_units = {unit: name for name, unit in model.module.named_modules() if is_unit(unit) and name}
         self._edits = InPlaceEdits(model.module, model.units, hooks)
         for unit in inner_units:
             follow_auxiliary_losses(unit, hooks)
+        after_gather = self._lockstep.watch_gathered if self._lockstep is not None else lambda unit: None
+        self._outside_calls = OutsideCalls(inner_units, after_gather, hooks)
         keep_weights_in_place(model.module)
         if ranks.device.type == "cuda":
             GatherStreams(model.module, inner_units, ranks.device, hooks)
-        if inner_units and ranks.is_distributed and not stage_group:
+        if (inner_units or experts) and ranks.is_distributed and not stage_group:
             self._order = CollectiveOrder({model.wrapper: "the root", **inner_units}, ranks, hooks)
         gather_for_exports(model.module, ranks, model.reshard, hooks)
 
@@ -87,7 +94,7 @@ class ShardedSync(Transform, GradientSync):
         self._hooks.close()  # first, as they were put on top of the lockstep's
         if self._lockstep is not None:
             self._lockstep.release()
-        self._lockstep = self._order = self._edits = None
+        self._lockstep = self._order = self._edits = self._outside_calls = None
         self.model.units = ()
 
     # Forward
@@ -97,7 +104,8 @@ class ShardedSync(Transform, GradientSync):
         lockstep = self._lockstep if call.trains else None
         if lockstep is not None:
             lockstep.begin_training_step()
-        with explaining(self.model.plan), self._in_order(call.method):
+        in_step = nullcontext() if self._outside_calls is None else self._outside_calls.in_step()
+        with explaining(self.model.plan), self._in_order(call.method), in_step:
             yield
         if self._edits is not None:
             self._edits.check_shards()

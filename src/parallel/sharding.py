@@ -14,7 +14,9 @@ from .dtypes import check_same_dtypes
 from .fsdp.sharded_weights import ShardedWeights
 from .model_split import ModelSplit
 from .pipeline.stage import StageEnd
-from .transform import Call, Transform
+from .share import report_share
+from .tensor.weight_reads import WeightReads
+from .transform import Call, Placement, Transform
 from .wrappers import runs_own_backward
 
 
@@ -73,10 +75,31 @@ class TensorParallel(Transform):
 
     stage = "split"
 
+    def __init__(self, model: Placement) -> None:
+        super().__init__(model)
+        self._reads: dict[str, WeightReads] = {}
+
     def apply(self, training: bool) -> None:
         assert self.model.split_of_model is not None
         if not self.model.is_left_sharded:
             self.model.split_of_model.split_layers()
+
+    def around_call(self, call: Call) -> AbstractContextManager[Any]:
+        if call.method not in self._reads:
+            self._reads[call.method] = WeightReads(self.model.module)
+        call.function = partial(self._reads[call.method].run, call.function)
+        return nullcontext()
+
+
+class ExpertParallel(Transform):
+    """Gives experts the `forward` that brings each token to the rank that holds its expert."""
+
+    stage = "split"
+
+    def apply(self, training: bool) -> None:
+        assert self.model.split_of_model is not None
+        if not self.model.is_left_sharded:
+            self.model.split_of_model.split_experts()
 
 
 class ContextParallel(Transform):
@@ -128,6 +151,7 @@ class ShardWeights(Transform):
         assert model.sharded is not None
         if not model.is_left_sharded:
             model.sharded.shard()
+            report_share(model.module, model.ranks)
         model.sharded.place()
         if model.is_connected and model.plan.model_parallel is None:
             model.strategy.model_to_device()  # for a subclass that overrides it

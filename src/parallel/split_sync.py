@@ -11,6 +11,7 @@ from ..integrations.dtensor import local_part
 from ..utils.placeholder import is_on_this_rank
 from ..utils.random_state import mix
 from ..utils.shards import broadcast_part, count_parts, lay_out_gradients
+from .experts.split import ExpertSplit
 from .sharded_sync import ShardedSync
 from .sparse import sparse_parameters
 from .summing import add_up
@@ -29,6 +30,9 @@ class SplitSync(ShardedSync):
         self._groups_of_stages: dict[Stages, Any] = {}
         self._sparse: set[Tensor] = set()
         self._copies: Any = None
+        self._experts: ExpertSplit | None = None
+        self._of_experts: set[Tensor] = set()
+        self._on_one_rank: set[Tensor] = set()
         self._is_summed = False
         self._layout = "split"
 
@@ -48,16 +52,34 @@ class SplitSync(ShardedSync):
         sizes = ranks.all_gather_object(mix([local_part(each).numel() for each in model.module.parameters()]))
         self._layout = f"split {model.plan.layout} {mix(sizes)}"
         data_group = None if model.plan.fsdp is None else self._copies
-        self._watch(data_group, model.wrapper, None if model.pipeline is None else stage_group)
+        self._experts = split.experts
+        self._of_experts = {each for layer in split.experts.outside_fsdp for each in layer.parameters(recurse=False)}
+        self._on_one_rank = {each for layer in split.experts.owners for each in layer.parameters(recurse=False)}
+        self._watch(data_group, model.wrapper, None if model.pipeline is None else stage_group, self._of_experts)
+        dispatch = split.experts.dispatch
+        if dispatch is not None and self._lockstep is not None:
+            dispatch.note_output = self._lockstep.note_output
+            dispatch.is_muted = self._lockstep.is_muted
+            if self._order is not None:
+                dispatch.before_exchange = self._order.before_exchange
+            self._hooks.callback(dispatch.release)
 
     def undo(self) -> None:
         super().undo()
-        self._holders, self._sparse = {}, set()  # they hold shards, whose memory is to be given back
+        # These hold shards, whose memory is to be given back.
+        self._holders = {}
+        self._sparse = set()
+        self._of_experts = set()
+        self._on_one_rank = set()
+        self._experts = None
 
     def _sync_buffers(self) -> None:
-        if self._copies.size() > 1:
-            for buffer in filter(is_on_this_rank, self.model.module.buffers()):
-                broadcast_part(buffer, self.model.ranks.device, self._copies)
+        assert self._experts is not None
+        for layer in self.model.module.modules():
+            group = self._experts.copies if layer in self._experts.owners else self._copies
+            if group.size() > 1:
+                for buffer in filter(is_on_this_rank, layer.buffers(recurse=False)):
+                    broadcast_part(buffer, self.model.ranks.device, group)
 
     def in_micro_batches(self, batch: Any, count: int) -> AbstractContextManager[Any]:
         pipeline = self.model.pipeline
@@ -92,11 +114,11 @@ class SplitSync(ShardedSync):
         if loss is not None and split is not None and split.sequence is not None and pipeline is None:
             split.sequence.check_loss(loss)
         due = None if pipeline is None else pipeline.due
-        if self._lockstep is None or due is None or due.loss is None or loss is not None:
+        if self._lockstep is None or pipeline is None or due is None or due.loss is None or loss is not None:
             return super().join_backward(loss, sends_flags)
         # The last stage had no loss, but the ranks that this one is sharded with wait for its gradients.
         GradientSync.join_backward(self, None, sends_flags)
-        return self._lockstep.join(due.loss, False, lambda: None, is_muted=True)
+        return self._lockstep.join(due.loss, pipeline.is_last, lambda: None, is_muted=True)
 
     def finish_backward(self) -> None:
         super().finish_backward()
@@ -105,7 +127,10 @@ class SplitSync(ShardedSync):
         if self._lockstep is None:
             lay_out_gradients(model.module.parameters())
         averages = self._lockstep is None and self._copies.size() > 1
-        if self._is_summed or not (averages or model.pipeline):
+        assert self._experts is not None
+        expert_copies = self._experts.copies
+        averages_experts = expert_copies is not None and expert_copies.size() > 1
+        if self._is_summed or not (averages or averages_experts or model.pipeline):
             return
         # A parameter that no rank has used keeps its gradient of `None`.
         parameters = list(model.module.parameters())
@@ -113,6 +138,9 @@ class SplitSync(ShardedSync):
         used = {each: None for each, count in zip(parameters, counts, strict=True) if count and is_on_this_rank(each)}
         if averages:
             add_up(list(used), self._sparse, self._copies, ranks.device, averages=True)
+        if averages_experts:
+            of_experts = [each for each in used if each in self._of_experts]
+            add_up(of_experts, self._sparse, expert_copies, ranks.device, averages=True)
         shared = self._shared_parameters()
         for stages, group in self._groups_of_stages.items():
             alike = [parameter for parameter, of_parameter in shared if of_parameter == stages and parameter in used]
@@ -129,7 +157,11 @@ class SplitSync(ShardedSync):
         ranks = self.model.ranks
         stages = ranks.topology.size(PIPELINE)
         holders = len(self._holders.get(parameter, range(stages)))
-        return float(ranks.size // stages * holders // count_parts(parameter))
+        copies = ranks.size // stages * holders // count_parts(parameter)
+        if parameter in self._on_one_rank:
+            assert self.model.plan.model_parallel is not None
+            copies //= self.model.plan.model_parallel.expert_size
+        return float(copies)
 
     @property
     def layout(self) -> str:

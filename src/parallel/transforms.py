@@ -6,7 +6,15 @@ from .ddp import DDP
 from .model_parallel_group import KeepGroupAlike
 from .replicas import Replicas
 from .sharded_sync import ShardedSync
-from .sharding import ContextParallel, DecideShards, PipelineParallel, ShardWeights, TakeOverShards, TensorParallel
+from .sharding import (
+    ContextParallel,
+    DecideShards,
+    ExpertParallel,
+    PipelineParallel,
+    ShardWeights,
+    TakeOverShards,
+    TensorParallel,
+)
 from .split_sync import SplitSync
 from .transform import Placement, Transform
 from .whole import Convert, PlaceWhole, Recompute
@@ -30,6 +38,8 @@ def transforms_for(model: Placement) -> list[type[Transform]]:
     transforms: list[type[Transform]] = [TakeOverShards, Convert, DecideShards]
     if split.size(TENSOR) > 1:
         transforms.append(TensorParallel)
+    if split.size(TENSOR) > 1 or split.expert_size > 1:
+        transforms.append(ExpertParallel)
     if split.size(CONTEXT) > 1:
         transforms.append(ContextParallel)
     if split.size(PIPELINE) > 1:

@@ -149,6 +149,8 @@ class CutCheck:
 
         trial = self._placed.pipeline.run_trial(step, self._placed.reshard)
         self._finding.faults += trial.faults
+        if trial.uses_side_values:  # a small term that does not add up would pass for rounding
+            self._finding.difference = "the step uses values from inside the blocks, such as a router's loss"
         if not self._placed.pipeline.is_last or trial.faults or trial.loss is None:
             return None
         try:

@@ -63,6 +63,8 @@ class PipelineBatches:
         self._size = self._default_size(samples) if self._has_chosen else given
         if not self._has_just_tried and (not self._is_tried or self._tries_each_batch):
             self._try_out(batch, samples, step)
+        if self._has_just_tried and not self._pipeline.takes_turns:
+            self._choose_schedule()
         self._forms = []
         self._has_dropped = False
         return self._size
@@ -92,7 +94,7 @@ class PipelineBatches:
             is_new, is_uneven, self._pipeline.keeps_results
         )
         # Only a trial shows whether the step uses what a block of another stage keeps.
-        self._tries_each_batch = bool(keeps_results)
+        self._tries_each_batch = bool(keeps_results) and not self._pipeline.takes_turns
         if not (is_new or is_uneven):
             return
         samples = 0 if batch is None else self._count_samples(batch)
@@ -101,12 +103,29 @@ class PipelineBatches:
             self._try_out(batch, samples, step)
         if finding is None:  # the next batch is checked beforehand
             self._may_cut = False
+        obstacle = None if self._pipeline.takes_turns else self._first_obstacle()
+        if obstacle is not None:
+            raise MisconfigurationException(
+                f"The step has changed: now {obstacle}, which the pipeline was not prepared for. No update was made. "
+                "Do so from the first step on, if need be with a weight of zero, or use another strategy."
+            )
         difference = UNKNOWN_WEIGHTS if is_uneven else finding and finding.difference
         if difference:
             raise MisconfigurationException(
                 f"The step has changed, and micro-batches no longer give the whole batch's result: {difference}. No "
                 "update was made with them. Set micro_batch_size to the batch size, so that batches run whole."
             )
+
+    def _first_obstacle(self) -> str | None:
+        return next(filter(None, self._strategy.ranks.all_gather_object(self._pipeline.obstacle)), None)
+
+    def _choose_schedule(self) -> None:
+        state = self._strategy.ranks.pipeline
+        state.obstacle = state.obstacle or self._first_obstacle()
+        if state.obstacle is not None:
+            self._pipeline.takes_turns = True
+            if not state.runs_batches_whole:  # which has been warned of, and is as slow
+                rank_zero_warn(f"The stages of the pipeline take turns, which is slow, as {state.obstacle}.")
 
     def _default_size(self, samples: int) -> int:
         stages: int = self._strategy.topology.size(PIPELINE)

@@ -11,7 +11,6 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..distributed.topology import PIPELINE
 from ..errors import CheckpointError
 from ..integrations.fsdp.inference import inference_mode_as_no_grad
 from ..integrations.torch_internals import require
@@ -22,6 +21,7 @@ from ..parallel.sharded_state import laid_out_like
 from ..plugins.io import sharded_checkpoint
 from ..plugins.io.checkpoint_io import AsyncCheckpointIO
 from ..utils.helpers import garbage_collection_cuda
+from ..utils.shards import source_rank
 from ..utils.storage import Path
 from ..weights.built_buffers import on_meta_device
 from .parallel import ParallelStrategy
@@ -99,7 +99,8 @@ class MeshStrategy(ParallelStrategy):
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         saved = optimizer.state_dict()
-        if self.topology.size(PIPELINE) > 1 and self.ranks.is_distributed:
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if self.ranks.is_distributed and any(source_rank(each) is not None for each in parameters):
             saved = states_of_all_stages(optimizer, self.ranks)
         return {**saved, "state": apply_to_collection(saved["state"], Tensor, self.models.for_saving)}
 

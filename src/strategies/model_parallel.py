@@ -1,4 +1,4 @@
-"""Tensor, pipeline and context parallelism, with each other and with FSDP, on a device mesh."""
+"""Tensor, pipeline, context and expert parallelism, with each other and with FSDP, on a device mesh."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..distributed.groups import new_mesh
-from ..distributed.topology import CONTEXT, DATA, PIPELINE, TENSOR, Topology
+from ..distributed.topology import CONTEXT, DATA, EXPERT, PIPELINE, TENSOR, Topology
 from ..errors import MisconfigurationException
 from ..parallel.by_hand import synchronise
 from ..parallel.coupling import check_uncoupled
@@ -25,6 +25,7 @@ from ..plugins.environments import ClusterEnvironment
 from ..plugins.precision import Precision
 from ..plugins.registry import Registry
 from ..utils.messages import unknown_choice
+from ..utils.shards import source_rank
 from .mesh import MeshStrategy
 from .parallel import DEFAULT_TIMEOUT
 from .submodule_plans import read_submodule_plans
@@ -46,6 +47,15 @@ def _taking_function_first(init: F) -> F:
     return cast(F, either_order)
 
 
+def _names(argument: str, given: str | Sequence[str] | None) -> list[str] | None:
+    if given is None:
+        return None
+    names = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise MisconfigurationException(f"{argument}={given!r} is not valid. Give a submodule's name, or several.")
+    return names  # type: ignore[return-value]
+
+
 class ModelParallelStrategy(MeshStrategy):
     """Splits the work on each batch between the ranks of a model-parallel group, which read the same data.
 
@@ -55,16 +65,20 @@ class ModelParallelStrategy(MeshStrategy):
     Args:
         data_parallel_size: The number of parts of the data. `"auto"` is the number of nodes, or what is left.
         tensor_parallel_size: Between how many ranks the matrices of a block are split. `"auto"` is the devices of a
-            node, or what is left. Beside the next two sizes it is 1, unless `data_parallel_size` is a number.
+            node, or what is left. Beside the next three sizes it is 1, unless `data_parallel_size` is a number.
         save_distributed_checkpoint: Whether a checkpoint is a folder with a shard from each rank, or one file.
         pipeline_parallel_size: Into how many stages the blocks are cut. `"auto"` is what is left.
         context_parallel_size: Between how many ranks the sequence is split. `"auto"` is what is left.
+        expert_parallel_size: Between how many ranks the experts are divided. They read different batches, and shard
+            all other weights as the data-parallel ranks do. `"auto"` is what is left.
         sharding_strategy: What the data-parallel and context-parallel ranks do with their weights: `"FULL_SHARD"` or
             `"SHARD_GRAD_OP"` as under FSDP, or with `"NO_SHARD"` each keeps a copy.
         tensor_parallel_plan: Styles by patterns of names, such as `{"blocks.*.up": "colwise", "blocks.*.down":
             "rowwise"}`. It adds to the plan of a Hugging Face model, and to a module's attribute of this name.
-        blocks: The name of the list of blocks, by default the largest. For context parallelism alone it may name one
-            module, which takes the sequence and returns it.
+        experts: A pattern of the names of the experts' lists, such as `"blocks.*.moe.mlps"`, or several patterns. By
+            default they are the packed experts of transformers, and each list that is called `experts`.
+        blocks: The name of the list of blocks, or the names of several in the order in which they run. For context
+            parallelism alone it may name one module, which takes the sequence and returns it.
         pipeline_cuts: The name of the first block of each stage after the first. By default stages are equally large.
         submodule_plans: The names of submodules, such as a frozen teacher, whose blocks are cut over the stages too.
             As a dict, it gives each its own `blocks` and `pipeline_cuts`: `{"teacher": {"blocks": "teacher.layers"}}`.
@@ -87,9 +101,11 @@ class ModelParallelStrategy(MeshStrategy):
         *,
         pipeline_parallel_size: int | str = 1,
         context_parallel_size: int | str = 1,
+        expert_parallel_size: int | str = 1,
         sharding_strategy: str = "FULL_SHARD",
         tensor_parallel_plan: Mapping[str, str] | None = None,
-        blocks: str | None = None,
+        experts: str | Sequence[str] | None = None,
+        blocks: str | Sequence[str] | None = None,
         pipeline_cuts: Sequence[str] | None = None,
         submodule_plans: Sequence[str] | Mapping[str, Mapping[str, Any]] | None = None,
         parallelize_fn: Callable[[nn.Module, Any], nn.Module] | None = None,
@@ -99,8 +115,13 @@ class ModelParallelStrategy(MeshStrategy):
         super().__init__(
             process_group_backend=process_group_backend, timeout=timeout, start_method=start_method, precision=precision
         )
-        sizes = (pipeline_parallel_size, data_parallel_size, context_parallel_size, tensor_parallel_size)
-        self._sizes: dict[str, Any] = dict(zip((PIPELINE, DATA, CONTEXT, TENSOR), sizes, strict=True))
+        self._sizes: dict[str, Any] = {
+            PIPELINE: pipeline_parallel_size,
+            DATA: data_parallel_size,
+            EXPERT: expert_parallel_size,
+            CONTEXT: context_parallel_size,
+            TENSOR: tensor_parallel_size,
+        }
         for name, size in self._sizes.items():
             if size != "auto" and (type(size) is not int or size < 1):
                 raise MisconfigurationException(
@@ -110,11 +131,16 @@ class ModelParallelStrategy(MeshStrategy):
             raise unknown_choice("sharding_strategy", sharding_strategy, _SHARDING)
         if tensor_parallel_plan is not None:
             check_plan(tensor_parallel_plan)
-        splits_itself = tensor_parallel_plan is not None or (pipeline_parallel_size, context_parallel_size) != (1, 1)
+        if expert_parallel_size != 1 and sharding_strategy == "NO_SHARD":
+            raise MisconfigurationException(
+                "Expert parallelism shards the weights outside of the experts, so it cannot go with 'NO_SHARD'. "
+                "sharding_strategy='SHARD_GRAD_OP' gathers them only once a step."
+            )
+        splits_itself = tensor_parallel_plan is not None or self._has_other_dimensions
         if parallelize_fn is not None and (splits_itself or sharding_strategy != "FULL_SHARD"):
             raise MisconfigurationException(
                 "parallelize_fn splits and shards the model by hand, so it cannot go with tensor_parallel_plan, "
-                "sharding_strategy, or a pipeline or context size. Remove either it or those."
+                "sharding_strategy, or a pipeline, context or expert size. Remove either it or those."
             )
         if mixed_precision is not None:
             Dtypes.of(mixed_precision)  # which raises if it is not valid
@@ -122,16 +148,16 @@ class ModelParallelStrategy(MeshStrategy):
         self.parallelize_fn = parallelize_fn
         self.sharding_strategy = sharding_strategy
         self.tensor_parallel_plan = tensor_parallel_plan
-        self.blocks = blocks
-        if isinstance(pipeline_cuts, str):
-            pipeline_cuts = [pipeline_cuts]
-        self.pipeline_cuts = pipeline_cuts
-        self.submodule_plans = read_submodule_plans(submodule_plans, blocks)
+        self.experts = _names("experts", experts)
+        self.blocks = _names("blocks", blocks)
+        self.pipeline_cuts = _names("pipeline_cuts", pipeline_cuts)
+        self.submodule_plans = read_submodule_plans(submodule_plans, self.blocks or ())
         self.saves_shards = save_distributed_checkpoint
 
     @classmethod
     def register_strategies(cls, strategy_registry: Registry) -> None:
-        for name, what in ((TENSOR, "matrices of each block"), (PIPELINE, "blocks"), (CONTEXT, "sequence")):
+        parts = {TENSOR: "matrices of each block", PIPELINE: "blocks", CONTEXT: "sequence", EXPERT: "experts"}
+        for name, what in parts.items():
             sizes: dict[str, Any] = {f"{DATA}_size": 1, f"{TENSOR}_size": 1, f"{name}_size": "auto"}
             strategy_registry.register(name, cls, f"The {what} split over the ranks", **sizes)
             spawned = f"As {name}; ranks are spawned for each call"
@@ -139,12 +165,23 @@ class ModelParallelStrategy(MeshStrategy):
 
     # The mesh
 
+    @property
+    def _has_other_dimensions(self) -> bool:
+        """Whether there are any but the two that Lightning has."""
+        return any(self._sizes[name] != 1 for name in (PIPELINE, CONTEXT, EXPERT))
+
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
-        """The sizes, outermost first. Those of pipeline and context parallelism are left out where they are 1."""
+        """The ranks that divide the experts read different batches, so they lie along the data dimension."""
+        sizes = self._resolved_sizes(world_size)
+        sizes[DATA] *= sizes.pop(EXPERT, 1)
+        return sizes
+
+    def _resolved_sizes(self, world_size: int) -> dict[str, int]:
+        """The sizes, outermost first. But for those of data and tensor parallelism, they are left out if they are 1."""
         sizes = dict(self._sizes)
         if sizes[DATA] == sizes[TENSOR] == "auto":
-            sizes |= {DATA: self.num_nodes} if sizes[PIPELINE] == sizes[CONTEXT] == 1 else {TENSOR: 1}
-        for name in (PIPELINE, CONTEXT, DATA, TENSOR):
+            sizes |= {TENSOR: 1} if self._has_other_dimensions else {DATA: self.num_nodes}
+        for name in (PIPELINE, CONTEXT, EXPERT, DATA, TENSOR):
             if sizes[name] == "auto":
                 sizes[name] = max(world_size // math.prod(each for each in sizes.values() if each != "auto"), 1)
         sizes = {name: size for name, size in sizes.items() if size > 1 or name in (DATA, TENSOR)}
@@ -171,6 +208,8 @@ class ModelParallelStrategy(MeshStrategy):
             styles=self.tensor_parallel_plan,
             blocks=self.blocks,
             pipeline_cuts=self.pipeline_cuts,
+            expert_size=self._resolved_sizes(self.world_size).get(EXPERT, 1),
+            experts=self.experts,
             parallelize_fn=self.parallelize_fn,
             asks_for_own_split=tuple(name for name, is_given in given.items() if is_given),
         )
@@ -195,6 +234,7 @@ class ModelParallelStrategy(MeshStrategy):
         for option, is_given, needs in (
             ("tensor_parallel_plan", self.tensor_parallel_plan is not None, [TENSOR]),
             ("pipeline_cuts", self.pipeline_cuts is not None, [PIPELINE]),
+            ("experts", self.experts is not None, [EXPERT, TENSOR]),
             ("blocks", self.blocks is not None, [PIPELINE, CONTEXT]),
         ):
             if is_given and all(self._sizes[name] == 1 for name in needs):
@@ -224,7 +264,8 @@ class ModelParallelStrategy(MeshStrategy):
     # Models
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
-        if self.topology.size(PIPELINE) > 1:
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if self.topology.size(PIPELINE) > 1 or any(source_rank(each) is not None for each in parameters):
             check_uncoupled(optimizer, self.models, "strategy='fsdp' or 'ddp'")
         super().setup_optimizer(optimizer)
 
@@ -250,11 +291,16 @@ class ModelParallelStrategy(MeshStrategy):
         pipeline = self.ranks.pipeline
         if not pipeline.batches:
             return {}
-        return {"pipelined_batches": pipeline.batches, "runs_batches_whole": pipeline.runs_batches_whole}
+        return {
+            "pipelined_batches": pipeline.batches,
+            "runs_batches_whole": pipeline.runs_batches_whole,
+            "pipeline_obstacle": pipeline.obstacle,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.ranks.pipeline.batches = state_dict.get("pipelined_batches", 0)
         self.ranks.pipeline.runs_batches_whole = state_dict.get("runs_batches_whole", False)
+        self.ranks.pipeline.obstacle = state_dict.get("pipeline_obstacle")
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from ..utils.messages import unknown_choice
 _OPTIONS = ("blocks", "pipeline_cuts")
 
 
-def read_submodule_plans(given: object, main_blocks: str | None) -> dict[str, SubmodulePlan]:
+def read_submodule_plans(given: object, main_blocks: Sequence[str]) -> dict[str, SubmodulePlan]:
     """Check all that can be checked without the module. `main_blocks` is the strategy's own argument `blocks`."""
     if given is None:
         return {}
@@ -30,10 +30,10 @@ def read_submodule_plans(given: object, main_blocks: str | None) -> dict[str, Su
     for inner, outer in itertools.permutations(plans, 2):
         if is_within(inner, outer):
             raise MisconfigurationException(f"submodule_plans names both {outer!r} and {inner!r} inside it. Keep one.")
-    for name in plans:
-        if main_blocks is not None and (is_within(main_blocks, name) or is_within(name, main_blocks)):
+    for name, blocks in itertools.product(plans, main_blocks):
+        if is_within(blocks, name) or is_within(name, blocks):
             raise MisconfigurationException(
-                f"blocks={main_blocks!r} overlaps with {name!r}, which has a plan of its own. Name the blocks of the "
+                f"blocks={blocks!r} overlaps with {name!r}, which has a plan of its own. Name the blocks of the "
                 "model that is trained with blocks=, and those of a submodule in its plan."
             )
     return plans

@@ -102,15 +102,16 @@ class Tuned(L.LightningModule):
 
 
 def strategy_for(name, **options):
-    """`"tp"` is tensor parallel times pipeline parallel, 2 each. `d` is FSDP, and `r` replicas."""
-    if not isinstance(name, str) or name in ("dp", "ddp") or not set(name) <= set("tpcdr"):
+    """`"tp"` is tensor parallel times pipeline parallel, 2 each. `e` is experts, `d` FSDP, and `r` replicas."""
+    if not isinstance(name, str) or name in ("dp", "ddp") or not set(name) <= set("tpcedr"):
         return name
-    size = {initial: 2 ** name.count(initial) for initial in "tpcdr"}
+    size = {initial: 2 ** name.count(initial) for initial in "tpcedr"}
     return ModelParallelStrategy(
         size["d"] * size["r"],
         size["t"],
         pipeline_parallel_size=size["p"],
         context_parallel_size=size["c"],
+        expert_parallel_size=size["e"],
         sharding_strategy="NO_SHARD" if "r" in name else "FULL_SHARD",
         **options,
     )

@@ -74,15 +74,13 @@ def grounds_for_refusal(name, draw):
     assigns_teacher = draw.teacher and draw.update == "data ="
     grounds |= {
         r"table.weight are one tensor.*tensor_parallel_plan": is_tensor and draw.sparse == "tied",
-        r"(Splitting blocks.0|up.weight.data was assigned).*(tensor_parallel_plan|copy_)": is_tensor
-        and draw.constraint in ("data =", "data *="),
-        r"teacher.*data was assigned to.*copy_": is_context and assigns_teacher,
+        r"weight.data was assigned.*copy_": is_tensor and draw.constraint in ("data =", "data *="),
+        r"teacher.*data was assigned to.*copy_": (is_context or is_tensor) and assigns_teacher,
         "gradient of .* another stage.*grad_norm": is_pipeline and draw.hook in ("total norm", "each norm"),
         "needs automatic optimization": is_pipeline and draw.manual,
         "blocks.. runs inside a reentrant.*use_reentrant=False": is_pipeline and draw.recompute == "reentrant",
         "changes .* in place.*on_train_batch_start": is_pipeline and (draw.teacher or draw.constraint),
-        "value from inside .*blocks.*another strategy": (is_pipeline or is_context) and draw.side_loss,
-        r"blocks\.0 skips over a cut.*pipeline_cuts": is_pipeline and draw.side_loss == "only",
+        "last block's output, or another strategy": is_context and draw.side_loss == "only",
     }
     return [pattern for pattern, applies in grounds.items() if applies]
 
@@ -125,6 +123,9 @@ def outcome(name, draw, accelerator):
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", module=r"awkward_modules|test_modules_property")
+            warnings.filterwarnings(
+                "ignore", "The stages of the pipeline take turns|The pipeline runs each batch whole"
+            )
             trainer.fit(module, batches)
     except MisconfigurationException as error:
         if not any(re.search(pattern, str(error)) for pattern in grounds_for_refusal(name, draw)):

@@ -36,6 +36,8 @@ class Layer(nn.Module):
             self.side_loss = x.square().mean()
         if self.oddity == "listed loss":
             losses.append(x.square().mean())
+        if self.oddity == "global loss":
+            GLOBAL_LOSSES.append(x.square().mean())
         return x + self.down(hidden) + (0 if skipped is None else skipped)
 
 
@@ -57,8 +59,9 @@ class Odd(L.LightningModule):
         return outputs[-1]
 
     def training_step(self, x, batch_idx=0):
+        GLOBAL_LOSSES.clear()
         loss = (self.encode(x) - (self.encode(x.flip(2)) if self.oddity == "twice" else x)).square().mean()
-        loss = loss + sum(self.losses)
+        loss = loss + sum(self.losses) + sum(GLOBAL_LOSSES)
         return loss + sum(layer.side_loss for layer in self.layers) if self.oddity == "auxiliary loss" else loss
 
     def configure_optimizers(self):
@@ -71,24 +74,19 @@ class NoUpdate(L.Callback):
 
 
 REFUSED = {
-    ("t", "softmax"): r"Splitting layers\.0 .*'colwise_gather_output'",
-    ("p", "skip"): r"output of layers\.0 skips over a cut.*layers\.3.*pipeline_cuts",
-    ("p", "twice"): r"layers\.0 runs twice.*call the model once",
-    ("p", "auxiliary loss"): r"inside layers\.\d, such as an auxiliary loss.*return it with its output",
     ("p", "manual"): r"automatic optimization",
-    ("c", "one head"): r"layers\.0 has 1 heads.*context_parallel_size",
-    ("c", "convolution"): r"layers\.0\.mixer is a Conv1d, which mixes positions.*blocks=",
-    ("c", "cumulative sum"): r"layers\.0\.up changes when the sequence is split",
-    ("c", "auxiliary loss"): r"inside layers\.\d, such as an auxiliary loss",
-    ("c", "listed loss"): r"inside layers\.\d, such as an auxiliary loss",
-    ("p", "listed loss"): r"inside layers\.\d, such as an auxiliary loss",
+    ("p", "global loss"): r"inside layers\.\d, such as an auxiliary loss.*Keep it in an attribute",
+    ("t", "global loss"): r"inside layers\.\d, such as an auxiliary loss.*Keep it in an attribute",
+    ("c", "global loss"): r"inside layers\.\d, such as an auxiliary loss.*Keep it in an attribute",
     ("c", "between"): r"layers\.1 does not get the output of the block before it",
 }
+SERVED = ("softmax", "skip", "twice", "auxiliary loss", "listed loss", "one head", "convolution", "cumulative sum")
+GLOBAL_LOSSES = []
 
 
 @in_ranks(2)
 def test_an_odd_model_is_refused_or_equals_a_plain_loop():
-    for oddity in (None, *dict.fromkeys(oddity for _, oddity in REFUSED)):
+    for oddity in (None, *SERVED, *dict.fromkeys(oddity for _, oddity in REFUSED)):
         for name in "p" if oddity == "manual" else "tpc":
             model = Odd(oddity)
             if (name, oddity) in REFUSED:
@@ -118,10 +116,9 @@ def test_the_ways_out_work():
 @in_ranks(2)
 def test_what_does_not_fit_the_model_or_the_run_is_named():
     for model, strategy, message in (
-        (Tuned(num_key_value_heads=1), "t", r"k_proj has 1 heads.*tensor_parallel_size that divides 1"),
         (Tuned(), strategy_for("t", tensor_parallel_plan={"lm.model.layer.*.mlp": "colwise"}), "matches no submodule"),
-        (Tuned("mixtral", output_router_logits=True), "c", r"from inside the blocks, lm\.model\.layers\.0"),
-        (Tuned("mixtral", output_router_logits=True), "p", r"from inside lm\.model\.layers\.0"),
+        (Tuned(), "expert_parallel", "no experts that Fulmen can find.*experts="),
+        (Tuned(), strategy_for("e", experts="lm.model.layers.*.mlp"), r"layers\.0\.mlp, which is a LlamaMLP"),
         (Tuned(), strategy_for("r"), "sharding_strategy apply only where the strategy splits"),
         (Tuned(num_hidden_layers=1), "p", "2 stages need as many blocks"),
         (Tuned(), strategy_for("p", pipeline_cuts=["lm.model.layers.0"]), r"pipeline_cuts=.*'lm\.model\.layers\.1'"),
@@ -148,6 +145,9 @@ def test_what_does_not_fit_the_model_or_the_run_is_named():
         ({"tensor_parallel_plan": {"up": "columns"}}, "colwise"),
         ({"pipeline_cuts": ["layers.1"]}, "pipeline_cuts has no effect"),
         ({"parallelize_fn": print, "pipeline_parallel_size": 2}, "parallelize_fn splits and shards"),
+        ({"experts": "moe", "pipeline_parallel_size": 2, "tensor_parallel_size": 1}, "experts has no effect"),
+        ({"expert_parallel_size": 2, "sharding_strategy": "NO_SHARD"}, "SHARD_GRAD_OP"),
+        ({"blocks": 3}, "blocks=3 is not valid"),
         ({"sharding_strategy": "HYBRID"}, "FULL_SHARD"),
     ],
 )

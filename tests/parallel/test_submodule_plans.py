@@ -347,11 +347,18 @@ def test_what_does_not_fit_the_model_is_named():
         (None, {"teacher": {"blocks": "teacher.head"}}, r"2 stages need as many blocks.*teacher\.head"),
         (None, {"teacher": {"pipeline_cuts": ["blocks.2"]}}, r"1 of 'teacher\.blocks\.1' to 'teacher\.blocks\.7'"),
         ("shared", ["teacher"], r"student\.blocks\.0 is also a part of teacher\.blocks\.0"),
-        ("twice", ["teacher"], r"teacher\.blocks\.0 runs twice"),
-        ("never", ["teacher"], r"does not run teacher\.blocks\.0.*leave it out of submodule_plans"),
     ):
         with pytest.raises(MisconfigurationException, match=message):
             fit(Misusing(how), planned(plans=plans), batches=make_batches(1))
+
+
+@in_ranks(2)
+def test_a_teacher_that_runs_twice_or_never_makes_the_stages_take_turns():
+    for how in ("twice", "never"):
+        fit(expected := Misusing(how), "single_device", 1, batches=make_batches(2))
+        trainer = fit(model := Misusing(how), planned(), batches=make_batches(2))
+        assert "teacher.blocks.0" in trainer.strategy.ranks.pipeline.obstacle
+        assert_same_weights(model, expected.state_dict(), label=how)
 
 
 @pytest.mark.long

@@ -18,7 +18,7 @@ from torch import nn
 import fulmen as L
 from fulmen.callbacks import LambdaCallback
 from fulmen.errors import MisconfigurationException
-from fulmen.parallel.blocks import _balanced
+from fulmen.parallel.pipeline.cuts import _balanced
 
 WIDTH = 6
 
@@ -214,10 +214,12 @@ def test_what_the_step_counts_and_collects_is_one_processs():
 
 
 class Changing(Stack):
-    """Its second step differs from its first."""
+    """Its later steps differ from its first."""
+
+    changes_at = 1
 
     def training_step(self, batch, batch_idx):
-        is_later = batch_idx > 0
+        is_later = batch_idx >= self.changes_at
         routers = self.blocks[:1] if self.kind.endswith("first block") else self.blocks
         for block in routers:
             block.routes = is_later if self.kind.startswith("auxiliary loss") else self.kind == "kept, and used later"
@@ -240,7 +242,6 @@ class Changing(Stack):
 LATER = {
     "auxiliary loss": r"value from inside blocks\.\d",
     "auxiliary loss of the first block": r"value from inside blocks\.0",
-    "kept, and used later": r"value from inside blocks\.\d",
 }
 
 
@@ -251,10 +252,15 @@ def test_what_begins_in_a_later_step_is_refused_before_its_update():
     cases.append(("pipeline_parallel", "contrastive", "no longer give the whole batch's result"))
     for name, kind, message in cases:
         updates = []
+        model = Changing(kind)
+        model.changes_at = 2
         noting = LambdaCallback(on_before_optimizer_step=lambda *_, updates=updates: updates.append(1))
         with pytest.raises(MisconfigurationException, match=message):
-            trainer_for(name, callbacks=[noting]).fit(Changing(kind), make_batches())
-        assert len(updates) == (2 if kind == "contrastive" else 1), (name, kind)
+            trainer_for(name, callbacks=[noting]).fit(model, make_batches())
+        assert len(updates) == 2, (name, kind)
+    assert "from inside the blocks" in check(Changing("auxiliary loss"))  # the second batch is tried beforehand
+    for name in ("pipeline_parallel", "context_parallel"):
+        check(Changing("kept, and used later"), name)
     assert check(Changing("another mean")) is None
     assert "statistic of the batch" in check(Changing("centred"))
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from ...errors import MisconfigurationException
 from ...integrations.modules import buffer_dict, parameter_dict, without_forward_hooks
@@ -18,9 +19,11 @@ from ..recompute.recomputing import keeping_results
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
-Fault = tuple[str | None, Exception | None]
-"""What is wrong, if anything, and the error that showed it."""
+T = TypeVar("T")
+Fault = TypeVar("Fault")
+Arguments = tuple[Any, dict[str, Any]]
 
+_probing_groups: ContextVar[tuple[ProcessGroup, ...]] = ContextVar("probing_groups", default=())
 is_probing = ContextVar("is_probing", default=False)
 compares_values = ContextVar("compares_values", default=True)
 """An estimate turns it off, as its values are made up. Both runs still take their memory."""
@@ -60,8 +63,8 @@ def without_cache(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any
 
 
 @contextmanager
-def probing(layer: nn.Module, in_float32: bool = False) -> Iterator[None]:
-    """The context of such a run: with no dropout, no forward hooks, and copies of the buffers."""
+def probing(layer: nn.Module, in_float32: bool = False, keeps_mode: bool = False) -> Iterator[None]:
+    """The context of such a run: in evaluation mode, with no forward hooks, and with copies of the buffers."""
     with ExitStack() as stack:
         stack.callback(is_probing.reset, is_probing.set(True))
         for each in layer.modules():
@@ -73,7 +76,7 @@ def probing(layer: nn.Module, in_float32: bool = False) -> Iterator[None]:
                 parameters = widened(parameters)
             stack.enter_context(replacing(buffer_dict(each), **buffers))
             stack.enter_context(replacing(parameter_dict(each), **parameters))
-            mode: dict[str, Any] = {"training": False}
+            mode: dict[str, Any] = {} if keeps_mode else {"training": False}
             if isinstance(each, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode
                 mode = {"training": True, "dropout": 0.0}
             stack.enter_context(replacing(vars(each), **mode))
@@ -104,28 +107,43 @@ def _autocast_devices() -> list[str]:
     return [device_type for device_type in ("cpu", "cuda") if torch.is_autocast_enabled(device_type)]
 
 
-def check_split(layer: nn.Module, inputs: list[Any], find_fault: Callable[[Any, bool], Fault], group: Any) -> None:
-    """Raise on all ranks of the group unless the layer gives the same split as whole.
+def find_fault_together(
+    layer: nn.Module, inputs: list[T], find_fault: Callable[[T, bool], Fault | None], group: ProcessGroup
+) -> Fault | None:
+    """Why the layer does not give the same split as whole, if it does not. All ranks of the group get one answer.
 
     Args:
         inputs: What stands for a small sample of the arguments, if there is one, and then for all of them. A fault
             counts only if it shows on each, as a layer may not take the sample.
         find_fault: Compares on one of those, and is told whether to do so in float32. What a half type shows may be
-            rounding alone.
+            rounding alone. It has to call `stop_if_any_failed` before each collective of the group.
     """
     is_half = bool(_autocast_devices()) or any(each.dtype in _HALF_TYPES for each in layer.parameters())
-    precisions = [False, True] if is_half else [False]
-    refusal = None
+    fault = None
     for each in inputs:
-        for in_float32 in precisions:
-            fault, cause = find_fault(each, in_float32)
-            fault = first_fault(fault, group)
+        for in_float32 in [False, True] if is_half else [False]:
+            token = _probing_groups.set((*_probing_groups.get(), group))
+            try:
+                fault = first_fault(find_fault(each, in_float32), group)
+            except _FailedOnAnotherRank as failure:
+                (fault,) = failure.args
+            finally:
+                _probing_groups.reset(token)
             if fault is None:
-                return
-            if not in_float32:  # its message is about what the user runs
-                refusal = fault, cause
-    assert refusal is not None
-    raise MisconfigurationException(refusal[0]) from refusal[1]
+                return None
+    return fault
+
+
+class _FailedOnAnotherRank(BaseException):
+    """No `Exception`, so that it passes through the code that is checked."""
+
+
+def stop_if_any_failed(group: ProcessGroup) -> None:
+    """Inside `find_fault_together`: give up if another rank of the group has. That one is waiting to say so."""
+    if group in _probing_groups.get():
+        fault: object = first_fault(None, group)
+        if fault is not None:
+            raise _FailedOnAnotherRank(fault)
 
 
 class NoDropout(torch.overrides.TorchFunctionMode):
@@ -155,7 +173,7 @@ def first_difference(split: Mapping[str, Tensor], whole: Mapping[str, Tensor], f
     return None
 
 
-def first_fault(fault: str | None, group: Any) -> str | None:
+def first_fault(fault: Fault | None, group: Any) -> Fault | None:
     """That of the first rank of the group which has found one."""
     faults = [fault] * group.size()
     dist.all_gather_object(faults, fault, group)

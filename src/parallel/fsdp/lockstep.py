@@ -5,7 +5,7 @@ as soon as the ranks do different things.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from typing import Any
 
@@ -46,19 +46,26 @@ class Lockstep:
         flag_group: All ranks, over gloo. Nothing else may use it, as its messages are not waited for.
         device: Where collectives of `data_group` run.
         entry: The unit through which every step is entered, if there is one.
+        excluded: The parameters whose gradients are completed in another way.
     """
 
     joins_any_pass = False
     """Whether a backward pass that `join` was not asked for is completed too, as in a user's own loop."""
 
     def __init__(
-        self, model: nn.Module, data_group: Any, flag_group: Any, device: torch.device, entry: nn.Module | None
+        self,
+        model: nn.Module,
+        data_group: Any,
+        flag_group: Any,
+        device: torch.device,
+        entry: nn.Module | None,
+        excluded: Container[Tensor] = (),
     ) -> None:
         self._data_group = data_group
         self._flag_group = flag_group
         self._device = device
         self._entry = entry
-        self._parameters: list[Any] = list(filter(is_on_this_rank, model.parameters()))
+        self._parameters: list[Any] = [p for p in model.parameters() if is_on_this_rank(p) and p not in excluded]
         self._units: list[Any] = [module for module in model.modules() if is_unit(module)]
         in_units = {parameter for unit in self._units for parameter in unit.parameters()}
         is_whole = [p not in in_units or not is_spread_over(p, data_group) for p in self._parameters]
@@ -84,7 +91,7 @@ class Lockstep:
             ]
             self._hooks += [
                 unit.register_forward_pre_hook(functools.partial(self._before_gather, number), prepend=True),
-                unit.register_forward_pre_hook(self._after_gather),
+                unit.register_forward_pre_hook(self.watch_gathered),
                 unit.register_forward_hook(self._after_forward),
             ]
             reduce_unused(unit, self._patches)
@@ -116,12 +123,16 @@ class Lockstep:
     def _note(self, number: int) -> None:
         self._trace = (self._trace * 1_000_003 + number + 1) % _MODULUS
 
-    def _after_gather(self, unit: nn.Module, args: Any) -> None:
-        # The gathered parameters, which take the gradients, are the same objects in every pass.
+    def watch_gathered(self, unit: nn.Module, args: Any = ()) -> None:
+        """After a unit is gathered. Those parameters, which take the gradients, are the same objects in every pass."""
         for owner, name, index in self._unwatched.pop(unit, ()):
             self._watch(getattr(owner, name), index)
 
     def _after_forward(self, unit: nn.Module, args: Any, output: Any) -> None:
+        self.note_output(output)
+
+    def note_output(self, output: Any) -> None:
+        """The backward pass of a rank without a loss starts from these."""
         if self._is_training_step:
             self._outputs += [leaf for _, leaf in tensors_by_place(tree_leaves(output)) if leaf.requires_grad]
 
@@ -142,6 +153,10 @@ class Lockstep:
             parameter.requires_grad_(is_trainable)
 
     # Backward
+
+    def is_muted(self) -> bool:
+        """Whether the backward pass that is under way is to add nothing."""
+        return self._is_muted
 
     def join(
         self, loss: Tensor | None, is_for_others: bool, then: Callable[[], None], is_muted: bool = False

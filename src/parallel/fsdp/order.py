@@ -48,6 +48,13 @@ class CollectiveOrder:
             self._actions += [f"gathers {name}", f"reduces the gradients of {name}"]
             before_collectives(group, partial(self._come_to, gathers), partial(self._come_to, reduces), stack)
 
+    def before_exchange(self, name: str) -> None:
+        """Before the tokens for these experts are sent."""
+        action = f"sends tokens to {name}"
+        if action not in self._actions:
+            self._actions.append(action)
+        self._come_to(self._actions.index(action))
+
     @property
     def is_open(self) -> bool:
         """Whether a pass is under way."""

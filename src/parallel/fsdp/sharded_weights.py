@@ -70,12 +70,12 @@ class Entry(nn.Module):
 
 
 class WeightCuts(Protocol):
-    """Tensor and pipeline parallelism leave a rank with only a part of the weights, before FSDP shards that."""
+    """Tensor, pipeline and expert parallelism leave a rank with only a part of the weights, before FSDP shards that."""
 
     units: set[nn.Module]
 
     def cut_layer(self, path: str, layer: nn.Module) -> None: ...
-    def parameters_of_other_stages(self) -> list[tuple[nn.Module, str]]: ...
+    def parameters_outside_fsdp(self) -> list[tuple[nn.Module, str]]: ...
     def attach(self) -> None: ...
     def mark_holders(self) -> None: ...
     def detach(self) -> None: ...
@@ -190,7 +190,7 @@ class ShardedWeights:
         module = self.module
         options = self._options
         units = self._choose_units()
-        ignored = self._ignored_slots() + ([] if self.cuts is None else self.cuts.parameters_of_other_stages())
+        ignored = self._ignored_slots() + ([] if self.cuts is None else self.cuts.parameters_outside_fsdp())
         shared = shared_between(module, units)
         for path, each in children_first(module):
             self._materialise(path, each)

@@ -47,7 +47,7 @@ def attribute_name(keys: Keys) -> str:
 class Mirror:
     """Notes the attributes and buffers of modules, and the state of metrics, as they are when it is made."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
+    def __init__(self, modules: list[Any]) -> None:
         self._modules = modules
         self._before = {(index, keys): (value, _mark(value)) for index, keys, value in self._values()}
 
@@ -76,7 +76,7 @@ class Mirror:
         """Those of them that can be sent to another stage."""
         found = []
         for index, keys, kept, new in self.changed():
-            if not (is_metric(self._modules[index]) or _is_plain(new)):
+            if not (is_metric(self._modules[index]) or is_plain(new)):
                 continue
             if isinstance(new, deque):
                 new = list(new)
@@ -96,22 +96,27 @@ class Mirror:
 
     def apply(self, changes: list[Change]) -> None:
         """Make the changes of another stage here."""
-        for index, (*path, key), kept, new in changes:
-            holder = vars(self._modules[index])
-            for part in path:
-                if not isinstance(holder, defaultdict):  # which makes a missing entry in its own way
-                    holder.setdefault(part, {})
-                holder = _entries_of(holder[part])
-            old = holder.get(key)
-            if isinstance(old, list) and isinstance(new, list):
-                old[kept or 0 :] = new
-            elif isinstance(old, deque) and isinstance(new, list):
-                old.clear()
-                old.extend(new)
-            elif path == ["_buffers"] and isinstance(old, Tensor) and getattr(new, "shape", None) == old.shape:
-                old.data.copy_(new)
-            else:
-                holder[key] = new
+        apply_changes(self._modules, changes)
+
+
+def apply_changes(modules: list[Any], changes: list[Change]) -> None:
+    """Make changes that a mirror of the same modules has found."""
+    for index, (*path, key), kept, new in changes:
+        holder = vars(modules[index])
+        for part in path:
+            if not isinstance(holder, defaultdict):  # which makes a missing entry in its own way
+                holder.setdefault(part, {})
+            holder = _entries_of(holder[part])
+        old = holder.get(key)
+        if isinstance(old, list) and isinstance(new, list):
+            old[kept or 0 :] = new
+        elif isinstance(old, deque) and isinstance(new, list):
+            old.clear()
+            old.extend(new)
+        elif path == ["_buffers"] and isinstance(old, Tensor) and getattr(new, "shape", None) == old.shape:
+            old.data.copy_(new)
+        else:
+            holder[key] = new
 
 
 def _values_in(entries: dict[Any, Any], keys: Keys) -> Iterator[tuple[Keys, Any]]:
@@ -148,9 +153,10 @@ def _mark(value: Any) -> Any:
     return None
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Whether it can be sent to another stage."""
     if isinstance(value, dict):
-        return all(map(_is_plain, value.values()))
+        return all(map(is_plain, value.values()))
     if isinstance(value, _COLLECTIONS):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return isinstance(value, _VALUES) and is_on_this_rank(value) and not is_partial(value)

@@ -1,4 +1,4 @@
-"""An optimizer under a pipeline has all parameters, in their usual order, but state only for those of its stage."""
+"""An optimizer has all parameters, in their usual order, but no state for those of other stages or experts."""
 
 from typing import Any
 
@@ -6,11 +6,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...distributed.ranks import Ranks
-from ...distributed.topology import PIPELINE
 from ...integrations.dtensor import is_sharded
 from ...utils.nesting import map_nested
 from ...utils.placeholder import Placeholder, is_on_this_rank
-from ...utils.shards import held_by
+from ...utils.shards import held_by, source_rank
 
 
 class _Described:
@@ -22,9 +21,8 @@ class _Described:
 def states_of_all_stages(optimizer: Optimizer, ranks: Ranks) -> dict[str, Any]:
     """The optimizer's state dict, with placeholders for the tensors of other stages. Every rank has to call this."""
     saved = optimizer.state_dict()
-    topology = ranks.topology
     parameters = _parameters(optimizer)
-    firsts = [topology.first_rank(PIPELINE, stage) for stage in range(topology.size(PIPELINE))]
+    firsts = sorted({0, *(source_rank(each) or 0 for each in parameters)})
 
     def describe(tensor: Tensor) -> Any:
         return _Described(tensor) if tensor.ndim or is_sharded(tensor) else tensor.cpu()  # a counter goes along

@@ -6,8 +6,8 @@ from ...errors import MisconfigurationException
 def out_of_order(block: str) -> MisconfigurationException:
     """For a block that runs when it is not its turn."""
     return MisconfigurationException(
-        f"{block} runs twice in a step, or out of turn. A pipeline needs each block to run once, in the order of their "
-        "list. Join the inputs into one batch and call the model once, or use another strategy."
+        f"{block} runs twice in this step, or out of turn, unlike in the earlier ones. Run the same blocks in "
+        "each step, or name with blocks= only the lists that always run once."
     )
 
 
@@ -22,17 +22,16 @@ def not_run(block: str) -> MisconfigurationException:
 def auxiliary_loss(block: str) -> MisconfigurationException:
     """For a step that reaches into a block."""
     return MisconfigurationException(
-        f"The step uses a value from inside {block}, such as an auxiliary loss, which the other stages of the "
-        "pipeline do not have. Have each block take the sum so far and return it with its output, or use another "
-        "strategy."
+        f"The step uses a value from inside {block}, such as an auxiliary loss, which the other stages of the pipeline "
+        "do not have. Keep it in an attribute of its layer, from the first step on, or use another strategy."
     )
 
 
 def on_another_stage(origin: str, user: str) -> MisconfigurationException:
     """For a block or a loss that is given a placeholder."""
     return MisconfigurationException(
-        f"{user} needs {origin}, which is on another stage of the pipeline. Only the output of a stage's last block "
-        "crosses the cut after it. Have the blocks pass the tensor on, or move the cut."
+        f"{user} needs {origin}, which is on another stage of the pipeline. An output crosses the cuts if the "
+        "first step uses it with gradients enabled. Have the blocks pass the tensor on, or move the cut."
     )
 
 

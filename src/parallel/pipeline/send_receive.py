@@ -52,6 +52,21 @@ class Channel:
             dist.broadcast(part, group=group, group_src=source)
         return message
 
+    def add_up(self, tensors: list[Tensor | None], likes: list[Any]) -> list[Tensor | None]:
+        """Each tensor's sum over the ranks, or `None` if none has it. `likes` are shapes, dtypes and devices."""
+        counts = torch.tensor([each is not None for each in tensors], dtype=torch.int64, device="cpu")
+        dist.all_reduce(counts, group=self._host_group)
+        totals: list[Tensor | None] = []
+        for tensor, (shape, dtype, device), count in zip(tensors, likes, counts.tolist(), strict=True):
+            total = None
+            if count:
+                total = torch.zeros(shape, dtype=dtype, device=device)
+                if tensor is not None:
+                    total.copy_(tensor)
+                dist.all_reduce(total, group=self._host_group if total.is_cpu else self._group)
+            totals.append(total)
+        return totals
+
     def _parts(self, message: Any) -> list[tuple[Tensor, Any]]:
         places: dict[int, int] = {}
         tensors: list[Tensor] = []

@@ -18,13 +18,14 @@ from ...integrations.autograd import in_backward, next_node_number, node_number
 from ...integrations.loss_graph import nodes_behind
 from ...utils.nesting import tensors_by_place
 from ...utils.random_state import RandomState
-from ..blocks import Stages
 from ..checks.probing import refuse_together
 from . import refusals
+from .cuts import Stages
 from .joint_pass import JointPass
 from .micro_batch import Activations, MicroBatch, StageEnd, refuse_placeholders, reseed
 from .mirror import Mirror, attribute_name
 from .send_receive import Channel
+from .side_values import SideValues
 from .trial import Trial, TrialResult, keeps_results
 from .weight_watch import WeightWatch
 
@@ -41,6 +42,8 @@ class Pipeline:
     For each micro-batch, the schedule calls `run_stage` and `end_forward`, and later enters `oldest_backward`.
 
     Attributes:
+        obstacle: Why the step can run only as a joint pass, if a trial on this stage has shown that.
+        takes_turns: Whether it runs so. All ranks have to set it alike.
         is_under_way: Whether a batch is being run in micro-batches.
         due: The micro-batch whose backward pass is about to run, on a stage that is not the last.
         ways: Marks of the code paths that this stage has taken in the latest batch. A new one calls for a trial.
@@ -58,14 +61,17 @@ class Pipeline:
         device_group = ranks.group_along((PIPELINE,))
         self._activations = Channel(self._host_group, device_group, self._device)
         self._gradients = Channel(self._host_group, device_group, self._device)
-        self._joint_pass = JointPass(stages, self._stage, self._activations)
 
         self._own_blocks = stages.blocks_on(self._stage)
         self._inside_own_blocks = [module for block in self._own_blocks for module in block.modules()]
         on_one_stage = {module for layer in stages.layers for module in layer.modules()}
         self._on_all_stages = [module for module in root.modules() if module not in on_one_stage]
+        self._side_values = SideValues(self._on_all_stages)
+        self._joint_pass = JointPass(stages, self._stage, self._activations, self._side_values, self._device)
         self._keeps_shape: dict[nn.Module, bool] = {}
         self._batch_count = 0
+        self.obstacle = _layer_drop_in(root)
+        self.takes_turns = False
 
         # The batch that is running
         self.is_under_way = False
@@ -79,12 +85,14 @@ class Pipeline:
         self.due: MicroBatch | None = None
         self._in_forward: MicroBatch | None = None
         self._awaiting_backward: deque[MicroBatch] = deque()
-        self._received_early: list[Activations] | None = None
+        self._received_early: Activations | None = None
         self._has_run_model = False
 
     @property
     def later_stages(self) -> int:
-        """How many come after this one."""
+        """How many work on a micro-batch only after this one has finished its forward pass."""
+        if self.takes_turns:
+            return 0
         return self._stages.count - 1 - self._stage
 
     @property
@@ -150,12 +158,14 @@ class Pipeline:
 
         first_node = next_node_number()
         self._in_forward = micro_batch
+        if self.takes_turns:
+            return self._run_jointly(micro_batch, partial(step, *args, **kwargs))
         try:
             output = step(*args, **kwargs)
         except StageEnd:
             output = None
         except MisconfigurationException as error:
-            if micro_batch.to_send:  # one list has run, and the step was on its way to another
+            if micro_batch.is_between_models:
                 raise refusals.between_models(error) from error
             raise
         except (TypeError, AttributeError) as error:
@@ -167,7 +177,7 @@ class Pipeline:
         finally:
             self._in_forward = None
 
-        awaited = micro_batch.awaited_block()
+        awaited = micro_batch.awaited_block(has_returned=True)
         if awaited is not None:
             raise refusals.not_run(self._stages.names[awaited])
         self.ways |= micro_batch.code_paths
@@ -178,9 +188,23 @@ class Pipeline:
         self._activations.send(micro_batch.take_activations(), to=self._stage + 1)
         return micro_batch.loss_of_later_stages()
 
-    def _receive_activations(self) -> list[Activations]:
-        if self._stage == 0:
-            return []
+    def _run_jointly(self, micro_batch: MicroBatch, step: Callable[[], object]) -> object:
+        """All stages come to the end of the step, but only the last one's loss counts."""
+        self._joint_pass.micro_batch = micro_batch
+        try:
+            with self.joint_pass():
+                output = step()
+        finally:
+            self._joint_pass.micro_batch = None
+            self._in_forward = None
+        self.ways |= micro_batch.code_paths
+        self._awaiting_backward.append(micro_batch)
+        micro_batch.loss = micro_batch.chain
+        return output if self.is_last else micro_batch.chain
+
+    def _receive_activations(self) -> Activations:
+        if self._stage == 0 or self.takes_turns:
+            return Activations({}, {})
         received = self._received_early
         self._received_early = None
         if received is None:
@@ -204,7 +228,9 @@ class Pipeline:
         It gives the loss to start from, if there is one. On the last stage, that is the step's own `loss`.
         """
         micro_batch = self._awaiting_backward.popleft()
-        if not self.is_last:
+        if self.takes_turns:
+            loss = self._joint_loss(micro_batch, loss)
+        elif not self.is_last:
             micro_batch.gradients = self._gradients.receive(self._stage + 1)
             self.due = micro_batch
             self._activations.wait(but_for=len(self._awaiting_backward))
@@ -214,7 +240,7 @@ class Pipeline:
 
         yield loss
 
-        if self._stage > 0:
+        if self._stage > 0 and not self.takes_turns:
             if self._forwards_left:
                 # The previous stage sends its next activations before it receives these gradients. A send over NCCL
                 # holds the device until it is received, so two that crossed would wait for each other.
@@ -226,6 +252,17 @@ class Pipeline:
             self._gradients.send(gradients, to=self._stage - 1)
         self.due = None
         micro_batch.free()
+
+    def _joint_loss(self, micro_batch: MicroBatch, loss: Tensor | None) -> Tensor | None:
+        """The stages run the backward pass together, if the last one has a loss."""
+        self.due = micro_batch
+        if not self._activations.broadcast(loss is not None, source=self._stages.count - 1):
+            return None
+        if not self.is_last:
+            return micro_batch.loss
+        if loss is None or micro_batch.chain is None:
+            return loss
+        return loss + micro_batch.chain.to(loss.dtype)
 
     def from_last_stage(self, results: T) -> T:
         """After a batch, return the last stage's `results` on all, and bring them what it changed in the module."""
@@ -279,6 +316,7 @@ class Pipeline:
         finally:
             self._joint_pass.trial = None
             reshard()
+        self.obstacle = self.obstacle or result.obstacle
         fault = weights.fault()
         if fault is not None:
             result.faults.append(fault)
@@ -296,6 +334,7 @@ class Pipeline:
         for layer in self._stages.layers:
             if self.runs(layer):
                 hooks.append(layer.register_forward_pre_hook(self._before_layer, prepend=True, with_kwargs=True))
+                hooks.append(layer.register_forward_hook(self._end_inside, prepend=True))
                 hooks.append(layer.register_forward_hook(self._after_layer))
             else:
                 vars(layer)["forward"] = partial(self._layer_of_other_stage, layer, layer.forward)
@@ -306,7 +345,11 @@ class Pipeline:
 
     def _before_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not in_backward():  # where a checkpoint runs the layer again
-            self._pass_at(layer).before_layer(layer, (args, kwargs))
+            self._pass_at(layer).before_layer(layer, args, kwargs)
+
+    def _end_inside(self, layer: nn.Module, *_: object) -> None:
+        if not in_backward() and self._pass_at(layer) is self._joint_pass:
+            self._joint_pass.end_inside()
 
     def _after_layer(self, layer: nn.Module, args: tuple[Any, ...], output: object) -> object:
         if in_backward():
@@ -316,12 +359,13 @@ class Pipeline:
     def _layer_of_other_stage(
         self, layer: nn.Module, forward: Callable[..., object], /, *args: Any, **kwargs: Any
     ) -> object:
+        self._side_values.forget(layer)
         return self._pass_at(layer).layer_of_other_stage(layer, forward, args, kwargs)
 
     def _pass_at(self, layer: nn.Module) -> MicroBatch | JointPass:
-        if self._in_forward is not None:
+        if self._in_forward is not None and not self.takes_turns:
             return self._in_forward
-        if self.is_under_way and layer not in self._stages.lists[0].layers:
+        if self._in_forward is None and self.is_under_way and (self.takes_turns or len(self._stages.lists) > 1):
             # The other stages are at other micro-batches, and would never join a broadcast.
             raise MisconfigurationException(
                 f"{self._stages.names[layer]} is cut into stages, but is called in a batch from outside the model. "
@@ -336,5 +380,14 @@ class Pipeline:
 
     def _share_random_numbers(self, number: int, *_: object) -> None:
         """The stages draw different amounts in one model, but have to draw the same inputs for the next."""
-        if self._in_forward is not None:
+        if self._in_forward is not None and not self.takes_turns:
             self._in_forward.seed_shared(number)
+
+
+def _layer_drop_in(root: nn.Module) -> str | None:
+    """A trial need not show it, as it skips blocks by chance."""
+    for name, module in root.named_modules():
+        rate = vars(module).get("layerdrop", getattr(vars(module).get("config"), "layerdrop", 0))
+        if isinstance(rate, float) and rate > 0:
+            return f"{name} skips blocks at random, by its layerdrop"
+    return None

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -11,15 +11,19 @@ from torch.distributed import ProcessGroup
 
 from ...errors import MisconfigurationException, RankError
 from ...integrations.autograd import in_autograd_function, next_node_number, node_number
+from ...integrations.dispatch import plain_tensor_functions
 from ...integrations.loss_graph import nodes_behind
 from ...integrations.modules import buffer_dict
+from ...integrations.pytree import tree_leaves
 from ...integrations.replacing import replacing
 from ...utils.nesting import map_nested, tensors_by_place
 from ...utils.placeholder import Placeholder
 from ...utils.random_state import isolate_rng
-from ..blocks import Stages
 from ..recompute.recomputing import keeping_results
 from . import refusals
+from .cuts import Stages
+from .mirror import Change
+from .side_values import is_handed_out
 
 T = TypeVar("T")
 
@@ -53,11 +57,15 @@ class TrialResult(NamedTuple):
         loss: What the step has returned.
         last_output: The first floating-point tensor from the last block, or from the output layer after it.
         faults: Why the model cannot be cut.
+        obstacle: Why the step can run only as a joint pass, if it does.
+        uses_side_values: Whether it uses a value from inside a block.
     """
 
     loss: Tensor | None
     last_output: Tensor | None
     faults: list[str]
+    obstacle: str | None
+    uses_side_values: bool
 
 
 class _Span(NamedTuple):
@@ -84,6 +92,27 @@ class _Failure(NamedTuple):
         return cls(repr(error), None, None)
 
 
+class _Watched(Tensor):
+    """A side value from another stage, which tells when it is used."""
+
+    note_use: Callable[[], None]
+
+    @classmethod
+    def of(cls, tensor: Tensor, note_use: Callable[[], None]) -> "_Watched":
+        watched = tensor.as_subclass(cls)
+        watched.note_use = note_use
+        return watched
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") != "__get__":  # as for its shape
+            for each in tree_leaves((args, kwargs)):
+                if isinstance(each, cls):
+                    each.note_use()
+        with plain_tensor_functions():
+            return func(*args, **(kwargs or {}))
+
+
 class Trial:
     """Watches a joint pass. Each layer's output starts a new autograd graph, so that the graph tells who uses it.
 
@@ -106,6 +135,10 @@ class Trial:
         self._made_by: dict[Tensor, nn.Module] = {}
         self._last_output: Tensor | None = None
         self._faults: list[str] = []
+        self._obstacles: list[str] = []
+        self._current_list = 0
+        self._side_nodes: set[object] = set()
+        self._uses_side_values = False
         self._has_failed = False
 
     def run(self, step: Callable[[], Tensor | None]) -> TrialResult:
@@ -118,35 +151,41 @@ class Trial:
             raise
         self.raise_if_any_failed()
         last_stage = self._stages.count - 1
-        self._check_uses(loss, "the loss", last_stage)
+        self._check_uses(loss, None)
         self._check_all_blocks_ran()
         if isinstance(loss, Placeholder) and self._stage == last_stage:
             self._faults.append(str(loss.refusal()))
-        result = TrialResult(loss, self._last_output, self._faults)
-        self._last_output = None  # this object may wait for the garbage collector
+        obstacle = next(iter(self._obstacles), None)
+        result = TrialResult(loss, self._last_output, self._faults, obstacle, self._uses_side_values)
+        # This object may wait for the garbage collector.
+        self._last_output = None
+        self._side_nodes.clear()
         return result
 
     def before_layer(self, layer: nn.Module, arguments: object) -> None:
         """Before a block or an embedding, of whichever stage."""
         if layer in self._stages.positions:
             list_index, index = self._stages.positions[layer]
-            if index != self._next_index[list_index]:
-                raise refusals.out_of_order(self._names[layer])
+            is_own = list_index < self._stages.own_lists
+            if index != self._next_index[list_index] or (is_own and list_index < self._current_list):
+                self._obstacles.append(f"{self._names[layer]} runs twice in a step, or out of turn")
+            if is_own:
+                self._current_list = list_index
             if in_autograd_function():
                 raise MisconfigurationException(
                     f"{self._names[layer]} runs inside a reentrant checkpoint, which hides its output from the "
                     "pipeline. Pass use_reentrant=False there, or use the flag activation_checkpointing."
                 )
             self._next_index[list_index] += 1
-        self._check_uses(arguments, self._names[layer], self._stages.layers[layer])
+        self._check_uses(arguments, layer)
         self._first_node = next_node_number()
 
-    def after_layer(self, layer: nn.Module, output: object) -> object:
-        """Returns what the step gets as the layer's output."""
+    def after_layer(self, layer: nn.Module, output: object, changes: list[Change]) -> tuple[object, list[Change]]:
+        """Returns what the step gets as the layer's output, and as its side values."""
         self._spans.append(_Span(self._first_node, next_node_number(), layer))
         if layer in self._stages.positions:
             self._note_shapes(layer, output)
-        is_of_submodule = layer not in self._stages.lists[0].layers
+        is_of_submodule = self._stages.is_of_submodule(layer)
 
         def in_new_graph(tensor: Tensor) -> Tensor:
             # With a gradient for a frozen teacher's output, the loss would have another graph than in a real pass.
@@ -159,7 +198,20 @@ class Trial:
         output = map_nested(output, Tensor, in_new_graph)
         if not is_of_submodule:
             self._last_output = next((each for _, each in tensors_by_place(output) if each.is_floating_point()), None)
-        return output
+        return output, self._watched(layer, changes)
+
+    def _watched(self, layer: nn.Module, changes: list[Change]) -> list[Change]:
+        def note_use() -> None:
+            self._uses_side_values = True
+            self._obstacles.append(f"the step uses a value from inside {self._names[layer]}, such as an auxiliary loss")
+
+        if any(map(is_handed_out, changes)):
+            note_use()
+        if self._stages.layers[layer] == self._stage:
+            self._side_nodes.update(tensor.grad_fn for _, tensor in tensors_by_place(changes))
+            return changes
+        watched: list[Change] = map_nested(changes, Tensor, lambda tensor: _Watched.of(tensor, note_use))
+        return watched
 
     def _note_shapes(self, block: nn.Module, output: object) -> None:
         list_index, _ = self._stages.positions[block]
@@ -172,40 +224,39 @@ class Trial:
 
     # Faults
 
-    def _check_uses(self, values: object, user: str, stage: int) -> None:
-        """Note a fault for all that `values` are computed from, and that the user's stage would not have."""
-        received = []
-        if stage > 0:
-            received = [cut.blocks[cut.starts[stage] - 1] for cut in self._stages.lists]
-        for node in nodes_behind([tensor for _, tensor in tensors_by_place(values)]):
-            maker = None
-            if hasattr(node, "variable"):
-                maker = self._made_by.get(node.variable)
-            if maker is not None and self._stages.layers[maker] != stage and maker not in received:
-                self._faults.append(
-                    f"The output of {self._names[maker]} skips over a cut of the pipeline: {user} uses it, on stage "
-                    f"{stage}. Only the output of a stage's last block crosses the cut after it. Have the blocks pass "
-                    "the tensor on, or move the cut with pipeline_cuts."
-                )
+    def _check_uses(self, values: object, user: nn.Module | None) -> None:
+        """Look at all that the input of a layer is computed from, or with `None` the loss."""
+        tensors = [tensor for _, tensor in tensors_by_place(values)]
+        for node in nodes_behind(tensors, is_end=self._side_nodes.__contains__):
+            if hasattr(node, "variable") and node.variable in self._made_by:
+                self._note_use(self._made_by[node.variable], user)
             # Outputs start new graphs, so a node from inside a layer can have come out only by another way.
             number = node_number(node)
             index = bisect.bisect_right(self._spans, number, key=lambda span: span.start) - 1
-            if index >= 0 and number < self._spans[index].stop:
+            if index >= 0 and number < self._spans[index].stop and node not in self._side_nodes:
                 self._faults.append(str(refusals.auxiliary_loss(self._names[self._spans[index].layer])))
 
+    def _note_use(self, maker: nn.Module, user: nn.Module | None) -> None:
+        stages = self._stages
+        stage = stages.count - 1 if user is None else stages.layers[user]
+        if stages.layers[maker] > stage or (stages.layers[maker] < stage and maker not in stages.positions):
+            user_name = "the loss" if user is None else self._names[user]
+            self._obstacles.append(f"{user_name}, on stage {stage}, needs the output of {self._names[maker]}")
+        elif maker in stages.positions:
+            if user not in stages.positions or stages.positions[user][0] != stages.positions[maker][0]:
+                stage = stages.count - 1  # all later stages run the code between two lists, which may read values
+            stages.last_users[maker] = max(stages.last_users[maker], stage)
+
     def _check_all_blocks_ran(self) -> None:
-        for list_index, cut in enumerate(self._stages.lists):
-            index = self._next_index[list_index]
-            if index == len(cut.blocks):
-                continue
-            if list_index == 0:
-                advice = "name the list of its blocks with blocks="
-            else:
-                advice = "leave it out of submodule_plans"
+        own_lists = self._stages.own_lists
+        if not any(self._next_index[:own_lists]):
             self._faults.append(
-                f"The step does not run {self._names[cut.blocks[index]]}, but a pipeline needs each block to run "
-                f"once. Run the model on every batch, or {advice}."
+                f"The step does not run {self._names[self._stages.lists[0].blocks[0]]}, which the pipeline has cut "
+                "into stages. Run the model on every batch, or name the list of its blocks with blocks=."
             )
+        for list_index, (cut, index) in enumerate(zip(self._stages.lists, self._next_index, strict=True)):
+            if index < len(cut.blocks) and (index > 0 or list_index >= own_lists):
+                self._obstacles.append(f"the step does not run {self._names[cut.blocks[index]]}")
 
     # Errors
 

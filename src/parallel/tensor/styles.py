@@ -1,16 +1,13 @@
-"""Which layers tensor parallelism splits, and how: the plans of the user and of Hugging Face models."""
+"""The ways in which tensor parallelism splits a layer, and the layers that it can split."""
 
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import nn
 
 from ...errors import MisconfigurationException
 from ...integrations.modules import parameter_dict, submodule_dict
-from ...integrations.transformers import declared_tensor_parallel_plan
-from ...utils.messages import nearest, unknown_choice
-from ...weights.state_dicts import clean_name
+from ...integrations.transformers import is_plain_linear, is_transposed_linear
+from ...utils.messages import unknown_choice
 
 COLUMNS = "colwise"
 COLUMNS_GATHERED = "colwise_gather_output"
@@ -20,9 +17,9 @@ VOCABULARY = "embedding_rowwise"
 ON_PARTS = "replicated_with_grad_allreduce"
 WHOLE = "replicate"
 STYLES = (COLUMNS, COLUMNS_GATHERED, ROWS, ROWS_SCATTERED, VOCABULARY, ON_PARTS, WHOLE)
-_OLDER_NAMES = {"colwise_rep": COLUMNS_GATHERED, "rowwise_rep": ROWS_SCATTERED}  # in models with their own code
 
 Plan = dict[nn.Module, str]
+"""The style of each layer."""
 
 
 def check_plan(plan: object) -> None:
@@ -37,134 +34,90 @@ def check_plan(plan: object) -> None:
             raise unknown_choice(f"tensor_parallel_plan[{pattern!r}]", style, STYLES)
 
 
-def read_plan(root: nn.Module, given: Mapping[str, str] | None, size: int) -> Plan:
-    """The style of each layer that is split `size` ways. The user's plans outrank those that libraries bring."""
-    names = {module: clean_name(name) for name, module in root.named_modules()}
-    plan: Plan = {}
-    for model in names:
-        plan |= _of_library(model)
-    own = [(model, getattr(model, "tensor_parallel_plan", None)) for model in reversed(names)]
-    for model, patterns in [*own, (root, given)]:
-        if patterns is not None:
-            check_plan(patterns)
-            plan |= dict(_matches(model, patterns, must_match=True))
-    plan = {layer: kind for module, style in plan.items() for layer, kind in _layers(module, style, names[module])}
-    if not plan:
-        raise MisconfigurationException(
-            f"No parameter is sharded, as {type(root).__name__} has no plan for tensor parallelism. Give it one, as in "
-            "tensor_parallel_plan = {'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}; or call "
-            "parallelize_module in configure_model, with self.device_mesh['tensor_parallel']."
-        )
-    _check_sizes(root, plan, names, size)
-    _check_ties(plan, names)
-    return plan
-
-
-def split_dimension(style: str | None, name: str) -> int | None:
+def split_dimension(layer: nn.Module, style: str | None, name: str) -> int | None:
     """Along which a layer's parameter of this name is cut, if it is."""
+    output_dimension = 1 if is_transposed_linear(layer) else 0
     if style in (COLUMNS, COLUMNS_GATHERED, VOCABULARY):
-        return 0 if name in ("weight", "bias") else None
+        return {"weight": output_dimension, "in_proj_weight": 0, "bias": 0}.get(name)
     if style in (ROWS, ROWS_SCATTERED) and name == "weight":
-        return 1
+        return 1 - output_dimension
     return None
 
 
-def _of_library(model: nn.Module) -> Plan:
-    patterns = declared_tensor_parallel_plan(model)
-    if not patterns:
-        return {}
-    styles = {pattern: _OLDER_NAMES.get(style, style) for pattern, style in patterns.items()}
-    plan = {layer: style for layer, style in _matches(model, styles) if style in STYLES}
-    # A pair of which one half cannot be split, as with packed experts, stays whole.
-    for parent in model.modules():
-        if len({plan.get(child) for child in parent.children()} & {COLUMNS, ROWS}) == 1:
-            plan = {layer: style for layer, style in plan.items() if layer not in set(parent.children())}
-    try:
-        table = model.get_input_embeddings()  # type: ignore[operator]
-    except NotImplementedError:
-        return plan
-    if isinstance(table, nn.Embedding) and _can_split(table):
-        plan[table] = VOCABULARY
-    return plan
+def is_linear(layer: nn.Module) -> bool:
+    """Whether it only multiplies by a dense matrix of its own, and adds a bias."""
+    return (is_plain_linear(layer) or is_transposed_linear(layer)) and _has_dense_weight(layer)
 
 
-def _matches(model: nn.Module, plan: Mapping[str, str], must_match: bool = False) -> Iterator[tuple[nn.Module, str]]:
-    layers = {clean_name(name): layer for name, layer in model.named_modules(remove_duplicate=False)}
-    for pattern, style in plan.items():
-        parts = pattern.split(".")
-        found = [name for name in layers if name.count(".") + 1 == len(parts)]
-        found = [name for name in found if all(map(fnmatchcase, name.split("."), parts))]
-        if must_match and not found:
-            raise MisconfigurationException(
-                f"{pattern!r} in tensor_parallel_plan matches no submodule of {type(model).__name__}."
-                f"{nearest(pattern, layers)} A * stands for one part of a name."
-            )
-        yield from ((layers[name], style) for name in found)
+def is_convolution(layer: nn.Module) -> bool:
+    """Whether it is one of torch's, in which each output channel reads all input channels."""
+    is_plain = type(layer).forward in (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
+    return is_plain and vars(layer)["groups"] == 1 and _has_dense_weight(layer)
 
 
-def _layers(module: nn.Module, style: str, name: str) -> Iterator[tuple[nn.Module, str]]:
-    """The plain layers that make up one of a plan, which `peft` may have wrapped."""
+def is_embedding(layer: nn.Module) -> bool:
+    """Whether it is a table whose rows can lie on different ranks."""
+    if not isinstance(layer, nn.Embedding):
+        return False
+    return not (layer.sparse or layer.max_norm or layer.scale_grad_by_freq) and _has_dense_weight(layer)
+
+
+def _has_dense_weight(layer: nn.Module) -> bool:
+    """A quantized weight is of another class, and a normalized one is no parameter."""
+    return type(parameter_dict(layer).get("weight")) is nn.Parameter
+
+
+def base_of(module: nn.Module) -> nn.Module:
+    """The layer that `peft` has wrapped, or else the module."""
     parts = submodule_dict(module)
+    base: nn.Module = parts.get("base_layer") or parts.get("original_module") or module
+    return base
+
+
+def features_of(module: nn.Module) -> tuple[int, int]:
+    """The inputs and outputs of a linear layer, which `peft` may have wrapped."""
+    base = base_of(module)
+    outputs, inputs = parameter_dict(base)["weight"].shape
+    if is_transposed_linear(base):
+        return outputs, inputs
+    return inputs, outputs
+
+
+def can_split(module: nn.Module, style: str) -> bool:
+    """Whether all that makes up the module can have this style."""
+    return all(_takes(layer, style) for layer in _parts(module, style))
+
+
+def plain_layers(module: nn.Module, style: str, name: str) -> Plan:
+    """Those that make up a module of a plan, with their styles."""
     if style == WHOLE:
-        return
+        return {}
     if style == ON_PARTS:
-        yield from ((each, style) for each in module.modules() if parameter_dict(each))
-    elif "modules_to_save" in parts:
-        for each in (parts["original_module"], *parts["modules_to_save"].values()):
-            yield from _layers(each, style, name)
-    elif _is_plain_lora(module):
-        # Of B(A(x)), the matrix that meets the split features is split.
-        halves = parts["lora_B" if style in (COLUMNS, COLUMNS_GATHERED) else "lora_A"]
-        for each in (parts["base_layer"], *halves.children()):
-            yield from _layers(each, style, name)
-    elif isinstance(module, nn.Embedding) and style in (ROWS, VOCABULARY) and _can_split(module):
-        yield module, VOCABULARY
-    elif type(module).forward is nn.Linear.forward and "weight" in parameter_dict(module) and style != VOCABULARY:
-        yield module, style
-    else:
+        return {layer: style for layer in module.modules() if parameter_dict(layer)}
+    if not can_split(module, style):
         raise MisconfigurationException(
             f"{name} is a {type(module).__name__}, which cannot be split {style!r}. Tensor parallelism splits an "
-            "nn.Linear, with or without plain LoRA, and the rows of a dense nn.Embedding. Give it and the layers that "
-            "pair with it the style 'replicate' in tensor_parallel_plan."
+            "nn.Linear, with or without plain LoRA, and the rows of a dense nn.Embedding. Give it the style "
+            "'replicate' in tensor_parallel_plan."
         )
+    return {layer: VOCABULARY if is_embedding(layer) else style for layer in _parts(module, style)}
 
 
-def _is_plain_lora(module: nn.Module) -> bool:
-    return bool(submodule_dict(module).get("lora_A")) and not getattr(module, "lora_variant", None)
+def _parts(module: nn.Module, style: str) -> Iterator[nn.Module]:
+    parts = submodule_dict(module)
+    if "modules_to_save" in parts:
+        yield from (parts["original_module"], *parts["modules_to_save"].values())
+    elif parts.get("lora_A") and not getattr(module, "lora_variant", None) and is_linear(parts["base_layer"]):
+        # Of B(A(x)), the matrix that meets the split features is split.
+        halves = parts["lora_B" if style in (COLUMNS, COLUMNS_GATHERED) else "lora_A"]
+        yield from (parts["base_layer"], *halves.children())
+    else:
+        yield module
 
 
-def _can_split(table: nn.Embedding) -> bool:
-    return not (table.sparse or table.max_norm or table.scale_grad_by_freq) and "weight" in parameter_dict(table)
-
-
-def _check_sizes(root: nn.Module, plan: Plan, names: dict[nn.Module, str], size: int) -> None:
-    head_sizes = {inner: getattr(each, "head_dim", None) for each in root.modules() for inner in each.children()}
-    for layer, style in plan.items():
-        if style not in (COLUMNS, ROWS):
-            continue
-        features: Any = layer.out_features if style == COLUMNS else layer.in_features
-        head = head_sizes.get(layer)
-        if type(head) is int and not features % head:
-            count = features // head
-            what = "heads"
-        else:
-            count = features
-            what = "features"
-        if count % size:
-            raise MisconfigurationException(
-                f"{names[layer]} has {count} {what}, which do not divide between {size} tensor-parallel ranks. Choose "
-                f"a tensor_parallel_size that divides {count}, or give the layer and those that pair with it the "
-                f"styles {COLUMNS_GATHERED!r} and {ROWS_SCATTERED!r} in tensor_parallel_plan."
-            )
-
-
-def _check_ties(plan: Plan, names: dict[nn.Module, str]) -> None:
-    first: dict[nn.Parameter, tuple[str, int | None]] = {}
-    for layer, path in names.items():
-        for name, parameter in layer.named_parameters(recurse=False):
-            own = f"{path}.{name}", split_dimension(plan.get(layer), name)
-            if (other := first.setdefault(parameter, own))[1] != own[1]:
-                raise MisconfigurationException(
-                    f"{other[0]} and {own[0]} are one tensor, but tensor_parallel_plan does not split them alike. Give "
-                    f"an embedding the style {ROWS!r} and its output layer {COLUMNS_GATHERED!r}, or both {WHOLE!r}."
-                )
+def _takes(layer: nn.Module, style: str) -> bool:
+    if is_embedding(layer):
+        return style in (ROWS, VOCABULARY)
+    if is_convolution(layer) or isinstance(layer, nn.MultiheadAttention):
+        return style == COLUMNS_GATHERED
+    return is_linear(layer) and style != VOCABULARY

@@ -377,11 +377,18 @@ def test_in_place_operation_on_the_output_of_a_unit():
 
 
 @ranks(2)
-def test_a_parameter_used_outside_its_unit_is_explained():
+def test_a_layer_can_be_called_outside_its_unit_and_reading_its_weight_there_is_explained():
+    class Calling(Net):
+        def hidden(self, rows):
+            before = self.blocks[1].norm(self.first(rows[:, :5]))  # a unit that has not run yet, and never will
+            return self.blocks[0].norm(self.blocks[0](before))
+
     class Reaching(Net):
         def hidden(self, rows):
-            return self.blocks[0].norm(self.first(rows[:, :5]))
+            return self.first(rows[:, :5]) * self.blocks[0].norm.weight
 
+    fit(model := Calling(), "fsdp", 2)
+    assert_same_weights(model, plain_loop(Calling()))
     with pytest.raises(MisconfigurationException, match="outside the forward pass of its unit"):
         fit(Reaching(), "fsdp", 2)
 

@@ -24,8 +24,8 @@ def test_ways_to_shard():
     fit(model, "model_parallel", 4, ROWS[:24], gradient_clip_val=0.3)
     assert_same_weights(model, expected, label="meta")
 
-    with pytest.raises(MisconfigurationException, match="No parameter is sharded"):
-        fit(Net(), "model_parallel", 4)
+    fit(model := Net(), "model_parallel", 4, ROWS[:24], gradient_clip_val=0.3)
+    assert_same_weights(model, expected, label="an inferred plan")
 
 
 @ranks(2)
