@@ -90,6 +90,9 @@ def _with_companions(modules: dict[str, nn.Module], largest: str) -> list[str]:
     pretrained = [name for name, module in modules.items() if has_save_pretrained(module) and is_within(largest, name)]
     # A block must lie in only one of the lists.
     taken = set(modules[largest].modules())
+    # A list with a frozen copy stays whole, as that copy, an average of its weights, is updated from them.
+    frozen = [each for each in modules.values() if isinstance(each, _LISTS) and not _is_trained(each)]
+    frozen_shapes = [_shapes(each) for each in frozen]
     chosen = []
     for name, module in modules.items():
         if name == largest:
@@ -97,11 +100,18 @@ def _with_companions(modules: dict[str, nn.Module], largest: str) -> list[str]:
         elif isinstance(module, nn.ModuleList | nn.Sequential) and taken.isdisjoint(module.modules()):
             items = [item for _, item in _items(module)]
             has_blocks = len(set(items)) == len(items) > 1 and all(map(_is_block, items))
-            belongs = _is_trained(module) or any(is_within(name, outer) for outer in pretrained)
+            if _is_trained(module):
+                belongs = _shapes(module) not in frozen_shapes
+            else:
+                belongs = any(is_within(name, outer) for outer in pretrained)
             if has_blocks and belongs and size_of(module) >= _SMALLEST_SHARE * size_of(modules[largest]):
                 taken.update(module.modules())
                 chosen.append(name)
     return chosen
+
+
+def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(parameter.shape) for parameter in module.parameters()]
 
 
 def _is_block(module: nn.Module) -> bool:
