@@ -41,7 +41,8 @@ def with_weights(architecture):
     module = Trained(architecture)
     with torch.no_grad():
         for parameter in module.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.02)
+            if parameter.requires_grad:
+                parameter.add_(torch.randn_like(parameter), alpha=0.02)
     return module
 
 
@@ -98,6 +99,8 @@ def compare(found, expected, before):
 
 
 class Messages(logging.Handler):
+    """Collects Fulmen's messages, which would otherwise be printed."""
+
     def __init__(self):
         super().__init__()
         self.text = ""
@@ -144,6 +147,7 @@ def configs_in(folder):
 def check_export(architecture, accelerator="cpu"):
     """Built empty, loaded, trained under fsdp and exported, it has to give the files that its library would write."""
     source, expected, exported = Path("source"), Path("expected"), Path("exported")
+    Messages()
     trainer = new_trainer("fsdp", accelerator)
     with trainer.init_module(empty_init=True):
         module = Trained(architecture)

@@ -4,9 +4,11 @@ Nothing here imports it. A module of any other kind declares nothing.
 """
 
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -78,7 +80,31 @@ def mark_cache_as_filled(cache: Any, block: nn.Module, hidden: Tensor) -> None:
 
 def outdated_key_patterns(model: nn.Module) -> Collection[str]:
     """Regular expressions for the tensors that older files hold and that the model no longer has."""
-    return getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    patterns = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+    if is_of_transformers(model):
+        patterns += [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
+    return patterns
+
+
+def unsaved_keys(model: nn.Module) -> Collection[str]:
+    """Those of its state dict that `save_pretrained` leaves out."""
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()
+
+
+def tied_copies(model: nn.Module) -> Collection[str]:
+    """Of the names of a tied weight, those that `save_pretrained` leaves out."""
+    return getattr(model, "all_tied_weights_keys", None) or ()
+
+
+def code_files(model: Any, config: Any) -> dict[str, str]:
+    """The text of the Python files of a model that has brought its own code. `config` gets their names."""
+    if not getattr(model, "_auto_class", None):
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        for owner in (model, config):
+            if getattr(owner, "_auto_class", None):
+                sys.modules["transformers.dynamic_module_utils"].custom_object_save(owner, folder, config=config)
+        return {file.name: file.read_text(encoding="utf-8") for file in Path(folder).glob("*.py")}
 
 
 def layer_initialiser(model: nn.Module) -> Callable[[nn.Module], None] | None:

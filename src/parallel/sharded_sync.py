@@ -87,6 +87,9 @@ class ShardedSync(Transform, GradientSync):
         if self._edits is not None:
             self._edits.check_shards()
         self.release()
+        model = self.model
+        if model.sharded is not None and not model.sharded.was_whole:  # it stays sharded
+            gather_for_exports(model.module, model.ranks, lambda: None, model.sharded.after_run)
         if lockstep is not None:
             lockstep.check_last_step()
 

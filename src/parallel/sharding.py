@@ -40,6 +40,7 @@ class TakeOverShards(Transform):
         is_alike = (earlier.plan.fsdp, earlier.plan.recompute) == (plan.fsdp, plan.recompute)
         if plan.model_parallel is None and not (is_alike and earlier.mesh == model.ranks.mesh):
             rank_zero_warn("The module is still sharded from an earlier run, whose FSDP options apply.")
+        earlier.after_run.close()
         model.sharded = earlier
         model.is_left_sharded = True
         if plan.model_parallel is not None and isinstance(earlier.cuts, ModelSplit):

@@ -2,12 +2,9 @@
 
 import copy
 import json
-import re
 import sys
 import tempfile
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,9 +14,9 @@ from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
 from ..integrations.modules import submodule_dict
-from .state_dicts import clean_name
+from .sources import was_resized
 
-_BASE = "base_model.model."
+BASE_PREFIX = "base_model.model."
 _known_names: WeakKeyDictionary[nn.Module, tuple[Any, dict[str, str]]] = WeakKeyDictionary()
 
 
@@ -28,28 +25,69 @@ def is_peft_model(module: nn.Module) -> bool:
     return "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel)
 
 
-def _active(model: Any) -> str:
+def active_adapter(model: Any) -> str:
+    """Its name."""
     if len(names := model.active_adapters) != 1:
         raise MisconfigurationException(f"The adapters {names} are active together. Choose one with set_adapter.")
     return str(names[0])
 
 
 def names_in_file(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
-    """For each name in the active adapter's file, the key in the model's state dict."""
-    if model.active_peft_config.is_prompt_learning:
-        raise MisconfigurationException("peft computes the file of a prompt adapter. Use its save_pretrained.")
+    """For each name in the active adapter's file, the key in the model's state dict.
+
+    It also has what was trained beside the adapter, and embeddings that have been resized. peft loads those too.
+    """
+    names = _own_names(model, tensors)
+    kept = {id(tensors[key]) for key in names.values()}
+    for key, tensor in tensors.items():
+        is_trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad
+        if is_trained and id(tensor) not in kept and not _is_of_adapter(key):
+            names[key] = key
+            kept.add(id(tensor))
+    return names
+
+
+def tensors_for_file(model: Any, tensors: Mapping[str, Any], in_file: Collection[str]) -> dict[str, Any]:
+    """By their names in a file: the adapter's tensors, and those others of the model that the file has."""
+    needed = _ask_for_names(model, tensors, with_embeddings=False)
+    known = {key: key for key in tensors}
+    if hasattr(model.get_base_model(), "get_input_embeddings"):
+        known |= _ask_for_names(model, tensors, with_embeddings=True)
+    known |= needed
+    return {name: tensors[known[name]] for name in (*needed, *in_file) if name in known}
+
+
+def _is_of_adapter(key: str) -> bool:
+    return any(part in key for part in (".lora_", ".modules_to_save.", ".trainable_tokens_"))
+
+
+def _own_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
     # Each checkpoint asks, and peft takes longer to answer than the checkpoint to write.
-    question = (list(tensors), _active(model), config_text(model))
+    question = (list(tensors), active_adapter(model), config_text(model))
     if model not in _known_names or _known_names[model][0] != question:
-        _known_names[model] = question, _ask_for_names(model, tensors)
+        _known_names[model] = question, _ask_for_names(model, tensors, _needs_embeddings(model))
     return dict(_known_names[model][1])
 
 
-def _ask_for_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
+def _needs_embeddings(model: Any) -> bool:
+    """As peft decides it, but without asking the hub."""
+    base = model.get_base_model()
+    if not hasattr(base, "get_input_embeddings"):
+        return False
+    config = model.active_peft_config
+    targets = getattr(config, "target_modules", None) or ()
+    is_target = not isinstance(targets, str) and any(name in targets for name in ("embed_tokens", "lm_head"))
+    return (is_target and not getattr(config, "trainable_token_indices", None)) or was_resized(base)
+
+
+def _ask_for_names(model: Any, tensors: Mapping[str, Any], with_embeddings: bool) -> dict[str, str]:
+    if model.active_peft_config.is_prompt_learning:
+        raise MisconfigurationException("peft computes the file of a prompt adapter. Use its save_pretrained.")
     # Placeholders, as peft would gather the real ones.
     empty = {key: torch.empty(each.shape, device="meta") for key, each in tensors.items() if isinstance(each, Tensor)}
     keys = {id(each): key for key, each in empty.items()}
-    chosen = sys.modules["peft"].get_peft_model_state_dict(model, dict(empty), _active(model), False, False)
+    peft = sys.modules["peft"]
+    chosen = peft.get_peft_model_state_dict(model, dict(empty), active_adapter(model), False, with_embeddings)
     if computed := next((name for name, each in chosen.items() if id(each) not in keys), None):
         raise MisconfigurationException(f"peft computes {computed} when it saves. Use its save_pretrained.")
     return {name: keys[id(each)] for name, each in chosen.items()}
@@ -57,63 +95,11 @@ def _ask_for_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
 
 def config_text(model: Any) -> str:
     """The contents of `adapter_config.json`."""
-    config = copy.deepcopy(model.peft_config[_active(model)])
+    config = copy.deepcopy(model.peft_config[active_adapter(model)])
     config.inference_mode = True
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         return json.dumps(json.loads(Path(folder, "adapter_config.json").read_text()), indent=2)
-
-
-def merged_names(
-    model: Any, tensors: Mapping[str, Any]
-) -> tuple[dict[str, str], dict[str, tuple[str, str, float, bool]]]:
-    """The base model with the active LoRA added in.
-
-    Returns:
-        The key of each of the base's names; and for each key that changes, the keys of B and A, the scale, and whether
-        the product is transposed.
-    """
-    adapter = _active(model)
-    names: dict[str, str] = {}
-    updates: dict[str, Any] = {}
-    if model.peft_config[adapter].peft_type != "LORA":
-        raise MisconfigurationException("Only LoRA can be merged. Save the adapter, and let peft merge that.")
-    uses = Counter(map(id, tensors.values()))
-    in_order = sorted(tensors)
-    for path, layer in model.named_modules():
-        if "base_layer" in submodule_dict(layer) and hasattr(layer, "adapter_layer_names"):
-            start, stop = (bisect_left(in_order, clean_name(path) + end) for end in "./")  # "/" follows "."
-            own = {key: tensors[key] for key in in_order[start:stop]}
-            updates |= _update_of(clean_name(path), layer, adapter, own, uses)
-    for key in sorted(tensors, key=lambda key: ".modules_to_save." in key):  # those replace their originals
-        if ".lora_" not in key and (".modules_to_save." not in key or f".modules_to_save.{adapter}." in key):
-            name = re.sub(rf"\.(base_layer|original_module|modules_to_save\.{re.escape(adapter)})(?=\.)", "", key)
-            if name in names and uses[id(tensors[names[name]])] > 1:
-                raise _unmergeable(name, "is tied to another weight")
-            names[name] = key
-    return {name.removeprefix(_BASE): key for name, key in names.items()}, updates
-
-
-def _update_of(path: str, layer: Any, adapter: str, tensors: Mapping[str, Any], uses: Counter[int]) -> dict[str, Any]:
-    weight = f"{path}.base_layer.weight"
-    parts = [key for key in tensors if not key.startswith(f"{path}.base_layer.")]
-    parts = sorted((key for key in parts if adapter in key.removeprefix(path).split(".")), reverse=True)
-    if not parts or adapter in layer.merged_adapters:
-        return {}
-    is_embedding = parts == [f"{path}.lora_embedding_{letter}.{adapter}" for letter in "BA"]
-    is_linear = parts == [f"{path}.lora_{letter}.{adapter}.weight" for letter in "BA"]
-    is_plain = (is_linear or is_embedding) and adapter not in getattr(layer, "lora_variant", ())
-    if not is_plain or weight not in tensors or tensors[weight].ndim != 2:
-        raise _unmergeable(path, "has no plain LoRA on a matrix")
-    if uses[id(tensors[weight])] > 1:
-        raise _unmergeable(path, "is tied to another weight")
-    return {weight: (*parts, float(layer.scaling[adapter]), is_embedding or bool(layer.fan_in_fan_out))}
-
-
-def _unmergeable(name: str, reason: str) -> MisconfigurationException:
-    return MisconfigurationException(
-        f"{name.removeprefix(_BASE)} {reason}, so the adapter cannot be merged into it. Save the adapter by itself."
-    )
 
 
 def empty_adapters(root: nn.Module) -> Iterator[tuple[list[nn.Module], Callable[[], None]]]:

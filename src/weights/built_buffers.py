@@ -20,8 +20,10 @@ from torch.nn.modules import module as module_hooks
 from ..integrations.modules import buffer_dict, parameter_dict
 from ..integrations.pytree import tree_leaves, tree_map
 from ..integrations.tensors import storage_id, write_count
+from .awaiting import AwaitingParameter, read_if_touched
 from .plan import planned_for
 from .recipes import Call, Recipe, View, follow, keep_recipe
+from .unfilled import needs_values
 
 _ATTRIBUTE = "_built_buffers"
 _FRAMES_TO_SEARCH = 8
@@ -92,7 +94,7 @@ def _hand_out(recorder: "_Recorder", owners: list[nn.Module]) -> None:
 
 
 def _is_ours(value: Any) -> TypeGuard[Tensor]:
-    return type(value) in (Tensor, nn.Parameter) and value.is_meta and value.layout == torch.strided
+    return type(value) in (Tensor, nn.Parameter, AwaitingParameter) and value.is_meta and value.layout == torch.strided
 
 
 @functools.cache
@@ -111,6 +113,8 @@ class _Recorder(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        read_if_touched(func, args, kwargs)
+        args, kwargs = self._beside_real_tensors(func, args, kwargs)
         if name == "__get__" and getattr(func.__self__, "__name__", "") == "is_meta":
             self._note_skipped_initialiser(sys._getframe(1))
         elif name == "tensor" and type(args[0] if args else None) is list and not args[0]:
@@ -133,6 +137,19 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         if written or any(each is not None for each in new):
             self._note(func, args, kwargs, written, new)
         return result
+
+    def _beside_real_tensors(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A weight that has been read needs real values beside it, as when a row is set to a new tensor."""
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if not tensors or tensors[0].is_meta or not tensors[0].ndim or not needs_values(func):
+            return args, kwargs
+        recipes = {id(each): self.recipe_of(each) for each in tensors if _is_ours(each)}
+        if not recipes or not all(recipes.values()):
+            return args, kwargs
+        with torch.device("cpu"):
+            values = follow(recipes, tensors[0].device)  # type: ignore[arg-type]
+        real: tuple[Any, dict[str, Any]] = tree_map(lambda each: values.get(id(each), each), (args, kwargs))
+        return real
 
     def _as_replacement(self, value: Any) -> Any:
         """What a meta tensor's `data` can be set to, so that it gets these values later."""

@@ -11,9 +11,14 @@ from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
 from ..integrations.compiler import COMPILED_CHILD
+from ..integrations.diffusers import is_diffusers_model
 from ..integrations.modules import submodule_dict
+from ..integrations.transformers import code_files, tied_copies, unsaved_keys
 from . import adapters
+from .merging import Changes, merged_names, unmergeable
 from .state_dicts import clean_name
+
+DIFFUSERS_STEM = "diffusion_pytorch_model"
 
 
 @dataclass
@@ -21,20 +26,26 @@ class Layout:
     """The folder for one module.
 
     Attributes:
-        names: For each tensor's name in the files, its key in the module's state dict. Tied weights stand once.
+        names: For each tensor's name in the exported model, its key in the state dict. Tied weights stand once.
         texts: The other files by name.
         stem: What the names of the weights' files start with.
-        updates: For a key, the LoRA that is added to it: the keys of B and A, the scale, and whether it is transposed.
+        updates: As in `Changes`.
+        rows: The same.
     """
 
     names: dict[str, str]
     texts: dict[str, str] = field(default_factory=dict)
     stem: str = "model"
     updates: dict[str, tuple[str, str, float, bool]] = field(default_factory=dict)
+    rows: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
+
+    @property
+    def changes(self) -> Changes:
+        return Changes(self.updates, self.rows)
 
     def texts_for(self, dtype: torch.dtype | None) -> dict[str, str]:
         """With the dtype that the weights were written in, which is the one that transformers then loads them in."""
-        if dtype is None or "config.json" not in self.texts:
+        if dtype is None or "config.json" not in self.texts or self.stem == DIFFUSERS_STEM:
             return self.texts
 
         def with_dtype(entries: dict[str, Any]) -> dict[str, Any]:  # the parts of a model have configs of their own
@@ -72,7 +83,9 @@ def named_tensors(module: nn.Module) -> dict[str, Any]:
 
 def has_config(module: nn.Module) -> bool:
     """Whether the module is a Hugging Face model, or a `peft` wrapper."""
-    return adapters.is_peft_model(module) or hasattr(vars(module).get("config"), "to_json_string")
+    if adapters.is_peft_model(module) or is_diffusers_model(module):
+        return True
+    return hasattr(vars(module).get("config"), "to_json_string")
 
 
 def layout_of(module: Any, tensors: Mapping[str, Any], merge: bool = False) -> Layout:
@@ -82,30 +95,54 @@ def layout_of(module: Any, tensors: Mapping[str, Any], merge: bool = False) -> L
             raise MisconfigurationException(
                 f"merge=True is for what get_peft_model returns, but this is a {type(module).__name__}."
             )
-        return Layout(without_repeats({key: key for key in tensors}, tensors), _configs(module))
+        return _of_model(module, {key: key for key in tensors}, tensors, Changes())
     if not merge:
         texts = {"adapter_config.json": adapters.config_text(module)}
         return Layout(adapters.names_in_file(module, tensors), texts, "adapter_model")
-    names, updates = adapters.merged_names(module, tensors)
-    return Layout(without_repeats(names, tensors), _configs(module.get_base_model()), updates=updates)
+    names, changes = merged_names(module, tensors)
+    return _of_model(module.get_base_model(), names, tensors, changes)
 
 
-def without_repeats(names: Mapping[str, str], tensors: Mapping[str, Any]) -> dict[str, str]:
-    """Only the first name of each tensor."""
+def _of_model(model: Any, names: Mapping[str, str], tensors: Mapping[str, Any], changes: Changes) -> Layout:
+    if is_diffusers_model(model):
+        texts = {"config.json": model.to_json_string()}
+        return Layout(without_repeats(names, tensors, changes), texts, DIFFUSERS_STEM, changes.updates, changes.rows)
+
+    copies = tied_copies(model)
+    unsaved = [name for name in unsaved_keys(model) if name in names and not tensors[names[name]].requires_grad]
+    # Of a tied weight's names, the library keeps the one that the others are tied to.
+    ordered = {name: names[name] for name in sorted(names, key=copies.__contains__) if name not in unsaved}
+    kept = without_repeats(ordered, tensors, changes)
+    untied = [name for name in kept if name in copies]
+    has_other_ties = len(copies) > 1  # which the config's one switch would undo as well
+    if untied and has_other_ties and any(name != key for name, key in names.items()):
+        raise unmergeable(untied[0], "is tied to another weight")
+    kept = {name: key for name, key in names.items() if name in kept}
+    return Layout(
+        kept, _configs(model, is_untied=bool(untied) and not has_other_ties), updates=changes.updates, rows=changes.rows
+    )
+
+
+def without_repeats(names: Mapping[str, str], tensors: Mapping[str, Any], changes: Changes) -> dict[str, str]:
+    """Only the first name of each tensor. An adapter may have made tied ones differ."""
     first: dict[Any, str] = {}
     for name, key in names.items():
-        first.setdefault(id(tensors[key]) if isinstance(tensors[key], Tensor) else key, name)
+        parts = [tensors[each] for each in (key, *changes.keys_for(key))]
+        first.setdefault(tuple(map(id, parts)) if isinstance(tensors[key], Tensor) else key, name)
     return {name: names[name] for name in first.values()}
 
 
-def _configs(module: Any) -> dict[str, str]:
+def _configs(module: Any, is_untied: bool) -> dict[str, str]:
     if not has_config(module):
         return {}
     config = copy.deepcopy(module.config)
     if hasattr(config, "architectures") and hasattr(module, "save_pretrained"):
         classes = (kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
         config.architectures = [next(classes).__name__]
-    texts = {"config.json": config.to_json_string()}
+    if is_untied:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    texts = code_files(module, config)
+    texts["config.json"] = config.to_json_string()
     if hasattr(generation := getattr(module, "generation_config", None), "to_json_string"):
         texts["generation_config.json"] = generation.to_json_string()  # type: ignore[union-attr]
     return texts

@@ -21,6 +21,7 @@ from ..integrations.transformers import layer_initialiser
 from ..utils.libraries import check_built_empty
 from ..utils.shards import as_part_of, broadcast_part, shard_like
 from .adapters import empty_adapters
+from .awaiting import stop_watching
 from .built_buffers import take_built
 from .plan import all_planned, planned_for, set_planned
 from .recipes import Recipe, follow, take_recipes
@@ -69,6 +70,7 @@ class Materialiser:
     ) -> Materialiser:
         """One with which the ranks act alike, whatever each has on the meta device. Rank zero `sends` its values."""
         check_built_empty(module)
+        stop_watching(module)
         self = cls(ranks.device, initialise)
         uses = Counter(tensor for each in module.modules() for _, _, tensor in direct_tensors(each) if tensor.is_meta)
         self._untied = {tensor for tensor, count in uses.items() if count == 1}
@@ -208,6 +210,7 @@ def _unset(meta: Tensor, device: torch.device, built: Tensor | None = None) -> T
 
 def allocate(module: nn.Module) -> None:
     """Give tensors on the meta device zeroed memory on the host, for a state dict to be loaded into."""
+    stop_watching(module)
     done: dict[Tensor, Tensor] = {}
     of_library = _library_initialisers(module)
     for owner in module.modules():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, MisconfigurationException
 from ..integrations.dtensor import is_sharded
+from ..plugins.io.weight_files import find_weights, reading_weights
+from .awaiting import stop_watching
+from .converted import files_weights, from_other_files
 from .meta_init import Materialiser, children_first, direct_tensors
 from .plan import all_planned, read_share, set_planned
 from .state_dicts import clean_name
@@ -21,6 +25,8 @@ from .unfilled import fill_skipped
 @contextmanager
 def loading_planned(module: nn.Module, ranks: Ranks) -> Iterator[None]:
     """The context of the stages. Weights are read after them, so that no initialisation can overwrite any."""
+    stop_watching(module)
+    _take_one_revision(module, ranks)
     of_ranks = ranks.all_gather_object({name for name, *_ in all_planned(module)})
     for rank, names in enumerate(of_ranks):
         if differing := names ^ of_ranks[0]:
@@ -33,8 +39,27 @@ def loading_planned(module: nn.Module, ranks: Ranks) -> Iterator[None]:
     _read_planned(module, ranks)
 
 
+def _take_one_revision(module: nn.Module, ranks: Ranks) -> None:
+    """The caches of two nodes may hold different commits of a model on the hub. Rank zero's counts."""
+    plans = {path: planned for path, _, _, planned in all_planned(module)}
+    origins = {path: files_weights(planned.stored)[0].origin for path, planned in plans.items()}
+    wanted = ranks.all_gather_object({path: origin for path, origin in origins.items() if origin})[0]
+    if not wanted:
+        return
+    weights_of = functools.cache(lambda origin: find_weights(origin.name, origin.commit, origin.subfolder))
+    fault: Exception | None = None
+    try:
+        for path, origin in wanted.items():
+            if origins.get(path, origin) != origin:
+                plans[path].stored = from_other_files(plans[path].stored, weights_of(origin))
+    except (CheckpointError, OSError) as error:
+        fault = error
+    ranks.raise_together(fault)
+
+
 def fill_whole(module: nn.Module, ranks: Ranks) -> None:
     """For a strategy that shards nothing: give a module with planned weights all its memory and values."""
+    stop_watching(module)
     slots = [slot for owner in module.modules() for slot in direct_tensors(owner) if slot[2].is_meta]
     if not slots or not any(all_planned(module)):
         return
@@ -57,15 +82,16 @@ def _read_planned(module: nn.Module, ranks: Ranks) -> None:
     done: set[Tensor] = set()
     fault: Exception | None = None
     try:
-        for path, owner, name, planned in due:
-            tensor = next((each for _, slot, each in direct_tensors(owner) if slot == name), None)
-            if tensor is None or tensor.is_meta:
-                raise CheckpointError(
-                    f"{path} has been replaced since load_weights, or the strategy gave it no memory."
-                )
-            if tensor not in done:
-                read_share(planned.stored, tensor)
-                done.add(tensor)
+        with reading_weights():
+            for path, owner, name, planned in due:
+                tensor = next((each for _, slot, each in direct_tensors(owner) if slot == name), None)
+                if tensor is None or tensor.is_meta:
+                    raise CheckpointError(
+                        f"{path} has been replaced since load_weights, or the strategy gave it no memory."
+                    )
+                if tensor not in done:
+                    read_share(planned.stored, tensor)
+                    done.add(tensor)
     except (CheckpointError, OSError) as error:
         fault = error
     ranks.raise_together(fault)  # a node may lack a file
@@ -76,6 +102,7 @@ def _read_planned(module: nn.Module, ranks: Ranks) -> None:
 @contextmanager
 def restoring(module: nn.Module, ranks: Ranks, checkpoint: dict[str, Any], is_before_placing: bool) -> Iterator[None]:
     """The context in which a checkpoint is loaded. Planned weights that it holds are not read from their source."""
+    stop_watching(module)
     for _, _, planned in _planned_among(module, checkpoint.get("state_dict", ())):
         planned.awaits_checkpoint = True
     try:

@@ -11,22 +11,32 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError
 from ..integrations.dtensor import is_sharded, local_part, local_region
-from ..plugins.io.weight_files import StoredWeight
+from .converted import Weight
 
 _ATTRIBUTE = "_planned_weights"
 
 
 @dataclass
 class Planned:
-    """Where a tensor's values are. If it `awaits_checkpoint`, they are read only should that lack them."""
+    """Where a tensor's values are.
 
-    stored: StoredWeight
+    Attributes:
+        awaits_checkpoint: Whether they are to be read only should a checkpoint lack them.
+        is_watched: Whether the tensor is an `AwaitingParameter`, so that another in its place is the user's.
+        may_be_moved: Whether torch itself may have put another in its place.
+        is_read: Whether it has its values already.
+    """
+
+    stored: Weight
     awaits_checkpoint: bool = False
+    is_watched: bool = False
+    may_be_moved: bool = False
+    is_read: bool = False
 
 
 def planned_for(owner: nn.Module) -> dict[str, Planned]:
     """By the names of a module's own parameters and buffers."""
-    return vars(owner).get(_ATTRIBUTE) or {}
+    return {name: planned for name, planned in vars(owner).get(_ATTRIBUTE, {}).items() if not planned.is_read}
 
 
 def set_planned(owner: nn.Module, name: str, planned: Planned | None) -> None:
@@ -44,7 +54,7 @@ def all_planned(module: nn.Module) -> Iterator[tuple[str, nn.Module, str, Planne
             yield f"{path}.{name}".lstrip("."), owner, name, planned
 
 
-def read_share(stored: StoredWeight, tensor: Tensor) -> None:
+def read_share(stored: Weight, tensor: Tensor) -> None:
     """Fill the part of a tensor that this rank holds."""
     if tuple(tensor.shape) != stored.shape:
         raise CheckpointError(

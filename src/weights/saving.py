@@ -2,8 +2,9 @@
 
 import ctypes
 import math
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,18 +12,24 @@ from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
 from ..integrations.dtensor import Region, is_sharded
+from ..integrations.weight_conversions import as_in_files, is_pretrained_model
 from ..plugins.io.sharded_checkpoint import StoredTensor
 from ..plugins.io.weight_folder import WeightFolder, into_files
+from ..utils.casting import overflows
 from ..utils.shards import gather_whole, is_partial, source_rank
 from ..utils.sizes import byte_count
-from ..utils.storage import Path
+from ..utils.storage import Path, absolute, is_local
+from .adapters import is_peft_model
+from .file_tensors import file_tensors
 from .layout import Layout, layout_of, module_in, named_tensors
+from .sources import source_folders
 from .writers import Writers
 
 DEFAULT_FILE_SIZE = "2GB"
 
 _LARGE_TENSOR = 1 << 20
 _MOST_SLABS = 8
+_DENSE = torch.contiguous_format
 
 
 def save_weights(
@@ -33,14 +40,14 @@ def save_weights(
     max_file_size: float | str = DEFAULT_FILE_SIZE,
     merge: bool = False,
 ) -> None:
-    """Write a module's weights as a folder of safetensors files, with its Hugging Face config if it has one.
+    """Write a module's weights as a folder of safetensors files, as `save_pretrained` would if the module has that.
 
     Every rank has to call this, in a hook between steps or after the run. Rank zero writes, and holds one file's
     tensors at a time. Weights that the folder holds already are replaced in one step, and its other files stay.
 
     Args:
         module: Any module. Of one that `peft` has wrapped, the active adapter is written.
-        path: A local folder.
+        path: A local folder. Rank zero's counts.
         dtype: What floating-point tensors are converted to. By default they stay as they are.
         max_file_size: The bytes of tensors in one file, such as `"500MB"`. A larger tensor gets a file of its own.
         merge: For a `peft` model, write the base with the LoRA added in, which loads without `peft`.
@@ -48,14 +55,14 @@ def save_weights(
     module = module_in(module, "save_weights")
     tensors = named_tensors(module)
     layout = layout_of(module, tensors, merge)
-    if layout.stem == "adapter_model":
-        kept = {id(tensors[key]) for key in layout.names.values()}
-        if lost := [name for name, each in module.named_parameters() if each.requires_grad and id(each) not in kept]:
-            raise MisconfigurationException(
-                f"{lost[:8]} are trained, but are no part of the adapter, so {path} would lack them. Pass "
-                "merge=True, name their layers in the adapter's modules_to_save, or freeze them to leave them out."
-            )
-    write_weights(layout, tensors, path, dtype, max_file_size, Writers.of_this_run(path))
+    model: Any = module.get_base_model() if is_peft_model(module) else module  # type: ignore[operator]
+    if layout.stem == "adapter_model" or not is_pretrained_model(model):
+        model = None
+    # Adapters, and checkpoints under save_trained_only, hold nothing of a frozen weight.
+    has_base = not all(each.requires_grad for each in module.parameters())
+    bases = source_folders(module) if has_base else set()
+    writers = Writers.of_this_run(sys._getframe(1))
+    write_weights(layout, tensors, path, dtype, max_file_size, writers, model, bases)
 
 
 def write_weights(
@@ -65,51 +72,112 @@ def write_weights(
     dtype: torch.dtype | None,
     max_file_size: float | str,
     writers: Writers,
+    model: nn.Module | None,
+    bases: Collection[str],
 ) -> None:
-    """Write the folder from a state dict, whose tensors may be sharded or still in storage."""
+    """Write the folder from a state dict, whose tensors may be sharded or still in storage.
+
+    Args:
+        model: The model of transformers whose conversions apply, if there is one. It needs no weights.
+        bases: The real paths of the folders that must stay as they are.
+    """
     _check(layout, tensors, dtype)
     most_bytes = byte_count(max_file_size, "max_file_size")
-    sources = {name: tensors[key] for name, key in layout.names.items()}
-    dtypes = {name: dtype if dtype and each.is_floating_point() else each.dtype for name, each in sources.items()}
-    sizes = {name: each.numel() * dtypes[name].itemsize for name, each in sources.items()}
-    files = into_files(sizes, most_bytes if layout.stem == "model" else math.inf)  # peft reads no index
+    gatherer = _Gatherer(layout, tensors, dtype, most_bytes, writers)
+    outputs = file_tensors(model, {name: tuple(tensors[key].shape) for name, key in layout.names.items()})
+    dtypes = {name: gatherer.dtype_of(each.inputs[0]) for name, each in outputs.items()}
+    sizes = {name: math.prod(each.shape) * dtypes[name].itemsize for name, each in outputs.items()}
+    files = into_files(sizes, math.inf if layout.stem == "adapter_model" else most_bytes)  # peft reads no index
     writers.meet(must_all_come=any(is_partial(tensors[key]) for key in _keys(layout)))
     folder: Any = None
 
     def start() -> None:
         nonlocal folder
-        folder = WeightFolder(path, layout.stem, len(files))
+        if is_local(path) and os.path.realpath(absolute(path)) in bases:
+            raise MisconfigurationException(
+                f"{path} holds the base of this model, which its adapters and checkpoints may need. Name another "
+                "folder."
+            )
+        folder = WeightFolder(path, layout.stem, len(files), layout.texts)
 
-    def add(file: dict[str, Tensor], name: str, slab: Region, whole: list[Tensor]) -> None:
-        update = layout.updates.get(layout.names[name])
-        value = _merged(whole[0], whole[1], whole[2], *update[2:]) if update else whole[0]
-        if name not in file:
-            file[name] = torch.empty(sources[name].shape, dtype=dtypes[name], device="cpu")
-        _convert(name, value, file[name][slab])
+    # On rank zero: the files' tensors that have been made, and are not written yet.
+    ready: dict[str, Tensor] = {}
+
+    def make(name: str, inputs: dict[str, Tensor]) -> None:
+        if model is not None and outputs[name].is_computed:
+            # Copies, as the parts of one tensor would share its memory.
+            ready.update({key: each.clone(memory_format=_DENSE) for key, each in as_in_files(model, inputs).items()})
+        else:
+            (ready[name],) = inputs.values()
+
+    def write(number: int, names: list[str]) -> None:
+        folder.write(number, {name: ready.pop(name) for name in names})
 
     try:
         writers.on_rank_zero(start)
+        latest_inputs = None
         for number, names in enumerate(files):
-            file: dict[str, Tensor] = {}
             for name in names:
-                factors = layout.updates.get(layout.names[name], ())[:2]
-                for slab in [()] if factors else _slabs(sources[name], most_bytes):
-                    whole = [_whole(sources[name], slab), *(_whole(tensors[key]) for key in factors)]
-                    writers.on_rank_zero(add, file, name, slab, whole, tells=False)
-                    del whole
-                    if sizes[name] >= _LARGE_TENSOR:
-                        _return_freed_memory()
-            writers.on_rank_zero(lambda: folder.write(number, file))  # noqa: B023
+                if outputs[name].inputs != latest_inputs:
+                    latest_inputs = outputs[name].inputs
+                    writers.on_rank_zero(
+                        make, name, {each: gatherer.gather(each) for each in latest_inputs}, tells=False
+                    )
+            writers.on_rank_zero(write, number, names)
         by_size = sorted((name for name in sizes if dtypes[name].is_floating_point), key=sizes.__getitem__)
         writers.on_rank_zero(lambda: folder.finish(layout.texts_for(dtypes[by_size[-1]] if by_size else None)))
     except BaseException:
         if folder is not None:
             folder.abandon()
         raise
+    writers.leave()
+
+
+class _Gatherer:
+    """Brings one tensor of the exported model after the other to rank zero's host. Every rank takes part."""
+
+    def __init__(
+        self, layout: Layout, tensors: Mapping[str, Any], dtype: torch.dtype | None, file_size: float, writers: Writers
+    ) -> None:
+        self._layout = layout
+        self._tensors = tensors
+        self._dtype = dtype
+        self._file_size = file_size
+        self._writers = writers
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        source: Tensor = self._tensors[self._layout.names[name]]
+        if self._dtype is not None and source.is_floating_point():
+            return self._dtype
+        return source.dtype
+
+    def gather(self, name: str) -> Tensor:
+        """Other ranks get an empty tensor."""
+        key = self._layout.names[name]
+        source = self._tensors[key]
+        changes = self._layout.changes
+        others = {each: _whole(self._tensors[each]) for each in changes.keys_for(key)}
+        shape = source.shape if self._writers.is_rank_zero else (0,)
+        target = torch.empty(shape, dtype=self.dtype_of(name), device="cpu")
+
+        def put(slab: Region, values: Tensor) -> None:
+            if others:
+                values = changes.apply(key, values, others)
+            if overflows(values, target.dtype):
+                raise MisconfigurationException(
+                    f"{name} has values too large for {target.dtype}. Save it as torch.bfloat16."
+                )
+            target[slab].copy_(values)
+
+        for slab in [()] if others else _slabs(source, self._file_size):
+            self._writers.on_rank_zero(put, slab, _whole(source, slab), tells=False)
+            if source.numel() * target.element_size() >= _LARGE_TENSOR:
+                _return_freed_memory()
+        return target
 
 
 def _keys(layout: Layout) -> list[str]:
-    return [*layout.names.values(), *(key for update in layout.updates.values() for key in update[:2])]
+    return [each for key in layout.names.values() for each in (key, *layout.changes.keys_for(key))]
 
 
 def _check(layout: Layout, tensors: Mapping[str, Any], dtype: Any) -> None:
@@ -152,17 +220,3 @@ def _return_freed_memory() -> None:
     """glibc keeps what gathered tensors leave behind, which comes to several files' worth."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)
-
-
-def _merged(weight: Tensor, b: Tensor, a: Tensor, scale: float, is_transposed: bool) -> Tensor:
-    exact = torch.promote_types(weight.dtype, torch.float32)
-    with torch.autocast("cpu", enabled=False):
-        update = b.to("cpu", exact) @ a.to("cpu", exact) * scale
-    return weight.to("cpu", exact) + (update.T if is_transposed else update)
-
-
-def _convert(name: str, value: Tensor, target: Tensor) -> None:
-    target.copy_(value)
-    can_overflow = target.dtype == torch.float16 != value.dtype
-    if can_overflow and target.isinf().sum() > value.isinf().sum().cpu():
-        raise MisconfigurationException(f"{name} has values too large for {target.dtype}. Save it as torch.bfloat16.")

@@ -13,9 +13,12 @@ _INITIALISERS = ("torch.nn.init", "transformers.initialization")  # the second s
 # What needs none of a weight's values.
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "device", "layout", "is_meta", "is_cuda", "is_cpu", "is_sparse"),
-    *("requires_grad", "is_leaf", "grad", "grad_fn"),
+    *("requires_grad", "is_leaf", "grad", "grad_fn", "is_quantized", "is_nested", "itemsize", "nbytes", "_version"),
 )
-_METHODS = ("size", "dim", "numel", "__len__", "__hash__", "is_floating_point", "is_complex", "requires_grad_")
+_METHODS = (
+    *("size", "dim", "numel", "nelement", "__len__", "__hash__", "is_floating_point", "is_complex", "requires_grad_"),
+    *("element_size", "stride", "is_contiguous", "get_device", "empty_like", "zeros_like", "ones_like", "__repr__"),
+)
 _OVERWRITING = ("copy_", "fill_", "zero_")
 
 
@@ -36,12 +39,19 @@ class SkipInitialisers(torch.overrides.TorchFunctionMode):
             return tensor
         if name in _OVERWRITING and args and type(args[0]) is nn.Parameter:
             vars(args[0]).pop(_ATTRIBUTE, None)
-        is_property = name in ("__get__", "__set__") and getattr(func.__self__, "__name__", "") in _PROPERTIES
-        if not is_property and name not in _METHODS:
+        if needs_values(func):
             for each in tree_leaves((args, kwargs)):
                 if type(each) is nn.Parameter:
                     _fill(each)
         return func(*args, **kwargs)  # no file has to hold a buffer
+
+
+def needs_values(func: Any) -> bool:
+    """Whether a torch function may read or change the values of the tensors that it is given."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return getattr(func.__self__, "__name__", "") not in _PROPERTIES
+    return name not in _METHODS
 
 
 def forget_skipped(tensors: Iterable[Tensor]) -> None:

@@ -4,13 +4,13 @@ import pickle
 import time
 from collections import Counter
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, ClassVar
 
 import torch.distributed as dist
 
 from ..distributed import rendezvous
 from ..errors import MisconfigurationException, RankError
-from ..utils.storage import Path
 
 
 class Writers:
@@ -18,32 +18,41 @@ class Writers:
 
     _calls: ClassVar[Counter[Any]] = Counter()
 
-    def __init__(self, store: Any = None, key: str = "") -> None:
+    def __init__(self, store: Any = None, place: str = "") -> None:
         self._store = store
-        self._key = key
+        self._place = place
+        self._key = ""
         self._told = 0
         self._rank = dist.get_rank() if store is not None else 0
         self._fault: Exception | None = None
 
     @classmethod
-    def of_this_run(cls, path: Path) -> "Writers":
+    def of_this_run(cls, caller: FrameType) -> "Writers":
         """For all ranks, if there are several."""
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return cls()
         world = dist.group.WORLD
         assert world is not None
-        call = (id(world), str(path))
-        cls._calls[call] += 1
-        return cls(world.get_group_store(), f"fulmen/weights/{path}/{cls._calls[call]}")
+        return cls(world.get_group_store(), f"{caller.f_code.co_name}:{caller.f_lineno}")
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self._rank == 0
 
     def meet(self, must_all_come: bool) -> None:
         """Raise rather than hang if ranks are absent. Rank zero can write whole tensors alone."""
         if self._store is None:
             return
+        # The path may differ by rank. A call that rank zero may make alone is known by its place in the code.
+        place = "all" if must_all_come else self._place
+        call = (id(dist.group.WORLD), place)
+        self._calls[call] += 1
+        self._key = f"fulmen/weights/{place}/{self._calls[call]}"
         store = self._store
         needed = dist.get_world_size() if must_all_come else 1
         key = f"{self._key}/arrived"
         deadline = time.monotonic() + rendezvous.patience_of(self._rank)
+        store.add(f"{self._key}/inside", 1)
         arrived = store.add(key, int(must_all_come or self._rank == 0))
         while arrived < needed and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -51,9 +60,20 @@ class Writers:
         # The first verdict stands, so a rank that comes late cannot disagree with one that gave up.
         if store.compare_set(f"{self._key}/verdict", "", str(arrived >= needed)) != b"True":
             raise MisconfigurationException(
-                "Not all ranks called save_weights with this path. Every rank has to, so take it out of any "
+                "Not all ranks called save_weights. Every rank has to, so take it out of any "
                 "`if trainer.is_global_zero`."
             )
+
+    def leave(self) -> None:
+        """The store may end with rank zero's process, so that one leaves last."""
+        if self._store is None:
+            return
+        key = f"{self._key}/inside"
+        inside = self._store.add(key, -1)
+        deadline = time.monotonic() + rendezvous.PATIENCE_SECONDS
+        while self.is_rank_zero and inside > 0 and time.monotonic() < deadline:
+            time.sleep(0.002)
+            inside = self._store.add(key, 0)
 
     def on_rank_zero(self, action: Callable[..., None], *args: Any, tells: bool = True) -> None:
         """Run `action` on rank zero. Its error is raised on all ranks, by the next call that `tells`."""

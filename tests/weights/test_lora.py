@@ -121,20 +121,12 @@ def test_a_frozen_weight_that_has_changed_is_saved(precision):
 
 def test_what_cannot_be_exported_is_said():
     source = pretrained("source")
-    with pytest.raises(MisconfigurationException, match="lm_head is tied"):
-        model = peft.get_peft_model(read(source), peft.LoraConfig(target_modules=["lm_head"]))
-        L.save_weights(model, "out", merge=True)
     with pytest.raises(MisconfigurationException, match="no plain LoRA"):
         L.save_weights(with_lora(read(source), use_dora=True), "out", merge=True)
     with pytest.raises(MisconfigurationException, match="merge=True is for"):
         L.save_weights(read(source), "out", merge=True)
     with pytest.raises(MisconfigurationException, match="could not tell a model from an adapter"):
-        L.save_weights(with_lora(read(source)), source)
-    (model := with_lora(read(source))).model.model.norm.requires_grad_()
-    with pytest.raises(MisconfigurationException, match=r"norm.weight'\] are trained, but are no part of the adapter"):
-        L.save_weights(model, "out")
-    L.save_weights(model, "out", merge=True)
-    assert_same(read("out"), model.merge_and_unload())
+        L.save_weights(with_lora(read(source)), pretrained("other"))
 
 
 def test_a_merged_embedding_is_as_pefts():

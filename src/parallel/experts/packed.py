@@ -104,7 +104,7 @@ class PackedExperts:
         weighted = results * weights[chosen, None]
         # index_add would be shorter, but sums in no fixed order on a GPU.
         by_token = weighted.new_zeros(len(choices), weighted.size(-1)).index_copy(0, chosen, weighted)
-        output = by_token.unflatten(0, (len(tokens), per_token)).sum(1).to(hidden_states.dtype)
+        output: Tensor = by_token.unflatten(0, (len(tokens), per_token)).sum(1).to(hidden_states.dtype)
         if self._tensor_group is not None:
             output = sum_parts(output, self._tensor_group)
         if self._dispatch is not None:

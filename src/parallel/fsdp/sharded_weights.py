@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -88,6 +88,7 @@ class ShardedWeights:
         root: What steps are entered through.
         successors: The sharded parameter that took the place of each whole one.
         was_whole: Whether the module came with all its values, and so is given back with them.
+        after_run: What is done to a module that stays sharded, until the next run.
     """
 
     def __init__(self, module: nn.Module, plan: ParallelPlan, ranks: Ranks, mesh: Any, cuts: WeightCuts | None) -> None:
@@ -96,6 +97,7 @@ class ShardedWeights:
         self.mesh = mesh
         self.cuts = cuts
         self.successors: dict[Tensor, Tensor] = {}
+        self.after_run = ExitStack()
         self._options = plan.fsdp or FSDPPlan()
         self._device = ranks.device
         self._check(module)

@@ -1,11 +1,12 @@
-"""Writing a folder of safetensors files, so that a reader finds either all the old weights or all the new ones."""
+"""Writing a folder of safetensors files, so that a reader finds either the old model or the new one."""
 
+import filecmp
 import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from ...errors import MisconfigurationException
 from ...utils import storage
 from ...utils.messages import import_extra
 from ...utils.storage import Path
+from .replacing_files import replace_in_turn, replace_together
 from .weight_files import INDEX_SUFFIX, SUFFIX
 
 
@@ -36,9 +38,10 @@ class WeightFolder:
         path: The folder.
         stem: What the names of the weights' files start with.
         count: The number of those files.
+        texts: The names of the other files.
     """
 
-    def __init__(self, path: Path, stem: str, count: int) -> None:
+    def __init__(self, path: Path, stem: str, count: int, texts: Collection[str]) -> None:
         if not storage.is_local(path):
             raise MisconfigurationException(f"{path} is a URL, but weights are written locally. Upload them after.")
         self._safetensors = import_extra("safetensors.torch", "weights")
@@ -47,9 +50,13 @@ class WeightFolder:
         if os.path.isfile(self.path):
             raise MisconfigurationException(f"{self.path} is a file, but weights go into a folder. Name another.")
         present = os.listdir(self.path) if os.path.isdir(self.path) else None
-        if rival := next((name for name in _RIVALS[stem] if name in (present or ())), None):
+        if rival := next((name for name in _RIVALS.get(stem, ()) if name in (present or ())), None):
             raise MisconfigurationException(
                 f"{self.path} holds {rival}, and a reader could not tell a model from an adapter. Name another folder."
+            )
+        if "config.json" in texts and "config.json" in (present or ()) and not _is_models(self.path):
+            raise MisconfigurationException(
+                f"{self.path} holds a config.json that is not a model's, and would be overwritten. Name another folder."
             )
         if count > 1:
             names = [f"{stem}-{number + 1:05}-of-{count:05}" for number in range(count)]
@@ -96,19 +103,38 @@ class WeightFolder:
             os.rename(self._partial, self.path)
             storage.sync_folder(os.path.dirname(self.path))
             return
+        # A random token marks the files that had to avoid the names of the earlier ones.
+        shard = re.compile(rf"{self._stem}-\d{{5}}-of-\d{{5}}(-[0-9a-f]{{8}})?{re.escape(SUFFIX)}")
+        present = os.listdir(self.path)
+        old = [
+            name for name in (single, index, *filter(shard.fullmatch, present)) if name in present and name not in new
+        ]
         # Readers go by the single file, and without one by the index. So those two change last.
-        for name in sorted(new, key=lambda name: name in (single, index)):
-            os.replace(os.path.join(self._partial, name), os.path.join(self.path, name))
-            storage.sync_folder(self.path)
-        shard = re.compile(rf"{self._stem}-\d+-of-\d+(-\w+)?{re.escape(SUFFIX)}")
-        for name in (single, index, *filter(shard.fullmatch, os.listdir(self.path))):
-            if name not in new:
-                storage.remove(os.path.join(self.path, name))
+        new.sort(key=lambda name: name in (single, index))
+        has_other_config = any(name in present and not self._is_unchanged(name) for name in texts if name != index)
+        if has_other_config:
+            replace_together(self.path, self._partial, new, old)
+        else:
+            replace_in_turn(self.path, self._partial, new, old)
         self.abandon()
+
+    def _is_unchanged(self, name: str) -> bool:
+        present = os.path.join(self.path, name)
+        return os.path.exists(present) and filecmp.cmp(present, os.path.join(self._partial, name), shallow=False)
 
     def abandon(self) -> None:
         """Delete what is not in place."""
         shutil.rmtree(self._partial, ignore_errors=True)
+
+
+def _is_models(folder: str) -> bool:
+    """Whether transformers or diffusers has written the folder's config."""
+    try:
+        with open(os.path.join(folder, "config.json"), encoding="utf-8") as file:
+            keys = set(json.load(file))
+    except (ValueError, TypeError):
+        return False
+    return not keys.isdisjoint(("model_type", "transformers_version", "_class_name"))
 
 
 _RIVALS = {"model": ("adapter_config.json",), "adapter_model": (f"model{SUFFIX}", f"model{INDEX_SUFFIX}")}

@@ -1,6 +1,7 @@
 """`fulmen export`: the folder of `save_weights`, from a checkpoint and without the code that trained it."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -11,15 +12,18 @@ from torch import Tensor, nn
 from ...errors import CheckpointError, MisconfigurationException
 from ...integrations.dispatch import new_wrapper_tensor
 from ...integrations.dtensor import Region
+from ...integrations.weight_conversions import empty_model
 from ...plugins.io import serialization
 from ...plugins.io.sharded_checkpoint import StoredTensor, reading_lazily
-from ...plugins.io.weight_files import StoredWeight, find_weights
+from ...plugins.io.weight_files import find_weights
 from ...utils import storage
 from ...utils.messages import nearest
 from ...utils.storage import Path
 from ...weights.adapters import is_peft_model
 from ...weights.checksums import Checksum, checksums
+from ...weights.converted import Weight, in_models_terms, read_whole
 from ...weights.layout import Layout, has_config, layout_of, named_tensors, without_repeats
+from ...weights.merging import Changes
 from ...weights.saving import DEFAULT_FILE_SIZE, write_weights
 from ...weights.state_dicts import clean_name
 from ...weights.writers import Writers
@@ -90,7 +94,7 @@ def export(
         raise MisconfigurationException(f"--merge is for a peft model, but {path} records none as {module!r}.")
     if isinstance(saved := layouts.get(module, {}).get("merged" if merge else "plain"), str):
         raise MisconfigurationException(saved)
-    names = without_repeats({key: key for key in tensors}, tensors) | {key: key for key in left_out}
+    names = without_repeats({key: key for key in tensors}, tensors, Changes()) | {key: key for key in left_out}
     layout = Layout(**saved) if saved else Layout(names)
     if config is not None:
         if layout.texts:
@@ -99,9 +103,11 @@ def export(
     lacking = {name: key for name, key in layout.names.items() if key not in tensors}
     if base is not None and not lacking:
         raise MisconfigurationException(f"{path} holds all that is exported, so --base has no effect. Remove it.")
+    model = empty_model(layout.texts["config.json"]) if "config.json" in layout.texts else None
     if lacking:
-        tensors |= _from_base(path, base, lacking, left_out)
-    write_weights(layout, tensors, output, dtype, max_file_size, Writers())
+        tensors |= _from_base(path, base, lacking, left_out, model)
+    bases = [] if base is None else [os.path.realpath(base)]
+    write_weights(layout, tensors, output, dtype, max_file_size, Writers(), model, bases)
     return layout
 
 
@@ -132,14 +138,16 @@ def _with_ties(state: dict[str, Any]) -> dict[str, Any]:
     return {key: tied(value) for key, value in state.items()}
 
 
-def _from_base(path: str, base: str | None, names: dict[str, str], left_out: dict[str, Checksum]) -> dict[str, Tensor]:
+def _from_base(
+    path: str, base: str | None, names: dict[str, str], left_out: dict[str, Checksum], model: nn.Module | None
+) -> dict[str, Tensor]:
     if unknown := [key for key in names.values() if key not in left_out]:
         raise CheckpointError(f"{path} lacks {unknown[:8]}, which on_save_checkpoint may have removed.")
     if base is None:
         raise MisconfigurationException(
             f"{path} holds only what was trained, and lacks {next(iter(names))}. Name its base with --base."
         )
-    stored = find_weights(base)
+    stored = in_models_terms(model, find_weights(base))
     expected = {key: left_out[key] for key in names.values()}
     found = {
         key: _BaseTensor(stored[name], getattr(torch, expected[key][0]))
@@ -155,13 +163,13 @@ class _BaseTensor(StoredTensor):
     """A frozen weight that is still in its safetensors file."""
 
     @staticmethod
-    def __new__(cls, stored: StoredWeight, dtype: torch.dtype) -> "_BaseTensor":
+    def __new__(cls, stored: Weight, dtype: torch.dtype) -> "_BaseTensor":
         return new_wrapper_tensor(cls, stored.shape, dtype, torch.device("cpu"))
 
-    def __init__(self, stored: StoredWeight, dtype: torch.dtype) -> None:
+    def __init__(self, stored: Weight, dtype: torch.dtype) -> None:
         self._stored = stored
         self._whole = None
 
     def read(self, region: Region | None = None) -> Tensor:
-        self._stored.read_into(whole := torch.empty(self.shape, dtype=self.dtype, device="cpu"))
+        whole = read_whole(self._stored, self.dtype)
         return whole[region] if region else whole
