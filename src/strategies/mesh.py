@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from ..errors import CheckpointError
 from ..integrations.fsdp.inference import inference_mode_as_no_grad
 from ..integrations.torch_internals import require
+from ..integrations.torchao import dequantized, quantizes_state
 from ..parallel.fsdp.numbers import ReducedNumbers
 from ..parallel.pipeline.optimizer_states import own_states, states_of_all_stages
 from ..parallel.sharded_optimizer import adapt_to_shards
@@ -99,20 +100,24 @@ class MeshStrategy(ParallelStrategy):
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         saved = optimizer.state_dict()
+        if quantizes_state(optimizer):
+            saved = {**saved, "state": apply_to_collection(saved["state"], Tensor, dequantized)}
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         if self.ranks.is_distributed and any(source_rank(each) is not None for each in parameters):
-            saved = states_of_all_stages(optimizer, self.ranks)
+            saved = states_of_all_stages(saved, parameters, self.ranks)
         return {**saved, "state": apply_to_collection(saved["state"], Tensor, self.models.for_saving)}
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         state = own_states(optimizer, state)
+        if quantizes_state(optimizer):  # another strategy may have saved the state as it was
+            state = {**state, "state": apply_to_collection(state["state"], Tensor, dequantized)}
         indices = [index for group in state["param_groups"] for index in group["params"]]
         parameters = dict(zip(indices, self.precision_plugin.main_params(optimizer), strict=False))
         laid_out = {
             index: apply_to_collection(values, Tensor, laid_out_like, parameters.get(index))
             for index, values in state["state"].items()
         }
-        optimizer.load_state_dict({**state, "state": laid_out})
+        super().load_optimizer_state(optimizer, {**state, "state": laid_out})
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
         if not (self.saves_shards and dist.is_initialized()):

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from ..distributed.ranks import Ranks
 from ..distributed.topology import DATA, Topology
 from ..errors import MisconfigurationException
+from ..integrations.torchao import quantizes_state, requantize
 from ..parallel.model import Front, ParallelModel
 from ..parallel.models import Models
 from ..parallel.plan import ParallelPlan
@@ -470,6 +471,11 @@ class Strategy:
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         """Load what `get_optimizer_state` returned under any strategy."""
         optimizer.load_state_dict(state)
+        if quantizes_state(optimizer):
+            indices = [index for group in state["param_groups"] for index in group["params"]]
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            by_index = dict(zip(indices, parameters, strict=True))
+            requantize(optimizer, {by_index[index]: each for index, each in state["state"].items()})
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
         """Write a checkpoint. Every process calls it, and a failure raises in all."""

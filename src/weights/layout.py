@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
+from ..integrations.bitsandbytes import quantized_layers
 from ..integrations.compiler import COMPILED_CHILD
 from ..integrations.diffusers import is_diffusers_model
 from ..integrations.modules import submodule_dict
 from ..integrations.transformers import code_files, tied_copies, unsaved_keys
 from . import adapters
 from .merging import Changes, merged_names, unmergeable
+from .quantized import quantized_keys
 from .state_dicts import clean_name
 
 DIFFUSERS_STEM = "diffusion_pytorch_model"
@@ -99,8 +101,18 @@ def layout_of(module: Any, tensors: Mapping[str, Any], merge: bool = False) -> L
     if not merge:
         texts = {"adapter_config.json": adapters.config_text(module)}
         return Layout(adapters.names_in_file(module, tensors), texts, "adapter_model")
+    if quantized_keys(module) and quantized_keys(module) <= tensors.keys():
+        raise MisconfigurationException(
+            "The base is quantized, which only save_weights can undo for a merge. Export the adapter by itself, or "
+            "load the checkpoint and call save_weights with merge=True."
+        )
     names, changes = merged_names(module, tensors)
-    return _of_model(module.get_base_model(), names, tensors, changes)
+    layout = _of_model(module.get_base_model(), names, tensors, changes)
+    if any(quantized_layers(module)):
+        config = json.loads(layout.texts.get("config.json", "{}"))
+        if config.pop("quantization_config", None):
+            layout.texts["config.json"] = json.dumps(config, indent=2)
+    return layout
 
 
 def _of_model(model: Any, names: Mapping[str, str], tensors: Mapping[str, Any], changes: Changes) -> Layout:

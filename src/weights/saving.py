@@ -22,6 +22,7 @@ from ..utils.storage import Path, absolute, is_local
 from .adapters import is_peft_model
 from .file_tensors import file_tensors
 from .layout import Layout, layout_of, module_in, named_tensors
+from .quantized import quantized_keys, with_dense_weights
 from .sources import source_folders
 from .writers import Writers
 
@@ -54,7 +55,13 @@ def save_weights(
     """
     module = module_in(module, "save_weights")
     tensors = named_tensors(module)
+    if merge:
+        tensors = with_dense_weights(module, tensors)
     layout = layout_of(module, tensors, merge)
+    if dtype is not None and not merge and not quantized_keys(module).isdisjoint(layout.names.values()):
+        raise MisconfigurationException(
+            f"The model is quantized, so its weights cannot be converted to {dtype}. Remove dtype."
+        )
     model: Any = module.get_base_model() if is_peft_model(module) else module  # type: ignore[operator]
     if layout.stem == "adapter_model" or not is_pretrained_model(model):
         model = None

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..integrations.bitsandbytes import is_scale_key, load_scales, quantized_layers
 from ..integrations.compiler import COMPILED_CHILD
 from ..integrations.modules import renamed_state_dict
 
@@ -31,4 +32,23 @@ def load_clean_state_dict(module: nn.Module, state: Mapping[str, Any], strict: b
         owner, _, leaf = key.rpartition(".")
         return owners.get(key) or (f"{owners[owner]}.{leaf}" if owner and owner in owners else key)
 
-    return module.load_state_dict(renamed_state_dict(state, rename), strict=strict)
+    renamed = renamed_state_dict(state, rename)
+    _load_scales(module, renamed)
+    return module.load_state_dict(renamed, strict=strict)
+
+
+def _load_scales(module: nn.Module, state: dict[str, Any]) -> None:
+    """Take the scales of quantized layers out of the state dict, and give them to those."""
+    layers = {clean_name(path): layer for path, layer in quantized_layers(module)}
+    if not layers:
+        return
+    scales: dict[str, dict[str, Any]] = {}
+    for key in list(state):
+        path, found, rest = clean_name(key).rpartition(".weight.")
+        name = f"weight.{rest}"
+        if not found:
+            path, _, name = rest.rpartition(".")
+        if path in layers and is_scale_key(name):
+            scales.setdefault(path, {})[name] = state.pop(key)
+    for path, of_layer in scales.items():
+        load_scales(layers[path], of_layer)

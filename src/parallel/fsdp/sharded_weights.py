@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from ...distributed.ranks import Ranks
 from ...errors import MisconfigurationException
 from ...integrations.autograd import in_backward
+from ...integrations.bitsandbytes import prepare_for_sharding, quantized_layers
 from ...integrations.dtensor import is_sharded
 from ...integrations.fsdp.gather_streams import are_neighbours
 from ...integrations.fsdp.undo import BeforeSharding
@@ -162,6 +163,9 @@ class ShardedWeights:
             *(each for each in modules if self._is_exempt(each)),
             *sparse_parameters(self.module),
         ]
+        for _, layer in quantized_layers(self.module):
+            if not prepare_for_sharding(layer, self.plan.dtypes.parameters):
+                whole.append(layer)
         ignored = {p for item in whole for p in (item.parameters() if isinstance(item, nn.Module) else [item])}
         return [
             (owner, name)

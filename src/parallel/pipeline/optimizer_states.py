@@ -18,10 +18,8 @@ class _Described:
         self.dtype = tensor.dtype
 
 
-def states_of_all_stages(optimizer: Optimizer, ranks: Ranks) -> dict[str, Any]:
-    """The optimizer's state dict, with placeholders for the tensors of other stages. Every rank has to call this."""
-    saved = optimizer.state_dict()
-    parameters = _parameters(optimizer)
+def states_of_all_stages(saved: dict[str, Any], parameters: list[Tensor], ranks: Ranks) -> dict[str, Any]:
+    """An optimizer's state dict, with placeholders for the tensors of other stages. Every rank has to call this."""
     firsts = sorted({0, *(source_rank(each) or 0 for each in parameters)})
 
     def describe(tensor: Tensor) -> Any:
