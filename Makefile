@@ -12,7 +12,7 @@ RUN := $(BIN)/python
 NEEDS := $(READY)
 endif
 
-.PHONY: demo test test-cpu test-pretend test-gpu test-long test-versions smoke-versions lint bench zoo kills docs downstream
+.PHONY: demo test test-cpu test-pretend test-gpu test-long test-versions smoke-versions lint bench zoo zoo-hub kills docs downstream
 
 # Fulmen and what it needs, which is enough for the demo.
 .venv/.installed: pyproject.toml constraints.txt
@@ -86,6 +86,9 @@ bench: $(NEEDS)
 
 zoo: $(NEEDS)
 	$(RUN) zoo/run.py $(ARGS)
+
+zoo-hub: $(NEEDS)
+	$(RUN) zoo/hub.py $(ARGS)
 
 kills: $(NEEDS)
 	$(RUN) benchmarks/kills.py --kills 1000 $(ARGS)

@@ -69,10 +69,8 @@ def plain_loop(architecture, parts):
     return module
 
 
-def new_trainer(strategy, accelerator):
-    return L.Trainer(
-        accelerator=accelerator, devices=RANKS, strategy=strategy, max_epochs=1, gradient_clip_val=1.0, **QUIET
-    )
+def new_trainer(strategy):
+    return L.Trainer(accelerator="cpu", devices=RANKS, strategy=strategy, max_epochs=1, gradient_clip_val=1.0, **QUIET)
 
 
 def fit(trainer, module, architecture):
@@ -110,16 +108,18 @@ class Messages(logging.Handler):
         self.text += record.getMessage() + "\n"
 
 
-def check_strategy(architecture, strategy, accelerator="cpu"):
+def check_strategy(architecture, strategy):
     """Returns what the run has said of how well the model is split."""
     messages = Messages()
     module = with_weights(architecture)
-    parts = fit(new_trainer(strategy, accelerator), module, architecture)
+    trainer = new_trainer(strategy)
+    parts = fit(trainer, module, architecture)
     compare(module.state_dict(), plain_loop(architecture, parts).state_dict(), with_weights(architecture).state_dict())
     notes = re.findall(r"holds (\d+%) of the weights", messages.text)
     if "features are gathered" in messages.text or "the whole sequence" in messages.text:
         notes.append("gathers")
-    if "take turns" in messages.text:
+    pipeline = trainer.strategy.ranks.pipeline
+    if pipeline.obstacle or pipeline.runs_batches_whole:
         notes.append("in turn")
     return ", ".join(notes)
 
@@ -144,11 +144,11 @@ def configs_in(folder):
     return {file.name: json.loads(file.read_text()) for file in folder.glob("*.json")}
 
 
-def check_export(architecture, accelerator="cpu"):
+def check_export(architecture):
     """Built empty, loaded, trained under fsdp and exported, it has to give the files that its library would write."""
     source, expected, exported = Path("source"), Path("expected"), Path("exported")
     Messages()
-    trainer = new_trainer("fsdp", accelerator)
+    trainer = new_trainer("fsdp")
     with trainer.init_module(empty_init=True):
         module = Trained(architecture)
         L.load_weights(module.model, source)
@@ -160,7 +160,7 @@ def check_export(architecture, accelerator="cpu"):
     return ""
 
 
-def prepare_export(architecture):
+def prepare_export(architecture, folder):
     """Before the ranks start, as the libraries write only on rank zero."""
-    save(with_weights(architecture).model, Path("source"))
-    save(plain_loop(architecture, RANKS).model, Path("expected"))
+    save(with_weights(architecture).model, folder / "source")
+    save(plain_loop(architecture, RANKS).model, folder / "expected")

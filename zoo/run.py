@@ -6,7 +6,6 @@ It prints a table, and fails if a cell is wrong, crashes or hangs.
 """
 
 import argparse
-import contextlib
 import importlib
 import multiprocessing
 import os
@@ -17,6 +16,7 @@ import traceback
 import warnings
 from collections import Counter
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import NamedTuple
 
 import checks
@@ -39,11 +39,12 @@ class Cell(NamedTuple):
     note: str = ""
 
 
-def in_rank(architecture, column, rank, port, results):
+def in_rank(architecture, column, folder, rank, port, results):
     """A rank as torchrun would start it."""
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(checks.RANKS))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(checks.RANKS), GROUP_RANK="0")
     os.environ.update(TORCHELASTIC_RUN_ID="zoo")
+    os.chdir(folder)
     warnings.simplefilter("ignore")
     try:
         if column == "export":
@@ -65,13 +66,13 @@ def run_cell(architecture, column):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     context = multiprocessing.get_context("fork")
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as folder:
         if column == "export":
-            checks.prepare_export(architecture)
+            checks.prepare_export(architecture, Path(folder))
         pipes = [context.Pipe(duplex=False) for _ in range(checks.RANKS)]
         ranks = []
         for rank, (_, sender) in enumerate(pipes):
-            ranks.append(context.Process(target=in_rank, args=(architecture, column, rank, port, sender)))
+            ranks.append(context.Process(target=in_rank, args=(architecture, column, folder, rank, port, sender)))
             ranks[-1].start()
             sender.close()
         cells = [result_from(receiver) for receiver, _ in pipes]

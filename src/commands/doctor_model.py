@@ -40,6 +40,20 @@ class Block(nn.Module):
         return result
 
 
+class Experts(nn.Module):
+    """Stacked, as those of transformers are. It computes all of them, so that a CUDA graph can capture it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.num_experts = MOST_RANKS
+        self.weight = nn.Parameter(torch.randn(MOST_RANKS, _WIDTH, _WIDTH) / _WIDTH)
+
+    def forward(self, tokens: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        of_all = torch.einsum("ti,eio->teo", tokens, self.weight)
+        is_chosen = indices == torch.arange(self.num_experts, device=indices.device)
+        return (of_all * (is_chosen * weights)[..., None]).sum(1)
+
+
 class Model(LightningModule):
     """It starts with the same weights in every process. Its recurrent layer is there to try cuDNN."""
 
@@ -54,6 +68,7 @@ class Model(LightningModule):
         self.embedding = nn.Embedding(_WORDS, _WIDTH)
         self.recurrent = nn.LSTM(_WIDTH, _WIDTH, batch_first=True)
         self.blocks = nn.ModuleList(Block() for _ in range(blocks))
+        self.experts = Experts()
         self.head = nn.Linear(_WIDTH, _WORDS)
 
     def training_step(self, tokens: Tensor, batch_idx: int = 0) -> Tensor:
@@ -61,7 +76,10 @@ class Model(LightningModule):
         hidden = hidden + self.recurrent(hidden)[0]
         for block in self.blocks:
             hidden = block(hidden)
-        return F.cross_entropy(self.head(hidden).flatten(0, 1), tokens[:, 1:].flatten())
+        hidden = hidden.flatten(0, 1)
+        chosen = tokens[:, :-1].reshape(-1, 1) % MOST_RANKS  # a router's choice could turn on rounding
+        hidden = hidden + self.experts(hidden, chosen, torch.ones_like(hidden[:, :1]))
+        return F.cross_entropy(self.head(hidden), tokens[:, 1:].flatten())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # With a small eps, Adam would blow up the rounding errors of gradients that are nearly zero.

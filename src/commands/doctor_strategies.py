@@ -56,6 +56,7 @@ CHECKS = [
     Check("dp", "dp", least_devices=2, is_one_process=True),
     *(Check(name, name) for name in ("ddp", "ddp_sharded", "fsdp", "fsdp_cpu_offload")),
     *(Check(name, name, least_devices=2) for name in ("tensor_parallel", "pipeline_parallel", "context_parallel")),
+    Check("expert_parallel", {"expert_parallel_size": "auto", "experts": "experts"}, least_devices=2),
     Check("tensor_parallel with fsdp", {"data_parallel_size": 2}, least_devices=4),
     Check("pipeline_parallel with fsdp", {"pipeline_parallel_size": 2, "tensor_parallel_size": 1}, least_devices=4),
 ]

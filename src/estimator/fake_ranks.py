@@ -131,6 +131,10 @@ class FakeRanks:
             parts = of_all(own)
             for target, part in zip(targets, [torch.stack(parts)] if "base" in name else parts, strict=False):
                 _fill(target, part)
+        elif name == "alltoall_base_" and args[1].dtype == torch.int64 and given["input_split_sizes"]:
+            # These are numbers of tokens. The others send this rank as many as it sends to itself.
+            own = _values(args[1]).split(list(given["input_split_sizes"]))[group.rank()]
+            _fill(args[0], own.repeat(len(ranks)))
         elif "barrier" not in name:
             for target in targets:
                 leave_unknown(target)

@@ -28,6 +28,7 @@ _MADE_UP = "_is_made_up"
 _aten = torch.ops.aten
 _UNFILLED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty)
 _MEANS_OVER_TOKENS = (_aten.nll_loss_forward, _aten.nll_loss2d_forward)  # a pipeline skips a micro-batch that has none
+_CHOICES = (_aten.topk.default, _aten.argmax.default, _aten.max.dim)  # with which a router picks experts
 _OVERFLOW_CHECK = _aten._amp_foreach_non_finite_check_and_unscale_  # made-up gradients must not cost a step
 
 
@@ -134,12 +135,15 @@ class FakeTensors(TorchDispatchMode):
         if func.overloadpacket is _OVERFLOW_CHECK:
             return None
         if key not in self._plans:
-            self._plans[key] = _plan(func, args, kwargs)
+            is_grouped = func.overloadpacket.__name__ == "_grouped_mm"
+            self._plans[key] = _plan_of_grouped_mm(func, args, kwargs) if is_grouped else _plan(func, args, kwargs)
         plan = self._plans[key]
         lacks_values = any(map(is_fake, inputs))
         is_made_up = any(_MADE_UP in vars(each.untyped_storage()) for each in inputs)
         if plan is _VIEW:
             return func(*args, **kwargs)
+        if is_made_up and plan is not _UNKNOWN and func in _CHOICES:
+            return _spread_evenly(func, args, kwargs, _carried_out(plan, inputs))
         if plan is _UNKNOWN:
             if is_made_up and torch.Tag.dynamic_output_shape in func.tags:
                 self.guessed.add(func.overloadpacket.__name__)
@@ -213,6 +217,28 @@ def _plan(func: Any, args: Any, kwargs: Any) -> Any:
         return _New(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes())
 
     return tree_map_only(Tensor, planned, result)
+
+
+def _plan_of_grouped_mm(func: Any, args: Any, kwargs: Any) -> _New:
+    """Its meta kernel takes only bfloat16. A side with two dimensions is divided between the groups by `offs`."""
+    given = named_arguments(func, args, kwargs)
+    left, right = args[:2]
+    shape = (left.size(-2), right.size(-1))
+    if left.ndim == right.ndim:
+        shape = (len(left) if left.ndim == 3 else len(given["offs"]), *shape)  # type: ignore[assignment]
+    like = torch.empty(shape, dtype=given.get("out_dtype") or left.dtype, device="meta")
+    return _New(shape, like.stride(), like.dtype, like.nbytes)
+
+
+def _spread_evenly(func: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """Real indices for scores that are made up: the rows take the choices in turn."""
+    scores = args[0]
+    dimension = named_arguments(func, args, kwargs)["dim"]
+    shape = (result if isinstance(result, Tensor) else result[1]).shape
+    if dimension is None or not scores.ndim or dimension % scores.ndim != scores.ndim - 1:
+        return result
+    indices = torch.arange(shape.numel(), device="cpu").remainder_(scores.size(-1)).view(shape)
+    return indices if isinstance(result, Tensor) else (result[0], indices)
 
 
 def _leaves(plan: Any) -> list[Any]:

@@ -120,8 +120,9 @@ class ListedExperts:
         outputs = {rank: self._compute(request.expert, inputs[rank]) for rank, request in served.items()}
 
         replies = self._of_all_ranks({rank: _Message.of(served[rank].expert, each) for rank, each in outputs.items()})
-        dtype = next(reply for of_rank in replies for reply in of_rank.values()).dtype
-        expected = {} if owner is None else {owner: replies[owner][self._rank]}
+        dtype = next((reply.dtype for of_rank in replies for reply in of_rank.values()), dtype)
+        # In an estimate no other rank replies, and the output is taken to have the input's shape.
+        expected = {} if owner is None else {owner: replies[owner].get(self._rank, own)}
         return self._exchange(outputs, expected, dtype).get(owner, torch.empty(0))
 
     def _compute(self, index: int, tokens: Tensor) -> Tensor:
