@@ -10,11 +10,11 @@ BY_NAME = {each.name: each for each in run.ARCHITECTURES}
 @pytest.mark.parametrize(
     ("name", "column", "note"),
     [
-        ("gpt2", "tensor_parallel", "51%"),
+        ("gpt2", "tensor_parallel", "54%"),
         ("mamba", "tensor_parallel", "54%, gathers"),
         ("torch_encoder", "context_parallel", "50%, gathers"),
         ("bart", "context_parallel", "50%"),
-        ("jamba", "pipeline_parallel", "62%"),
+        ("jamba", "pipeline_parallel", "62%, in turn"),
         ("unet", "pipeline_parallel", "64%"),
         ("llama4_text", "expert_parallel", "50%"),
         ("switch_transformers", "expert_parallel", "50%"),

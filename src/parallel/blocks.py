@@ -177,7 +177,19 @@ def _largest_list(modules: dict[str, nn.Module]) -> str | None:
         return is_repeated and _is_trained(container), size_of(container)
 
     lists = [name for name, module in modules.items() if isinstance(module, _LISTS) and _items(module)]
-    return max(lists, key=priority, default=None)
+    largest = max(lists, key=priority, default=None)
+    if largest is None:
+        return None
+    # The blocks of a U-Net are of several classes, and have lists inside that run in turn.
+    for name in lists:
+        outer = modules[name]
+        if isinstance(outer, nn.ModuleList) and is_within(largest, name) and any(map(_has_several_lists, outer)):
+            return name
+    return largest
+
+
+def _has_several_lists(block: nn.Module | None) -> bool:
+    return block is not None and sum(isinstance(child, nn.ModuleList) for child in block.children()) > 1
 
 
 def _blocks_of(container: nn.Module, name: str) -> Blocks:
