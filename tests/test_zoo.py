@@ -1,12 +1,11 @@
 """A few cells of the zoo. `make zoo` has all."""
 
 import checks
+import of_torch
 import pytest
-import run
-
-BY_NAME = {each.name: each for each in run.ARCHITECTURES}
 
 
+@pytest.mark.long(but_for=["gpt2", "torch_encoder", "unet", "switch", "dit"])
 @pytest.mark.parametrize(
     ("name", "column", "note"),
     [
@@ -22,11 +21,14 @@ BY_NAME = {each.name: each for each in run.ARCHITECTURES}
     ],
 )
 def test_a_cell_is_equal(name, column, note):
-    assert run.run_cell(BY_NAME[name], column) == ("equal", note)
+    import run  # diffusers takes seconds to import
+
+    (architecture,) = [each for each in run.ARCHITECTURES if each.name == name]
+    assert run.run_cell(architecture, column) == ("equal", note)
 
 
 def test_a_wrong_result_shows():
-    before = checks.with_weights(BY_NAME["torch_mlp"]).state_dict()
-    trained = checks.plain_loop(BY_NAME["torch_mlp"], parts=1).state_dict()
+    before = checks.with_weights(of_torch.ARCHITECTURES[-1]).state_dict()
+    trained = checks.plain_loop(of_torch.ARCHITECTURES[-1], parts=1).state_dict()
     with pytest.raises(checks.WrongResult):
         checks.compare({name: before[name].lerp(each, 0.99) for name, each in trained.items()}, trained, before)

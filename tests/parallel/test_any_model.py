@@ -38,7 +38,7 @@ def heads_seen(model):
     return seen
 
 
-@on(2)
+@on(2, long="cuda")
 @in_ranks(2)
 def test_heads_that_do_not_divide_and_fused_layers_are_really_split(accelerator):
     for family, options, heads in (
@@ -276,6 +276,7 @@ def test_layer_drop_and_dropout_in_a_pipeline_resume_with_the_same_bits():
     torch.testing.assert_close(run(ckpt_path="saved/epoch=0.ckpt"), unbroken, rtol=0, atol=0)
 
 
+@pytest.mark.long
 @in_ranks(4)
 def test_stages_that_take_turns_beside_fsdp_with_a_rank_that_has_no_loss():
     class Skipping(Tuned):

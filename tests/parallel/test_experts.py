@@ -117,7 +117,7 @@ def test_packed_experts_are_split_under_tensor_parallelism():
 @in_ranks(4)
 @pytest.mark.timeout(900)
 def test_with_another_dimension():
-    for turn, name in enumerate(("ed", "et", "ep", "ec")):
+    for turn, name in enumerate(breadth(("ed", "et"), ("ed", "et", "ep", "ec"))):
         for kind in breadth([KINDS[turn % 2]], KINDS):
             check(Mixed(kind), name, 4)
 
@@ -229,6 +229,7 @@ def test_under_fabric_and_with_a_list_that_the_user_names():
     torch.testing.assert_close(own, {name: expected.get_parameter(name) for name in own}, atol=2e-5, rtol=0)
 
 
+@pytest.mark.long
 @in_ranks(2)
 def test_mixed_precision():
     for kind in KINDS:
