@@ -50,12 +50,13 @@ class Placement:
         units: The submodules that FSDP gathers as one.
     """
 
+    moves = True
+
     def __init__(self, module: Any, strategy: Placer) -> None:
         self.module = module
         self.wrapper = module
         self.strategy = strategy
         self.is_connected = False
-        self.moves = True
         self.syncs = True
         self.sharded: ShardedWeights | None = None
         self.split_of_model: ModelSplit | None = None

@@ -112,6 +112,11 @@ class DDPStrategy(ParallelStrategy):
                 )
 
     @property
+    def is_distributed(self) -> bool:
+        """Whether this process is one of several right now. The parent of spawned ranks is not."""
+        return self.ranks.is_distributed
+
+    @property
     def plan(self) -> ParallelPlan:
         group = self._ddp_kwargs.get("process_group")
         is_subgroup = isinstance(group, dist.ProcessGroup) and group.size() < self.world_size

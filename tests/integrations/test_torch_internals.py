@@ -26,7 +26,8 @@ OF_OTHERS = {
     "Python": "_asdict _exit _fields _getframe _replace _SimpleCData _winapi",
     "jsonargparse": "_actions _check_type _check_type_ _check_value_key _group_actions _links_group _typehint",
     "torchmetrics": "_defaults _forward_cache _reductions _to_sync _update_count _sync_dist",
-    "transformers": "_attn_implementation _init_weights _keys_to_ignore_on_load_unexpected _tp_plan _weight_conversions",
+    "transformers": "_attn_implementation _init_weights _keys_to_ignore_on_load_unexpected _tp_plan "
+    "_weight_conversions",
     "diffusers, torchao": "_fix_state_dict_keys_on_load _new_buffer",
     "TensorBoard, datasets": "_get_file_writer _starting_state_dict",
     "Fulmen, set through `vars`": "_direct",
