@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 if TYPE_CHECKING:
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
 def is_unit(module: nn.Module) -> bool:
     """Whether `fully_shard` was applied to the module."""
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def can_shard(parameter: nn.Parameter) -> bool:
+    """A scalar cannot be cut, and older versions fail on integers, such as quantized weights."""
+    is_integral = not (parameter.is_floating_point() or parameter.is_complex())
+    return parameter.ndim > 0 and not (is_integral and torch.__version__ < "2.13")
 
 
 def own_modules(module: nn.Module, is_boundary: Callable[[nn.Module], bool] = is_unit) -> Iterator[nn.Module]:

@@ -16,7 +16,7 @@ from ...integrations.bitsandbytes import prepare_for_sharding, quantized_layers
 from ...integrations.dtensor import is_sharded
 from ...integrations.fsdp.gather_streams import are_neighbours
 from ...integrations.fsdp.undo import BeforeSharding
-from ...integrations.fsdp.units import is_unit, own_modules, reshard_unit, settle_root
+from ...integrations.fsdp.units import can_shard, is_unit, own_modules, reshard_unit, settle_root
 from ...integrations.modules import buffer_dict, parameter_dict
 from ...integrations.pytree import tree_map_only
 from ...integrations.tensors import is_view
@@ -171,7 +171,7 @@ class ShardedWeights:
             (owner, name)
             for owner in modules
             for name, parameter in owner.named_parameters(recurse=False)
-            if parameter in ignored or not parameter.ndim
+            if parameter in ignored or not can_shard(parameter)
         ]
 
     def _is_exempt(self, module: nn.Module) -> bool:
