@@ -171,7 +171,7 @@ ARCHITECTURES = [
             pairs,
             name,
             loss=contrastive_loss,
-            text_config=small_options(f"{name}_text_model") | options,
+            text_config=SMALL | options,
             vision_config=small_options(f"{name}_vision_model"),
         )
         for name, options in (("clip", {}), ("siglip", {"projection_size": WIDTH}))

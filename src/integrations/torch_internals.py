@@ -93,7 +93,12 @@ RELIED_ON = {
         f"{_STATE}._post_forward uses _register_pre_backward_hook",
         *_uses(f"{_GROUP}.pre_forward", "unshard", "_register_post_backward_hook"),
         f"{_GROUP}.pre_backward uses unshard",
-        *_uses(f"{_GROUP}.post_backward", "reduce_grads", "_unsharded_param", "unsharded_accumulated_grad"),
+        *(
+            f"torch.distributed.fsdp:FSDPModule.set_reduce_scatter_unused_params or {entry}"
+            for entry in _uses(
+                f"{_GROUP}.post_backward", "reduce_grads", "_unsharded_param", "unsharded_accumulated_grad"
+            )
+        ),
         f"{_GROUP}.wait_for_unshard uses _to_unsharded",
         f"{_GROUP}.reshard uses _to_sharded",
         f"{_FSDP}._fsdp_param_group:RegisterPostBackwardFunction uses post_backward",
