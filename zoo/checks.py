@@ -10,11 +10,13 @@ import torch
 from architecture import ROWS
 
 import fulmen as L
+from fulmen.parallel.fused_loss import chunks
+from fulmen.parallel.padding import attention
 
 RANKS = 2
 STEPS = 2
 STRATEGIES = ("fsdp", "tensor_parallel", "pipeline_parallel", "context_parallel", "expert_parallel")
-COLUMNS = (*STRATEGIES, "export")
+COLUMNS = (*STRATEGIES, "export", "flags")
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "enable_checkpointing": False}
 
 
@@ -46,9 +48,9 @@ def with_weights(architecture):
     return module
 
 
-def batches_of(architecture):
+def batches_of(architecture, steps=STEPS):
     torch.manual_seed(1)
-    return [architecture.batch(step) for step in range(STEPS)]
+    return [architecture.batch(step) for step in range(steps)]
 
 
 def part_of(batch, index, count):
@@ -56,11 +58,11 @@ def part_of(batch, index, count):
     return {name: rows[index * size : (index + 1) * size].clone() for name, rows in batch.items()}
 
 
-def plain_loop(architecture, parts):
+def plain_loop(architecture, parts, batches=None):
     """Data parallelism averages the losses of a batch's parts."""
     module = with_weights(architecture)
     optimizer = module.configure_optimizers()
-    for batch in batches_of(architecture):
+    for batch in batches or batches_of(architecture):
         optimizer.zero_grad()
         for index in range(parts):
             (module.training_step(part_of(batch, index, parts), 0) / parts).backward()
@@ -121,6 +123,24 @@ def check_strategy(architecture, strategy):
     pipeline = trainer.strategy.ranks.pipeline
     if pipeline.obstacle or pipeline.runs_batches_whole:
         notes.append("in turn")
+    return ", ".join(notes)
+
+
+def check_flags(architecture):
+    """`fused_loss` and `skip_padding`, in one process. Returns which of them have taken effect."""
+    messages = Messages()
+    chunks.FEWEST_ROWS = attention.SHORTEST_ROW = 8  # as these models are tiny
+    batches = batches_of(architecture) * 2  # the first two are only observed
+    module = with_weights(architecture)
+    flags = {"fused_loss": True, "skip_padding": True}
+    L.Trainer(accelerator="cpu", max_epochs=1, gradient_clip_val=1.0, **flags, **QUIET).fit(module, batches)
+    expected = plain_loop(architecture, 1, batches).state_dict()
+    compare(module.state_dict(), expected, with_weights(architecture).state_dict())
+    notes = []
+    if "in chunks" in messages.text and "computed whole" not in messages.text:
+        notes.append("fused")
+    if "only real tokens" in messages.text:
+        notes.append("skips")
     return ", ".join(notes)
 
 

@@ -1,4 +1,4 @@
-"""Trains many architectures under every splitting strategy, and through loading and exporting, against a plain loop.
+"""Trains many architectures against a plain loop: under each splitting strategy, with the flags, and in an export.
 
     python zoo/run.py [names or patterns] [--columns tensor_parallel export] [--verbose]
 
@@ -39,16 +39,23 @@ class Cell(NamedTuple):
     note: str = ""
 
 
+def ranks_for(column):
+    return 1 if column == "flags" else checks.RANKS
+
+
 def in_rank(architecture, column, folder, rank, port, results):
     """A rank as torchrun would start it."""
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(checks.RANKS))
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(checks.RANKS), GROUP_RANK="0")
-    os.environ.update(TORCHELASTIC_RUN_ID="zoo")
+    if ranks_for(column) > 1:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(checks.RANKS))
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(checks.RANKS), GROUP_RANK="0")
+        os.environ.update(TORCHELASTIC_RUN_ID="zoo")
     os.chdir(folder)
     warnings.simplefilter("ignore")
     try:
         if column == "export":
             cell = Cell("equal", checks.check_export(architecture))
+        elif column == "flags":
+            cell = Cell("equal", checks.check_flags(architecture))
         else:
             cell = Cell("equal", checks.check_strategy(architecture, column))
     except checks.WrongResult as error:
@@ -69,7 +76,7 @@ def run_cell(architecture, column):
     with tempfile.TemporaryDirectory() as folder:
         if column == "export":
             checks.prepare_export(architecture, Path(folder))
-        pipes = [context.Pipe(duplex=False) for _ in range(checks.RANKS)]
+        pipes = [context.Pipe(duplex=False) for _ in range(ranks_for(column))]
         ranks = []
         for rank, (_, sender) in enumerate(pipes):
             ranks.append(context.Process(target=in_rank, args=(architecture, column, folder, rank, port, sender)))

@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ..integrations.dispatch import WrapperTensor
 from ..utils.placeholder import Placeholder
 from .memory_tracker import MemoryTracker
 from .traffic import NAMESPACES, Sent, named_arguments, sent_by
@@ -108,7 +109,8 @@ class FakeTensors(TorchDispatchMode):
         if (backward := torch._C._current_graph_task_id()) > self._last_backward:
             self._last_backward = backward
             self.before_backward()  # no hook would tell of a pipeline's stage that has no loss
-        if Placeholder in types or any(map(is_traceable_wrapper_subclass_type, types)):
+        is_wrapped = any(issubclass(kind, Placeholder | WrapperTensor) for kind in types)
+        if is_wrapped or any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # a DTensor comes back as operations on its part
         if (types and torch._guards.detect_fake_mode((args, kwargs))) or not hasattr(func, "_schema"):
             return func(*args, **kwargs)

@@ -17,6 +17,7 @@ from ..loggers.values import number
 from ..parallel.wrappers import unwrapped
 from ..plugins.precision import Precision
 from ..strategies import build_strategy
+from ..strategies.from_flags import set_language_model_flags
 from ..strategies.strategy import Strategy
 from ..utils.messages import rank_zero_warn
 from ..utils.nesting import map_nested
@@ -43,6 +44,9 @@ class Fabric(Ranks):
         plugins: A `Precision`, a `CheckpointIO` and a `ClusterEnvironment`, or any of them.
         callbacks: Objects whose methods `call` calls.
         loggers: Where `log` and `log_dict` write.
+        fused_loss: Whether a language model's output layer and loss run together in chunks, so that the logits
+            never exist whole.
+        skip_padding: Whether the blocks of a Hugging Face model that is given a padding mask run on real tokens alone.
     """
 
     def __init__(
@@ -56,10 +60,12 @@ class Fabric(Ranks):
         plugins: Any = None,
         callbacks: Any = None,
         loggers: Any = None,
+        fused_loss: bool = False,
+        skip_padding: bool = False,
     ) -> None:
-        super().__init__(
-            build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins), _listed(loggers)
-        )
+        built = build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins)
+        set_language_model_flags(built, fused_loss, skip_padding)
+        super().__init__(built, _listed(loggers))
         self._callbacks = _listed(callbacks)
         self._start_empty()
 

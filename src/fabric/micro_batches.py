@@ -59,7 +59,7 @@ class MicroBatchStep:
 
         stage = self.placed.pipeline
         if self.pipeline_batches is not None:
-            size = self.pipeline_batches.micro_batch_size(batch, size, trial_step)
+            size = self.pipeline_batches.choose_size(batch, size, trial_step)
         this = _Batch(self, loss_fn, batch, size, weigh)
         count = len(this.micro_batches)
 

@@ -131,10 +131,13 @@ class _Saver:
     def _saved_optimizer(self, optimizer: Any) -> dict[str, Any]:
         strategy = self._strategy
         own = strategy.state_dict()
-        of_run = {
+        of_run: dict[str, Any] = {
             "precision": strategy.precision_plugin.state_dict(),
             "strategy": own and strategy.ranks.gather_object(own),
         }
+        if strategy.language_model_plan.skip_padding:
+            findings = [model.padding_findings.state_dict() for model in strategy.models]
+            of_run["padding"] = strategy.ranks.gather_object(findings)
         is_set_up = isinstance(optimizer, FabricOptimizer)
         if is_set_up and strategy.reduce_boolean_decision(self._awaits_step(optimizer.optimizer), all=False):
             of_run["gradients"] = saved_gradients(optimizer, strategy)
@@ -201,6 +204,9 @@ def load_into(target: Any, saved: Any, strategy: Strategy, strict: bool) -> None
             strategy.precision_plugin.load_state_dict(of_run["precision"])
         if len(of_run.get("strategy", ())) == strategy.world_size:
             strategy.load_state_dict(of_run["strategy"][strategy.global_rank])
+        if len(of_run.get("padding", ())) == strategy.world_size:
+            for model, findings in zip(strategy.models, of_run["padding"][strategy.global_rank], strict=False):
+                model.padding_findings.load_state_dict(findings)
         if of_run.get("gradients"):
             load_gradients(target, of_run["gradients"], strategy)
     elif isinstance(target, FabricDataLoader | RandomGenerators | DataLoader):

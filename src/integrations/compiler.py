@@ -4,12 +4,14 @@ import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from .replacing import replacing
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 DYNAMO = "torch._dynamo"
 """The compiler's package. Importing it takes a second, and the first optimizer that is built does so."""
@@ -47,6 +49,11 @@ def compiled_in_place(module: nn.Module, options: dict[str, Any]) -> AbstractCon
 def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:
     """The compiler skips a call that starts in torch's own code, such as that of a `Sequential`, without a word."""
     return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, but the compiler is imported only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 def is_jit_trace_under_way() -> bool:

@@ -57,6 +57,12 @@ def without_forward_hooks(module: nn.Module) -> AbstractContextManager[None]:
     return replacing(vars(module), _forward_hooks=OrderedDict())
 
 
+def hooks_on_calls(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that see the arguments or the result of its `forward`, or their gradients."""
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
 def clear_forward_hooks(module: nn.Module) -> None:
     """Remove those hooks, as from a copy of a module, for which nobody has their handles."""
     module._forward_hooks.clear()

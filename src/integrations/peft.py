@@ -1,10 +1,27 @@
-"""Hugging Face's `peft`: LoRA on the stacked weights of experts. Nothing here imports it."""
+"""Hugging Face's `peft`: LoRA on an output layer, and on the stacked weights of experts. Nothing here imports it."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+def is_lora_linear(module: nn.Module) -> bool:
+    """Whether it adds LoRA to a linear layer that is not quantized."""
+    return type(module).__name__ == "Linear" and type(module).__module__ == "peft.tuners.lora.layer"
+
+
+def active_lora(layer: Any) -> list[tuple[nn.Module, nn.Module, nn.Module, float]] | None:
+    """For each adapter that adds `B(A(dropout(x))) * scale`, those four. `None` if the layer does anything else."""
+    if layer.disable_adapters or layer.merged:
+        return None
+    adapters = [name for name in layer.active_adapters if name in layer.lora_A]
+    if any(name in layer.lora_variant or layer.lora_B[name].bias is not None for name in adapters):
+        return None
+    return [
+        (layer.lora_dropout[name], layer.lora_A[name], layer.lora_B[name], layer.scaling[name]) for name in adapters
+    ]
 
 
 def is_parameter_wrapper(module: nn.Module) -> bool:

@@ -40,6 +40,11 @@ def foreach_lerp_(tensors: list[Tensor], ends: list[Tensor], weight: float) -> N
     torch._foreach_lerp_(tensors, ends, weight)
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Without a wait. If it is false, the device prints the message and runs nothing more."""
+    torch._assert_async(condition, message)
+
+
 def clear_cublas_workspaces() -> None:
     """Free cuBLAS's scratch memory. Its next call on each stream allocates that anew."""
     torch._C._cuda_clearCublasWorkspaces()

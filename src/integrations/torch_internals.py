@@ -114,10 +114,17 @@ RELIED_ON = {
         "torch.distributed.tensor:DTensor.__create_chunk_list__",
         "torch.autograd:Variable._execution_engine",
         "torch.autograd:_get_sequence_nr",
+        "torch.autograd.function:_SingleLevelFunction",
         "torch.nn:Module._register_state_dict_hook",
         "torch.nn:RNNBase._init_flat_weights uses flatten_parameters",
         *_names("torch._C", "_autograd._get_sequence_nr", "_is_fwd_grad_enabled"),
         "torch._C:_autograd._top_saved_tensors_default_hooks",
+    ],
+    "fused_loss or skip_padding": [
+        *_names("torch", "_disable_dynamo", "_assert_async"),
+        *_names("torch._C", "_DisableTorchDispatch", "_dispatch_has_kernel_for_dispatch_key", "_is_fwd_grad_enabled"),
+        "torch._C:_autograd._top_saved_tensors_default_hooks",
+        *_uses("torch.nn:Module", "_backward_hooks", "_backward_pre_hooks"),
     ],
     "A sharded checkpoint": [
         "torch.distributed.checkpoint._fsspec_filesystem:FsspecWriter",

@@ -34,6 +34,27 @@ def is_of_transformers(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
 
 
+def is_pretrained_model(module: nn.Module) -> bool:
+    """Whether it is one of the library's models, rather than a layer."""
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def declared_output_layer(module: Any) -> nn.Module | None:
+    """That of a language model."""
+    if not is_pretrained_model(module):
+        return None
+    try:
+        layer: nn.Module | None = module.get_output_embeddings()
+    except (NotImplementedError, AttributeError):
+        return None
+    return layer
+
+
+def attention_kind(module: nn.Module) -> str | None:
+    """Such as `"sdpa"` or `"eager"`, for a model or an attention layer."""
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+
+
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether it computes what `nn.Linear` does. Falcon has a class of its own for that."""
     return type(layer).forward is nn.Linear.forward or (
@@ -114,28 +135,58 @@ def layer_initialiser(model: nn.Module) -> Callable[[nn.Module], None] | None:
     return getattr(model, "_init_weights", None)
 
 
-def wrapping_eager_attention(block: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """If the block uses eager attention: the context in which `wrapper(attend, layer, query, ...)` runs in its place.
+def wrapping_attention(wrapper: Callable[..., Any], kind: str | None = None) -> AbstractContextManager[None]:
+    """The context in which `wrapper(attend, layer, query, ...)` runs in the place of attention, of one kind or of all.
 
     A layer asks a registry for its attention function in every call, and offers its own eager one as the default.
     """
-    library = sys.modules.get("transformers.modeling_utils")
-    if library is None or not any(map(_uses_eager_attention, block.children())):
-        return nullcontext()
-    registry = library.ALL_ATTENTION_FUNCTIONS
+    registry = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     look_up = registry.get_interface
 
     def get_interface(name: str, default: Callable[..., Any]) -> Any:
-        if name == "eager":
-            return partial(wrapper, default)
-        return look_up(name, default)
+        attend = look_up(name, default)
+        if kind is None or name == kind:
+            return partial(wrapper, attend)
+        return attend
 
     return replacing(vars(registry), get_interface=get_interface)
 
 
-def _uses_eager_attention(layer: nn.Module) -> bool:
-    config = getattr(layer, "config", None)
-    return getattr(config, "_attn_implementation", None) == "eager"
+def wrapping_eager_attention(block: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """The same for eager attention, if the block uses it."""
+    if "transformers.modeling_utils" not in sys.modules or "eager" not in map(attention_kind, block.children()):
+        return nullcontext()
+    return wrapping_attention(wrapper, "eager")
+
+
+def checkpoints_itself(block: nn.Module) -> bool:
+    """Whether the library's own gradient checkpointing is on for it."""
+    return bool(getattr(block, "gradient_checkpointing", False)) and "_gradient_checkpointing_func" in vars(block)
+
+
+@contextmanager
+def also_when_recomputed(block: nn.Module, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Enter `context()`, and have the library's checkpointing enter it anew when it runs the block again.
+
+    Some versions checkpoint the block's call, with its hooks, and others the `forward` of its class.
+    """
+    if not checkpoints_itself(block):
+        with context():
+            yield
+        return
+    checkpoint = vars(block)["_gradient_checkpointing_func"]
+
+    def checkpointed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        contexts: list[AbstractContextManager[Any]] = [nullcontext()]  # the first run is inside it already
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with contexts.pop() if contexts else context():
+                return function(*args, **kwargs)
+
+        return checkpoint(run, *args, **kwargs)
+
+    with context(), replacing(vars(block), _gradient_checkpointing_func=checkpointed):
+        yield
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..utils.placeholder import Placeholder
+from ..utils.shadowed import row_by_row
 
 Sizes = Sequence[int]
 """The length of each rank's part."""
@@ -42,7 +43,7 @@ def _paired(tensor: Tensor, forward: _Collective, backward: _Collective) -> Tens
 
 def sum_parts(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """The sum of the ranks' tensors, for code that all ranks then run alike."""
-    return _paired(tensor, forward=partial(_all_reduce, group=group), backward=_identity)
+    return _paired(tensor, forward=partial(row_by_row, partial(_all_reduce, group=group)), backward=_identity)
 
 
 def sum_gradient(tensor: Tensor, group: ProcessGroup) -> Tensor:
@@ -60,7 +61,10 @@ def gather(shard: Tensor, dimension: int, sizes: Sizes, group: ProcessGroup, sum
             gradient = _all_reduce(gradient, group)
         return local_shard(gradient, dimension, sizes, group)
 
-    return _paired(shard, partial(_all_gather, dimension=dimension, sizes=sizes, group=group), backward)
+    forward: _Collective = partial(_all_gather, dimension=dimension, sizes=sizes, group=group)
+    if dimension == -1:
+        forward = partial(row_by_row, forward)
+    return _paired(shard, forward, backward)
 
 
 def scatter(full: Tensor, dimension: int, sizes: Sizes, group: ProcessGroup) -> Tensor:

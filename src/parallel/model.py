@@ -160,7 +160,7 @@ class ParallelModel(Placement):
     # Gradients
 
     def no_sync(self) -> AbstractContextManager[Any]:
-        """The context in which a forward and backward pass keep their gradients in this process."""
+        """The context of passes whose gradients need no sync yet. FSDP reduces them all the same."""
         return self.sync.no_sync()
 
     def gradient_norm(self, parameters: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:

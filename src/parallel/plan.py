@@ -103,6 +103,21 @@ class ModelParallelPlan:
 
 
 @dataclass(frozen=True)
+class LanguageModelPlan:
+    """The work that a language model is spared.
+
+    Attributes:
+        fused_loss: Whether its output layer runs together with the loss, in chunks.
+        skip_padding: Whether its blocks run on the real tokens alone.
+        fixed_shapes: Whether no shape may depend on a value, as in a CUDA graph.
+    """
+
+    fused_loss: bool = False
+    skip_padding: bool = False
+    fixed_shapes: bool = False
+
+
+@dataclass(frozen=True)
 class ParallelPlan:
     """Without any of its parts, the module is whole on one device.
 
@@ -124,6 +139,7 @@ class ParallelPlan:
     dtypes: Dtypes = field(default_factory=Dtypes)
     submodules: Mapping[str, SubmodulePlan] = field(default_factory=dict)
     saves_shards: bool = False
+    language_model: LanguageModelPlan = field(default_factory=LanguageModelPlan)
 
     @property
     def is_sharded(self) -> bool:

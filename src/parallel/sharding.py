@@ -138,6 +138,8 @@ class PipelineParallel(Transform):
             call.function = partial(pipeline.run_stage, call.function)
             yield
             if not pipeline.is_last:
+                # `run_stage` has returned a stand-in for the loss, so that FSDP could hook into it. The caller must
+                # not take that for the step's own.
                 pipeline.keep(call.output)
                 raise StageEnd
 

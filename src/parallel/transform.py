@@ -15,6 +15,7 @@ from ..plugins.precision import Precision
 from ..weights.placing import fill_whole
 from .fsdp.sharded_weights import ShardedWeights
 from .model_split import ModelSplit
+from .padding.findings import Findings
 from .pipeline.stage import Pipeline
 from .plan import ParallelPlan
 from .wrappers import runs_own_backward
@@ -48,6 +49,7 @@ class Placement:
         split_of_model: How they are split, under tensor, pipeline or context parallelism.
         is_left_sharded: Whether an earlier run has left the module so. It is then taken as it is.
         units: The submodules that FSDP gathers as one.
+        padding_findings: What `skip_padding` has learnt of the module and its steps.
     """
 
     moves = True
@@ -62,6 +64,7 @@ class Placement:
         self.split_of_model: ModelSplit | None = None
         self.is_left_sharded = False
         self.units: tuple[Any, ...] = ()
+        self.padding_findings = Findings()
 
     @cached_property
     def plan(self) -> ParallelPlan:
@@ -150,7 +153,7 @@ class Transform:
         """Change the module. All ranks do so together."""
 
     def around_call(self, call: Call) -> AbstractContextManager[Any]:
-        """The context of a call. Those of earlier transforms are outside it."""
+        """The context of a call. Earlier transforms have theirs outside it, but wrap `call.function` further in."""
         return nullcontext()
 
     def release(self) -> None:
@@ -195,7 +198,7 @@ class GradientSync:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """The context in which a forward and backward pass keep their gradients in this process."""
+        """The context of passes whose gradients need no sync yet. FSDP reduces them all the same."""
         before = self.model.syncs
         self.model.syncs = False
         try:

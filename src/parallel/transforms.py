@@ -3,6 +3,7 @@
 from ..distributed.topology import CONTEXT, PIPELINE, TENSOR
 from .by_hand import CallParallelizeFn, FillUsersShards, is_split_by_hand
 from .ddp import DDP
+from .language_model import LanguageModel
 from .model_parallel_group import KeepGroupAlike
 from .replicas import Replicas
 from .sharded_sync import ShardedSync
@@ -24,18 +25,24 @@ def transforms_for(model: Placement) -> list[type[Transform]]:
     """They are undone in the opposite order. At most one is also a `GradientSync`."""
     plan = model.plan
     split = model.plan.model_parallel
-    if plan.replica_devices is not None:
-        return [Convert, Recompute, Replicas, PlaceWhole]
-    if plan.ddp is not None:
-        return [Convert, Recompute, DDP]
-    if not plan.is_sharded:
-        return [Convert, Recompute, PlaceWhole]
-    if split is None:
-        return [TakeOverShards, Convert, DecideShards, Recompute, ShardWeights, ShardedSync]
-    if is_split_by_hand(model.module, split):
-        return [Convert, CallParallelizeFn, Recompute, FillUsersShards, KeepGroupAlike, ShardedSync]
+    convert: list[type[Transform]] = [Convert]
+    if plan.is_sharded and (split is None or not is_split_by_hand(model.module, split)):
+        convert = [TakeOverShards, Convert, DecideShards]
+    if plan.language_model.fused_loss or plan.language_model.skip_padding:
+        convert.append(LanguageModel)
 
-    transforms: list[type[Transform]] = [TakeOverShards, Convert, DecideShards]
+    if plan.replica_devices is not None:
+        return [*convert, Recompute, Replicas, PlaceWhole]
+    if plan.ddp is not None:
+        return [*convert, Recompute, DDP]
+    if not plan.is_sharded:
+        return [*convert, Recompute, PlaceWhole]
+    if split is None:
+        return [*convert, Recompute, ShardWeights, ShardedSync]
+    if DecideShards not in convert:
+        return [*convert, CallParallelizeFn, Recompute, FillUsersShards, KeepGroupAlike, ShardedSync]
+
+    transforms = convert
     if split.size(TENSOR) > 1:
         transforms.append(TensorParallel)
     if split.size(TENSOR) > 1 or split.expert_size > 1:

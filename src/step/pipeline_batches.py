@@ -21,7 +21,7 @@ _MOST_TRIES = 8  # to find samples that have weight
 
 
 class PipelineBatches:
-    """All ranks call `micro_batch_size` before each batch, and `check_batch` after it and before the update.
+    """All ranks call `choose_size` before each batch, and `check_batch` after it and before the update.
 
     The first batch is tried out, and so are the second, fourth, eighth and so on. A step in which the code has taken a
     way that it has not taken before, as when an auxiliary loss is switched on, is tried out afterwards.
@@ -52,8 +52,11 @@ class PipelineBatches:
         self._size: int | None = None
         self._has_chosen = self._has_dropped = False
 
-    def micro_batch_size(self, batch: Any, given: int | None, step: StepFunction) -> int | None:
-        """The size to cut this batch to, or `None` to run it whole. `batch` is `None` where this rank has none."""
+    def choose_size(self, batch: Any, given: int | None, step: StepFunction) -> int | None:
+        """The size to cut this batch to, or `None` to run it whole. It may run `step` in trials, with all ranks.
+
+        `batch` is `None` where this rank has none.
+        """
         samples = 0 if batch is None else self._count_samples(batch)
         chooses = given is None and not self._strategy.ranks.pipeline.runs_batches_whole
         self._has_just_tried = False

@@ -59,6 +59,7 @@ def one_forward_one_backward(stage: Pipeline, micro_batches: Iterable[Passes], c
         if index < warm_up:
             continue
         # From here on, each forward pass is followed by the backward pass of the oldest micro-batch that waits.
+        # That is another one than `passes` only before the last stage, where no `passes` has a loss or a weight.
         with stage.oldest_backward(loss) as oldest_loss:
             passes.backward(oldest_loss, is_last=warm_up == 0 and index == count - 1)
 

@@ -8,6 +8,7 @@ import torch
 from ..errors import MisconfigurationException
 from ..integrations.torch_internals import require
 from ..parallel.fsdp.units import check_policy
+from ..parallel.plan import LanguageModelPlan
 from ..plugins.accelerators import Accelerator, AcceleratorRegistry, CUDAAccelerator
 from ..plugins.environments import ClusterEnvironment, detect_environment
 from ..plugins.io.checkpoint_io import CheckpointIO
@@ -67,6 +68,18 @@ def build_strategy(
     chosen.precision_plugin = _precision(precision, plugins, chosen)
     adapt_precision(chosen)
     return chosen
+
+
+def set_language_model_flags(
+    strategy: Strategy, fused_loss: Any, skip_padding: Any, fixed_shapes: bool = False
+) -> None:
+    """Those of the Trainer and of Fabric."""
+    for name, value in (("fused_loss", fused_loss), ("skip_padding", skip_padding)):
+        if not isinstance(value, bool):
+            raise unknown_choice(name, value, (True, False))
+    if fused_loss or skip_padding:
+        require("fused_loss or skip_padding")
+    strategy.language_model_plan = LanguageModelPlan(fused_loss, skip_padding, fixed_shapes)
 
 
 def _set_recomputing(strategy: Strategy, policy: Any) -> None:

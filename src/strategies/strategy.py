@@ -16,7 +16,7 @@ from ..errors import MisconfigurationException
 from ..integrations.torchao import quantizes_state, requantize
 from ..parallel.model import Front, ParallelModel
 from ..parallel.models import Models
-from ..parallel.plan import ParallelPlan
+from ..parallel.plan import LanguageModelPlan, ParallelPlan
 from ..plugins.accelerators import Accelerator
 from ..plugins.environments import ClusterEnvironment
 from ..plugins.io.checkpoint_io import CheckpointIO, TorchCheckpointIO, load_with
@@ -53,6 +53,9 @@ class Strategy:
 
     activation_checkpointing_policy: Any = None
     """Chooses the submodules that run again in the backward pass. The flag `activation_checkpointing` sets it."""
+
+    language_model_plan = LanguageModelPlan()
+    """The flags `fused_loss` and `skip_padding` set it."""
 
     placed_class = ParallelModel
     """What `place` turns a module into."""
@@ -170,7 +173,11 @@ class Strategy:
     @property
     def plan(self) -> ParallelPlan:
         """How modules are placed under this strategy's arguments."""
-        return ParallelPlan(recompute=self.activation_checkpointing_policy, sync_batchnorm=self.sync_batchnorm)
+        return ParallelPlan(
+            recompute=self.activation_checkpointing_policy,
+            sync_batchnorm=self.sync_batchnorm,
+            language_model=self.language_model_plan,
+        )
 
     # The Trainer's module
 
@@ -324,7 +331,7 @@ class Strategy:
         return closure_loss
 
     def block_backward_sync(self) -> AbstractContextManager[Any]:
-        """The context in which a forward and backward pass keep their gradients in this process."""
+        """The context of passes whose gradients need no sync yet. FSDP reduces them all the same."""
         return self.placed.no_sync()
 
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str) -> None:

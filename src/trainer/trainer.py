@@ -15,7 +15,7 @@ from ..loggers.logger import DummyLogger, Logger
 from ..plugins.accelerators import Accelerator
 from ..plugins.precision import Precision
 from ..strategies import Strategy
-from ..strategies.from_flags import build_strategy
+from ..strategies.from_flags import build_strategy, set_language_model_flags
 from ..utils import storage
 from ..utils.messages import rank_zero_info
 from ..utils.secrets import hiding_passwords
@@ -91,6 +91,9 @@ class Trainer(TrainerProperties):
             activations: `True` for the repeated blocks, a set of classes, or a function that chooses a module.
         micro_batch_size: Run each training batch in micro-batches of at most this many samples. `"auto"` halves
             them whenever the device's memory runs out.
+        fused_loss: Whether a language model's output layer and loss run together in chunks, so that the logits
+            never exist whole.
+        skip_padding: Whether the blocks of a Hugging Face model that is given a padding mask run on real tokens alone.
     """
 
     @flags.completing_flags
@@ -141,6 +144,8 @@ class Trainer(TrainerProperties):
         cuda_graph: bool | Literal["auto"] = False,
         activation_checkpointing: Any = None,
         micro_batch_size: int | Literal["auto"] | None = None,
+        fused_loss: bool = False,
+        skip_padding: bool = False,
     ) -> None:
         self.barebones: bool = flags.switch("barebones", barebones, False)
         if barebones:
@@ -177,6 +182,7 @@ class Trainer(TrainerProperties):
         self.strategy = build_strategy(
             accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm, activation_checkpointing
         )
+        set_language_model_flags(self.strategy, fused_loss, skip_padding, fixed_shapes=cuda_graph is not False)
         self._current_run = Run(self)
         self.fit_loop = loop = FitLoop(self._current_run)
         loop.max_epochs = flags.whole("max_epochs", max_epochs, -1)

@@ -85,6 +85,18 @@ def rank_zero_warn(message: str, category: type[Warning] = UserWarning, stacklev
         warnings.warn(message, category, stacklevel=stacklevel)
 
 
+class SaidOnce:
+    """Writes each note only the first time, or only the first note on a topic."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._topics:
+            self._topics.add(topic or message)
+            rank_zero_info(message)
+
+
 def nearest(given: object, names: Iterable[object]) -> str:
     """A sentence that suggests the name closest to `given`, or nothing when none is close."""
     by_lower_case = {str(name).lower(): name for name in names}

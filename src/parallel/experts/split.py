@@ -72,6 +72,13 @@ class ExpertSplit:
             _check_found(root, self.outside_fsdp)
 
     @property
+    def exchanging_modules(self) -> frozenset[nn.Module]:
+        """Those whose call is a collective of ranks that read different batches."""
+        if self.dispatch is None:
+            return frozenset()
+        return frozenset([*self.packed_modules, *(expert for each in self._listed for expert in each.experts)])
+
+    @property
     def packed_modules(self) -> list[nn.Module]:
         return [each.module for each in self._packed]
 

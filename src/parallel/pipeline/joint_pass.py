@@ -1,7 +1,7 @@
 """A pass that all stages run together: each layer's stage runs it, and broadcasts the output.
 
 All stages get all values, so any code works, but they take turns. Validation runs so, and so does a training step that
-cannot run as a `MicroBatch`.
+cannot run as a `StagePass`.
 """
 
 import zlib
@@ -17,8 +17,9 @@ from ...integrations.transformers import mark_cache_as_filled
 from ...utils.nesting import map_nested, tensors_by_place
 from ...utils.random_state import RandomState
 from ..checks.probing import is_cache
+from ..fused_loss.logits import LazyLogits, lazy_logits
 from .cuts import Stages
-from .micro_batch import MicroBatch, reseed
+from .micro_batch import StagePass, reseed
 from .mirror import Change
 from .send_receive import Channel
 from .side_values import SideValues
@@ -45,7 +46,7 @@ class JointPass:
         self._changes: list[Change] = []
         self._shared_state: RandomState | None = None
         self.trial: Trial | None = None
-        self.micro_batch: MicroBatch | None = None
+        self.micro_batch: StagePass | None = None
 
     def before_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Before a block or an embedding of this stage."""
@@ -69,6 +70,11 @@ class JointPass:
             self._shared_state = None
         changes = self._changes
         self._changes = []
+        if isinstance(output, LazyLogits) and output.is_of_layer and output.matrix.recipe is not None:
+            # The other stages get what the logits are made of, and compute them in chunks too.
+            recipe = output.matrix.recipe
+            factors: Any = self._broadcast(layer, (recipe.factors, changes))[0]
+            return lazy_logits(factors, recipe.groups, output.matrix.call)
         output, _ = self._broadcast(layer, (output, changes))
         return output
 
@@ -111,7 +117,7 @@ class JointPass:
         output, changes = received
         return output, changes
 
-    def _linked(self, micro_batch: MicroBatch, values: Any, source: int) -> Any:
+    def _linked(self, micro_batch: StagePass, values: Any, source: int) -> Any:
         """The values, such that their gradients from all stages are summed on the one that has computed them."""
         tensors = list(dict.fromkeys(each for _, each in tensors_by_place(values) if each.requires_grad))
         if not tensors or not torch.is_grad_enabled():

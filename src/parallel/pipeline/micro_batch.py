@@ -24,8 +24,8 @@ from . import refusals
 from .cuts import Position, Stages
 
 
-class StageEnd(Exception):
-    """Leaves the step after a stage's last block. The rest of it runs on later stages."""
+class StageEnd(BaseException):
+    """Leaves the step after a stage's last block. It is no `Exception`, which the step's own code might catch."""
 
 
 class _Shape(NamedTuple):
@@ -45,7 +45,7 @@ class Activations(NamedTuple):
     outputs: dict[Position, Any]
 
 
-class MicroBatch:
+class StagePass:
     """The hooks on the blocks call this during the forward pass. It is kept until the backward pass.
 
     Args:
@@ -288,12 +288,12 @@ def _needing_gradients(values: object) -> list[Tensor]:
 
 class _LaterStages(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, micro_batch: MicroBatch, *outputs: Tensor) -> Tensor:
+    def forward(context: Any, micro_batch: StagePass, *outputs: Tensor) -> Tensor:
         context.micro_batch = micro_batch
         return outputs[0].new_zeros((), dtype=torch.float32)
 
     @staticmethod
     def backward(context: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        micro_batch: MicroBatch = context.micro_batch
+        micro_batch: StagePass = context.micro_batch
         context.micro_batch = None
         return None, *(micro_batch.gradients or [None] * len(micro_batch.outputs))

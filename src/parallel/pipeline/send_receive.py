@@ -91,7 +91,8 @@ class Channel:
         return parts + [self._as_bytes(each.detach().contiguous()) for each in tensors if each.numel()]
 
     def _as_bytes(self, tensor: Tensor) -> tuple[Tensor, Any]:
-        return tensor.view(-1).view(torch.uint8), self._host_group if tensor.is_cpu else self._group
+        flat = tensor.as_strided((tensor.numel(),), (1,))  # a single number counts as contiguous with any stride
+        return flat.view(torch.uint8), self._host_group if tensor.is_cpu else self._group
 
     def _assembled(self, fill: Any) -> Any:
         def header_part(length: int) -> bytes:

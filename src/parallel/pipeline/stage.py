@@ -22,7 +22,7 @@ from ..checks.probing import refuse_together
 from . import refusals
 from .cuts import Stages
 from .joint_pass import JointPass
-from .micro_batch import Activations, MicroBatch, StageEnd, refuse_placeholders, reseed
+from .micro_batch import Activations, StageEnd, StagePass, refuse_placeholders, reseed
 from .mirror import Mirror, attribute_name
 from .send_receive import Channel
 from .side_values import SideValues
@@ -39,7 +39,8 @@ _WATCHED_BATCHES = 3  # an average of the weights may start out equal to them
 class Pipeline:
     """A training batch runs inside `batch`, and `from_last_stage` follows it.
 
-    For each micro-batch, the schedule calls `run_stage` and `end_forward`, and later enters `oldest_backward`.
+    For each micro-batch, the schedule's forward pass reaches `run_stage` through `PipelineParallel.around_call`. The
+    schedule then calls `end_forward`, and later enters `oldest_backward`.
 
     Attributes:
         obstacle: Why the step can run only as a joint pass, if a trial on this stage has shown that.
@@ -82,9 +83,9 @@ class Pipeline:
         self._mirror: Mirror | None = None
 
         # Its micro-batches
-        self.due: MicroBatch | None = None
-        self._in_forward: MicroBatch | None = None
-        self._awaiting_backward: deque[MicroBatch] = deque()
+        self.due: StagePass | None = None
+        self._in_forward: StagePass | None = None
+        self._awaiting_backward: deque[StagePass] = deque()
         self._received_early: Activations | None = None
         self._has_run_model = False
 
@@ -150,7 +151,7 @@ class Pipeline:
             raise refusals.out_of_order(self._first_block_name)
         seed = self._seed + self._forwards_left
         received = self._receive_activations()
-        micro_batch = MicroBatch(self._stages, self._stage, self._device, seed, received, self._keeps_shape)
+        micro_batch = StagePass(self._stages, self._stage, self._device, seed, received, self._keeps_shape)
         del received  # the micro-batch lets go of each tensor once the step has it
         micro_batch.seed_shared()
         self._forwards_left -= 1
@@ -188,7 +189,7 @@ class Pipeline:
         self._activations.send(micro_batch.take_activations(), to=self._stage + 1)
         return micro_batch.loss_of_later_stages()
 
-    def _run_jointly(self, micro_batch: MicroBatch, step: Callable[[], object]) -> object:
+    def _run_jointly(self, micro_batch: StagePass, step: Callable[[], object]) -> object:
         """All stages come to the end of the step, but only the last one's loss counts."""
         self._joint_pass.micro_batch = micro_batch
         try:
@@ -253,7 +254,7 @@ class Pipeline:
         self.due = None
         micro_batch.free()
 
-    def _joint_loss(self, micro_batch: MicroBatch, loss: Tensor | None) -> Tensor | None:
+    def _joint_loss(self, micro_batch: StagePass, loss: Tensor | None) -> Tensor | None:
         """The stages run the backward pass together, if the last one has a loss."""
         self.due = micro_batch
         if not self._activations.broadcast(loss is not None, source=self._stages.count - 1):
@@ -362,7 +363,7 @@ class Pipeline:
         self._side_values.forget(layer)
         return self._pass_at(layer).layer_of_other_stage(layer, forward, args, kwargs)
 
-    def _pass_at(self, layer: nn.Module) -> MicroBatch | JointPass:
+    def _pass_at(self, layer: nn.Module) -> StagePass | JointPass:
         if self._in_forward is not None and not self.takes_turns:
             return self._in_forward
         if self._in_forward is None and self.is_under_way and (self.takes_turns or len(self._stages.lists) > 1):

@@ -15,6 +15,9 @@ from ...utils.nesting import tensors_by_place
 from ..fsdp.units import repeated_blocks, select
 from .first_pass import FirstPass, copied
 
+BREAKS_GRAPH = "_breaks_graph"
+"""An attribute that is true while a module cannot be compiled in one piece, and so runs again as Python code."""
+
 
 def start_recomputing(root: nn.Module, policy: Any) -> list[nn.Module]:
     """Make the submodules that a policy chooses run again in the backward pass. Returns those that did not before."""
@@ -34,7 +37,7 @@ def start_recomputing(root: nn.Module, policy: Any) -> list[nn.Module]:
             f"The policy for activation checkpointing, {policy!r}, matches no submodule. Name a class that the module "
             "holds."
         )
-    new = [module for module in chosen if not _is_recomputed(module)]
+    new = [module for module in chosen if not is_recomputed(module)]
     for module in new:  # a wrapper would change the names of parameters
         vars(module)["forward"] = functools.partial(recomputed, module, module.forward)
     return new
@@ -42,7 +45,7 @@ def start_recomputing(root: nn.Module, policy: Any) -> list[nn.Module]:
 
 def stop_recomputing(modules: list[nn.Module]) -> None:
     """Undo `start_recomputing`, given what it returned."""
-    for module in filter(_is_recomputed, modules):
+    for module in filter(is_recomputed, modules):
         _, forward = vars(module).pop("forward").args
         if forward != module.forward:
             vars(module)["forward"] = forward
@@ -50,19 +53,27 @@ def stop_recomputing(modules: list[nn.Module]) -> None:
 
 def bind_to_replica(replica: nn.Module) -> None:
     """Make a shallow copy of a recomputed module run itself, rather than the original."""
-    if _is_recomputed(replica):
+    if is_recomputed(replica):
         vars(replica)["forward"] = functools.partial(recomputed, replica, type(replica).forward.__get__(replica))
 
 
-def _is_recomputed(module: nn.Module) -> bool:
+def is_recomputed(module: nn.Module) -> bool:
+    """Whether `start_recomputing` has chosen it."""
     return getattr(vars(module).get("forward"), "func", None) is recomputed
 
 
 def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `forward`, and keep only its inputs for the backward pass."""
+    if not torch.compiler.is_compiling():
+        return _recomputed_eagerly(module, forward, args, kwargs)
+    if getattr(module, BREAKS_GRAPH, False):
+        return torch.compiler.disable(_recomputed_eagerly)(module, forward, args, kwargs)
+    # The compiler applies changes to buffers once.
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _recomputed_eagerly(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     call = functools.partial(forward, **kwargs)
-    if torch.compiler.is_compiling():  # the compiler applies changes to buffers once
-        return checkpoint(call, *args, use_reentrant=False)
     if not torch.is_grad_enabled():
         return call(*args)
     first = FirstPass(module)

@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...distributed.topology import TENSOR
+from ...integrations.autograd import converting_function_inputs
 from ...integrations.dtensor import is_sharded
 from ...integrations.pytree import tree_leaves, tree_map_only
+
+_WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 class WeightReads(TorchFunctionMode):
@@ -34,7 +37,7 @@ class WeightReads(TorchFunctionMode):
         return self._module.training, torch.is_grad_enabled()
 
     def _watch(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self:
+        with self, converting_function_inputs(self._inputs_of_function):
             output = method(*args, **kwargs)
         self._watched_modes.add(self._mode())
         return output
@@ -44,12 +47,21 @@ class WeightReads(TorchFunctionMode):
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         if not any(map(_is_split, tensors)):
             return func(*args, **kwargs)
-        if any(each.ndim and not is_sharded(each) for each in tensors):
+        name = getattr(func, "__name__", "")
+        writes_split = args and _is_split(args[0]) and (name in _WRITING or (name[-1:] == "_" and name[-2:] != "__"))
+        # A change to a gathered copy would be lost. torch refuses it instead.
+        if not writes_split and any(each.ndim and not is_sharded(each) for each in tensors):
             args, kwargs = tree_map_only(_is_split, self._gathered, (args, kwargs))
         result = func(*args, **kwargs)
         if _is_split(result) and result.ndim == 0:  # such as a penalty on a weight
             return self._gathered(result)
         return result
+
+    def _inputs_of_function(self, kind: type, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """One of the user's, such as a fused loss, has to get the full weight, for which it returns a gradient."""
+        if kind.__module__.partition(".")[0] in ("torch", "fulmen"):
+            return args
+        return tuple(self._gathered(each) if _is_split(each) else each for each in args)
 
     def _gathered(self, tensor: Any) -> Any:
         self._has_read = True

@@ -86,6 +86,7 @@ class ResumePoint:
             "torchmetrics": get_metric_states(run.module, run.metrics.logged_in_evaluation()),
             "modes": switches.changed(switches.modes(run.module), self._first_modes),
             "evaluation_steps": dict(run.progress.evaluation_steps),
+            "padding": run.strategy.placed.padding_findings.state_dict(),
             "logs": [logger.bookmark() for logger in run.settings.loggers] if run.strategy.is_global_zero else [],
         }
 

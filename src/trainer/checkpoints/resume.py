@@ -132,6 +132,7 @@ class SavedRun:
         load_metric_states(module, [ranks[rank]["torchmetrics"] for rank in taken_over])
         if own is not None and (is_same or not ranks[1:]):
             strategy.load_state_dict(own.get("strategy", {}))
+            strategy.placed.padding_findings.load_state_dict(own.get("padding", {}))
         if own is not None and is_same:
             load_own_buffers(module, own.get("buffers", {}))
         if own is not None and gradients is not None:

@@ -51,7 +51,7 @@ class PipelinedStep(MicroBatchStep):
             if not micro_step.window.batches:
                 self.zero_grad(micro_step.batch_idx)
             given_size: Any = self.settings.micro_batch_size  # "auto" is refused
-            size = self.batches.micro_batch_size(own_batch, given_size, trial_step)
+            size = self.batches.choose_size(own_batch, given_size, trial_step)
             micro_batches = _OfStage(self, self.cutter.cut(batch, size), micro_step)
             count = micro_batches.count
             with sync.in_micro_batches(batch, 0 if batch is NO_BATCH else count), micro_batches.logs.holding():

@@ -72,7 +72,7 @@ class AutomaticStep(Step):
 
         Returns the outputs for hooks, and the batch's part of the window.
         """
-        if not micro_step.is_last:  # the gradients stay on this rank until the window is full
+        if not micro_step.is_last:  # DDP syncs only once the window is full. FSDP reduces in each pass.
             with self.strategy.block_backward_sync():
                 outputs, part, _ = self._add_gradients(batch, micro_step)
             return outputs, part

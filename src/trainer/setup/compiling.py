@@ -35,6 +35,11 @@ def compile_options(given: object, strategy: Strategy) -> dict[str, Any] | None:
     known = list(inspect.signature(torch.compile).parameters)[1:]
     for name in options.keys() - known:
         raise unknown_choice("compile: option", name, known)
+    plan = strategy.language_model_plan
+    if options.get("fullgraph") and (plan.fused_loss or plan.skip_padding):
+        raise MisconfigurationException(
+            "fused_loss and skip_padding run between compiled graphs, which fullgraph=True forbids. Leave that out."
+        )
     return options
 
 
