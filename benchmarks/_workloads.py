@@ -66,6 +66,11 @@ class WithLoss(nn.Module):
         return F.cross_entropy(self.body(inputs).flatten(0, -2), labels.flatten())
 
 
+class WithOwnLoss(WithLoss):
+    def forward(self, tokens, mask, labels):
+        return self.body(tokens, attention_mask=mask, labels=labels, use_cache=False).loss
+
+
 @dataclass
 class Workload:
     body: Callable[[], nn.Module]
@@ -73,6 +78,7 @@ class Workload:
     steps: int
     is_bf16: bool = True
     rounds: int = 3
+    with_loss: Callable[[nn.Module], nn.Module] = WithLoss
 
 
 def language(vocabulary, width, layers, context, steps, rounds=3):
@@ -95,3 +101,22 @@ WORKLOADS = {
     "gpt_small": language(8192, 384, 6, 256, steps=300),
     "gpt2": language(50304, 768, 12, 1024, steps=50, rounds=1),
 }
+
+
+def llama():
+    import transformers
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 16, "num_attention_heads": 16}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=4, **sizes))
+
+
+def padded_text(rows=8, length=2048):
+    """Half of it is padding, and the first third of each text is a prompt without labels."""
+    tokens = torch.randint(1, 128256, (rows, length))
+    lengths = torch.linspace(length // 32, length, rows)[:, None]
+    places = torch.arange(length)
+    mask = places < lengths
+    return tokens * mask, mask.long(), tokens.masked_fill(~mask | (places < lengths / 3), -100)
+
+
+ON_GPUS = {"llama": Workload(llama, padded_text, steps=30, rounds=1, with_loss=WithOwnLoss)}

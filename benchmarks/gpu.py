@@ -19,12 +19,13 @@ from functools import partial
 
 import lightning
 import torch
-from _workloads import WORKLOADS, WithLoss
+from _workloads import ON_GPUS, WORKLOADS, WithLoss
 
 import fulmen
 from fulmen.utils.throughput import get_available_flops, measure_flops
 
 WARM_UP = 20
+ALL_WORKLOADS = WORKLOADS | ON_GPUS
 
 
 def now():
@@ -81,6 +82,8 @@ def by_hand(net, batches, is_bf16, graph=False, compile=False):
 
 
 def with_trainer(package, net, batches, is_bf16, compiles_itself=False, **flags):
+    is_fused = compiles_itself or "compile" in flags or "cuda_graph" in flags
+
     class Module(package.LightningModule):
         def __init__(self):
             super().__init__()
@@ -92,7 +95,7 @@ def with_trainer(package, net, batches, is_bf16, compiles_itself=False, **flags)
             return loss
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters(), 1e-4, fused=True if compiles_itself or flags else None)
+            return torch.optim.AdamW(self.parameters(), 1e-4, fused=True if is_fused else None)
 
     settings = {"accelerator": "cuda", "devices": 1, "max_epochs": 1, "enable_checkpointing": False, **flags}
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stdout(io.StringIO()):
@@ -113,7 +116,12 @@ RUNNERS = {
     "Fulmen, both": partial(with_trainer, fulmen, cuda_graph=True, compile=True),
 }
 _GRAPH_GOALS = [("Fulmen, graph", "Lightning", 1 / 5), ("Fulmen, graph", "by hand, graph", 1.10)]
+OF_PADDED_TEXT = {
+    "Fulmen, fused_loss": partial(with_trainer, fulmen, fused_loss=True),
+    "Fulmen, both flags": partial(with_trainer, fulmen, fused_loss=True, skip_padding=True),
+}
 GOALS = {
+    "llama": [("Fulmen, both flags", "by hand", 1 / 2)],
     "mlp": [("Fulmen", "by hand", 1.15), ("Fulmen, graph", "Lightning", 1 / 30)],
     "resnet18": [("Fulmen", "by hand", 1.05), *_GRAPH_GOALS],
     "gpt_small": [("Fulmen", "by hand", 1.05), *_GRAPH_GOALS, ("Fulmen, both", "Lightning, compile", 1 / 6)],
@@ -129,7 +137,7 @@ def measure(workload, runner):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.manual_seed(0)
-    runner(WithLoss(workload.body()), batches := TimedBatches(workload), workload.is_bf16)
+    runner(workload.with_loss(workload.body()), batches := TimedBatches(workload), workload.is_bf16)
     return batches.seconds_a_step, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
@@ -143,11 +151,13 @@ def throughput(workload, seconds):
 
 
 def report(name):
-    workload, compiles = WORKLOADS[name], name.startswith("gpt")
+    workload, compiles = ALL_WORKLOADS[name], name.startswith("gpt")
     results = {runner: [] for runner in RUNNERS if compiles or not runner.endswith(("compile", "both"))}
+    if name == "llama":  # transformers reads each mask on the host, which a graph cannot
+        results = {runner: [] for runner in ("by hand", "Lightning", "Fulmen", *OF_PADDED_TEXT)}
     for _ in range(workload.rounds):
         for runner, rounds in results.items():
-            rounds.append(measure(workload, RUNNERS[runner]))
+            rounds.append(measure(workload, (RUNNERS | OF_PADDED_TEXT)[runner]))
     print(f"\n{name:22}ms a step  peak MB: allocated  reserved")
     times = {}
     for runner, rounds in results.items():
@@ -164,7 +174,7 @@ def report(name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS, default=list(ALL_WORKLOADS))
     args = parser.parse_args()
     if not torch.cuda.is_available():
         print("The GPU benchmark is skipped, as torch finds no CUDA device.")

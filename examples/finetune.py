@@ -106,6 +106,8 @@ def main(argv: list[str] | None = None) -> None:
         max_steps=args.steps,
         num_sanity_val_steps=0,
         gradient_clip_val=1.0,
+        fused_loss=True,
+        skip_padding=True,
         log_every_n_steps=1,
         logger=logger,
         callbacks=[ModelCheckpoint(every_n_train_steps=10, save_top_k=0, save_last=True)],

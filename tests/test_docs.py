@@ -81,6 +81,20 @@ def test_a_pages_code_runs_as_one_script(page):
                 del registry[name]
 
 
+def test_post_training_keeps_packed_chats_apart_and_learns_preferences():
+    Path("page.py").write_text(code_of(ROOT / "docs/post-training.md"))
+    importlib.import_module("weights_kit").pretrained_with_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    with importlib.import_module("language_kit").in_small() as notes:
+        page = runpy.run_path("page.py")
+    assert "computed whole" not in notes.text and "all positions" not in notes.text
+    assert page["preferring"].trainer.callback_metrics["margin"] > 0
+    module = page["Tuned"]()
+    packed, padded = (module.training_step(page[form](page["chats"]), 0) for form in ("packed", "padded"))
+    torch.testing.assert_close(packed, padded, rtol=1e-6, atol=0)
+    attending = page["packed"](page["chats"]) | {"position_ids": None}
+    assert not torch.isclose(module.training_step(attending, 0), padded, rtol=1e-6, atol=0)
+
+
 def run_sweep(script):
     page = ROOT / "docs/sweeps.md"
     for name, text in files_of(page).items():

@@ -5,7 +5,7 @@ import of_torch
 import pytest
 
 
-@pytest.mark.long(but_for=["gpt2", "torch_encoder", "unet", "switch", "dit"])
+@pytest.mark.long(but_for=["gpt2", "torch_encoder", "unet", "switch", "dit", "modernbert"])
 @pytest.mark.parametrize(
     ("name", "column", "note"),
     [
@@ -18,6 +18,9 @@ import pytest
         ("llama4_text", "expert_parallel", "50%"),
         ("switch_transformers", "expert_parallel", "50%"),
         ("dit", "export", ""),
+        ("bart", "flags", "fused, skips"),
+        ("modernbert", "flags", "fused, skips"),
+        ("mamba2", "flags", "fused"),
     ],
 )
 def test_a_cell_is_equal(name, column, note):

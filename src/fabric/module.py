@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import MisconfigurationException
 from ..integrations.modules import parameter_dict
+from ..parallel.language_costs import advise_flags
 from ..strategies import PlacedModel, Strategy
 from ..utils.nesting import tensors_by_place
 from ..utils.shards import gather_whole, is_partial
@@ -59,6 +60,7 @@ class FabricModule(nn.Module):
     _placed: PlacedModel
     _micro_batch_step: MicroBatchStep | None
     _marked: set[str]
+    _has_advised: bool
     _strategy: Strategy
     _own_forward: Callable[..., Any] | None
     _barrier_numbers: Iterator[int]
@@ -74,7 +76,7 @@ class FabricModule(nn.Module):
         vars(self).update(
             _placed=placed, _claim=_Claim(placed, strategy), _strategy=strategy, _marked=marked, _own_forward=None
         )
-        vars(self).update(_name=name, _barrier_numbers=itertools.count(), _micro_batch_step=None)
+        vars(self).update(_name=name, _barrier_numbers=itertools.count(), _micro_batch_step=None, _has_advised=False)
         del vars(self)["training"]
 
     @property
@@ -92,6 +94,9 @@ class FabricModule(nn.Module):
         """Call the module."""
         precision = self._strategy.precision_plugin
         args, kwargs = precision.convert_input((args, kwargs))
+        if not self._has_advised and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            vars(self)["_has_advised"] = True
+            advise_flags(self.module, self._placed.plan, {**dict(enumerate(args)), **kwargs})
         if self._own_forward is None:
             return self._placed.run("__call__", torch.is_grad_enabled(), *args, **kwargs)
         with precision.forward_context():

@@ -29,6 +29,7 @@ class ParallelModel(Placement):
         replaced_steps: What `run` calls in place of the module's methods, such as their compiled versions.
         own_backward: The module's `backward` hook, where a strategy's `backward` has to call it.
         for_saving: Turns a shard into what this rank saves of it.
+        clipped_norm: The gradients' norm before they were last clipped by it.
     """
 
     def __init__(self, module: Any, strategy: Placer) -> None:
@@ -36,6 +37,7 @@ class ParallelModel(Placement):
         self.replaced_steps: Mapping[str, Callable[..., Any]] = {}
         self.own_backward: Callable[..., Any] | None = None
         self.for_saving: Callable[[Tensor], Tensor] = lambda tensor: tensor
+        self.clipped_norm: Tensor | None = None
         self._transforms: list[Transform] = []
         self._around_calls: list[Transform] = []
 
@@ -173,14 +175,25 @@ class ParallelModel(Placement):
         """Clip the optimizer's unscaled gradients by `"norm"` or by `"value"`."""
         precision = self.strategy.precision_plugin
         if not self.plan.is_sharded:
-            precision.clip_gradients(optimizer, clip_val, algorithm)
+            self._keep_norm(precision.clip_gradients(optimizer, clip_val, algorithm))
             return
         parameters = list(precision.main_params(optimizer))
         if algorithm == "value":
             for part in gradient_entries(parameters):
                 part.clamp_(-clip_val, clip_val)
         else:
-            scale_to_norm(parameters, clip_val, self.gradient_norm(parameters))
+            norm = self.gradient_norm(parameters)
+            scale_to_norm(parameters, clip_val, norm)
+            self._keep_norm(norm)
+
+    def _keep_norm(self, norm: object) -> None:
+        """In one tensor for all steps, so that a replayed CUDA graph writes it too. A user's plugin may give none."""
+        if not isinstance(norm, Tensor):
+            return
+        if self.clipped_norm is None or self.clipped_norm.device != norm.device:
+            self.clipped_norm = norm.detach().clone()
+        else:
+            self.clipped_norm.copy_(norm)
 
     def get_gradients(self) -> dict[int, Tensor]:
         """This rank's gradients, by the parameter's position in the module."""

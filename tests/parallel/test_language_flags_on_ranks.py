@@ -201,3 +201,20 @@ def test_a_cuda_graph_is_replayed_for_other_labels(family):
         fit(model, "auto", 1, "cuda", batches, cuda_graph=True, **BOTH)
     assert_same_weights(model, expected.state_dict())
     assert replay.call_count >= 3 and "in chunks" in notes.text and "computed whole" not in notes.text
+
+
+def wide_vocabulary():
+    return Tuned("llama", vocab_size=2**15, hidden_size=128, intermediate_size=512, use_cache=False)
+
+
+@pytest.mark.long
+def test_an_estimate_has_neither_logits_nor_padding():
+    ids = torch.ones(8, 1024, dtype=torch.long)
+    mask = (torch.arange(1024) < 256).expand(8, 1024).long()
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    logits = ids.numel() * 2**15 * 4
+    plain, fused, both = (
+        L.estimate(wide_vocabulary, [batch], **flags)[0] for flags in ({}, {"fused_loss": True}, BOTH)
+    )
+    assert plain.peak > 3 * logits and fused.peak < logits
+    assert both.activations < 0.6 * fused.activations

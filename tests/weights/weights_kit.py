@@ -41,7 +41,11 @@ def pretrained(folder, family="llama", tied=True, dtype=torch.float32, seed=0, w
 def pretrained_with_tokenizer(folder):
     """It stands in for a model of the hub. Each byte is a token."""
     (tokenizer := ByteLevelBPETokenizer()).train_from_iterator([""], 257, special_tokens=["<end>"], show_progress=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    template = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}<end>{% endfor %}assistant: "
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
+    )
+    wrapped.save_pretrained(folder)
     return pretrained(folder, words=257)
 
 

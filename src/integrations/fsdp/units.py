@@ -54,6 +54,11 @@ def reshard_unit(unit: Any) -> None:
     unit.reshard()
 
 
+def end_failed_forward(unit: Any) -> None:
+    """After an exception in its `forward`. FSDP would take the pass to be under way, and refuse to free the unit."""
+    unit._get_fsdp_state()._post_forward(unit, (), None)
+
+
 def settle_root(root: Any) -> None:
     """Do now what FSDP does in the first pass: take this unit for the root, and read the dtypes of all inside it."""
     root._get_fsdp_state()._lazy_init()

@@ -16,7 +16,7 @@ from ...integrations.bitsandbytes import prepare_for_sharding, quantized_layers
 from ...integrations.dtensor import is_sharded
 from ...integrations.fsdp.gather_streams import are_neighbours
 from ...integrations.fsdp.undo import BeforeSharding
-from ...integrations.fsdp.units import can_shard, is_unit, own_modules, reshard_unit, settle_root
+from ...integrations.fsdp.units import can_shard, end_failed_forward, is_unit, own_modules, reshard_unit, settle_root
 from ...integrations.modules import buffer_dict, parameter_dict
 from ...integrations.pytree import tree_map_only
 from ...integrations.tensors import is_view
@@ -46,6 +46,10 @@ class Entry(nn.Module):
         self.depth += 1
         try:
             return call_or_forward(self.module, args, kwargs)
+        except Exception:
+            if self.depth == 1 and is_unit(self):
+                end_failed_forward(self)
+            raise
         finally:
             self.depth -= 1
 

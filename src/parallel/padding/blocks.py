@@ -124,11 +124,13 @@ class ObservedPass(Pass):
     """It computes all positions, and adds to `finding` what stands in the way of leaving some out.
 
     Attributes:
+        checks_blocks: Whether each block is compared with its packed form.
         may_recompute: Whether blocks may run again in the backward pass, so that the padding takes no memory.
         shared: The experts that other ranks take part in, which a check has to do without.
     """
 
     finding: Finding = field(default_factory=Finding)
+    checks_blocks: bool = True
     may_recompute: bool = True
     shared: frozenset[nn.Module] = frozenset()
     _latest: tuple[int, Tensor] | None = None
@@ -142,8 +144,12 @@ class ObservedPass(Pass):
         if self._latest is not None and not self._follows_latest(index, _first_tensor((args, kwargs))):
             self._note_obstacle(index, f"{name} does not get the output of the block before it")
 
-        packed = partial(self._run_packed, self.packing.shuffled(), block, forward)
-        obstacle = find_obstacle(block, forward, packed, (args, kwargs), self.packing, self.shared)
+        obstacle = None
+        if self.checks_blocks:
+            packed = partial(self._run_packed, self.packing.shuffled(), block, forward)
+            obstacle = find_obstacle(block, forward, packed, (args, kwargs), self.packing, self.shared)
+        elif index < self.first_block:  # as the pass before has found
+            return forward(*args, **kwargs)
         mirror = Mirror(list(block.modules()))
         is_recomputed = may_run_again() or checkpoints_itself(block)
         if obstacle is None and self.may_recompute and torch.is_grad_enabled() and not is_recomputed:

@@ -255,8 +255,18 @@ class PaddingSkipper:
         shadows.is_read = not compares_values.get()  # made-up values need no shadow
         self._observations.append(_Observation(key, self._findings.steps[self._method], shadows))
         padded = PaddedPositions(is_skipped, shadows=shadows)
-        # Ranks with other batches may be packing, and would not join the experts' exchanges a second time.
-        return ObservedPass(stack, packing, padded, attend, 0, False, finding, not self._shared, self._shared)
+        return ObservedPass(
+            stack,
+            packing,
+            padded,
+            attend,
+            finding.first_block,
+            finding=finding,
+            checks_blocks=finding.observed != FIRST_OBSERVED,
+            # Ranks with other batches may be packing, and would not join the experts' exchanges a second time.
+            may_recompute=not self._shared,
+            shared=self._shared,
+        )
 
     def _note_read(self, stack: Stack, key: str) -> None:
         finding = self._findings.by_key.setdefault(key, Finding())

@@ -93,18 +93,18 @@ class Precision:
 
     def clip_gradients(
         self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
-    ) -> None:
-        """Clip unscaled gradients by `"norm"` or by `"value"`."""
-        if clip_val > 0:
-            if gradient_clip_algorithm == "value":
-                clip = self.clip_grad_by_value
-            else:
-                clip = self.clip_grad_by_norm
-            clip(optimizer, clip_val)
+    ) -> Tensor | None:
+        """Clip unscaled gradients by `"norm"` or by `"value"`. For the former, it returns the norm that they had."""
+        if clip_val <= 0:
+            return None
+        if gradient_clip_algorithm == "value":
+            self.clip_grad_by_value(optimizer, clip_val)
+            return None
+        return self.clip_grad_by_norm(optimizer, clip_val)
 
-    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        """Scale the gradients down so that their joint 2-norm is at most `clip_val`."""
-        nn.utils.clip_grad_norm_(self._to_clip(optimizer), clip_val)
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> Tensor | None:
+        """Scale the gradients down so that their joint 2-norm is at most `clip_val`. Returns what it was."""
+        return nn.utils.clip_grad_norm_(self._to_clip(optimizer), clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         """Clamp every gradient element to `[-clip_val, clip_val]`."""

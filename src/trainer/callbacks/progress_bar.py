@@ -68,8 +68,13 @@ class ProgressBar(Callback):
         print(*args, **kwargs)
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
-        """What is shown beside the bar: the loggers' version as `v_num`, and what was logged with `prog_bar=True`."""
-        return get_standard_metrics(trainer) | trainer.progress_bar_metrics
+        """What is shown beside the bar: `v_num`, what was logged with `prog_bar=True`, and the run's statistics."""
+        run = trainer._current_run
+        statistics = {}
+        if run.statistics is not None:
+            run.metrics.publish()
+            statistics = run.statistics.for_progress_bar(run.metrics.for_progress_bar)
+        return get_standard_metrics(trainer) | trainer.progress_bar_metrics | statistics
 
     # Titles
 

@@ -7,10 +7,12 @@ from typing import Any
 from ...data.source import END
 from ...data.waiting import DataWaits
 from ...errors import MisconfigurationException
+from ...parallel.language_costs import advise_flags
 from ...step.schedule import NO_BATCH
 from ...utils.messages import rank_zero_info, rank_zero_warn
 from ..checkpoints.point import ResumePoint
 from ..checkpoints.resume import SavedRun
+from ..metrics.statistics import Statistics
 from ..optimizers import LightningOptimizer
 from ..profilers.profiler import timed
 from ..run.run import Run
@@ -174,6 +176,8 @@ class FitLoop(LightningNames):
         announce_start(run)
         self._waits = DataWaits()
         self._has_updated = False
+        self._statistics = run.statistics = Statistics(run.strategy)
+        self._has_advised = False
         if saved is not None:
             saved.settle_cut(goes_on=not self.done)
         if self.done and not progress.due and (progress.was_cut_short or not progress.in_epoch):
@@ -215,6 +219,7 @@ class FitLoop(LightningNames):
         self._measure()
         progress.was_cut_short = False
         agrees_from = self._epoch_end.agrees_from
+        self._statistics.restart_clock()
         while not (progress.is_last_batch or self._has_reached_max_steps or self._should_stop):
             batch = fetch(feed, strategy)
             is_last = feed.is_exhausted
@@ -266,6 +271,8 @@ class FitLoop(LightningNames):
             micro_step = self._next_micro_step()
             self._skip_batch(micro_step)
         else:
+            if self._statistics.counts_tokens:
+                self._count_tokens(batch)
             batch = run.metrics.batch = self.transfer(batch, 0)
             answer = hooks.on_train_batch_start(batch, batch_idx) if hooks.on_train_batch_start else None
             if answer == -1 and hooks.only_module("on_train_batch_start"):
@@ -296,6 +303,13 @@ class FitLoop(LightningNames):
             agreement.after_batch(progress.total_batches)
         self._batch_result = outputs, batch
         self._finish_due()
+
+    def _count_tokens(self, batch: Any) -> None:
+        run = self._run
+        self._statistics.count(batch)
+        if not self._has_advised:
+            self._has_advised = True
+            advise_flags(run.module, run.strategy.placed.plan, batch)
 
     def _next_micro_step(self, is_padding: bool = False) -> MicroStep:
         progress = self.progress
@@ -447,17 +461,25 @@ class FitLoop(LightningNames):
         progress = self.progress
         settings = self._run.settings
         self._batch_result = (None, None)
+        if self._statistics.counts_tokens:
+            self._statistics.end_batch()
         has_updated = not progress.window.batches
         if has_updated and (settings.loggers or self.step.weights.are_given):
             every = settings.log_every_n_steps
             if (every and progress.windows % every == 0) or run.agreement.should_stop:
                 self.step.weights.check()
                 if settings.loggers:
-                    run.metrics.write(run.metrics.step_row(), progress.windows - 1)
+                    self._log_step()
         if self.validation.is_due():
             progress.due.append(Task.VALIDATE)
         if has_updated and settings.strategy.lr_scheduler_configs:  # after validation, whose metric they may watch
             progress.due.append(Task.PLATEAU_AFTER_STEP)
+
+    def _log_step(self) -> None:
+        run = self._run
+        row = run.metrics.step_row()
+        if row:
+            run.metrics.write(self._statistics.row(read_with=row.values()) | row, self.progress.windows - 1)
 
     def _validate(self) -> None:
         run = self._run
@@ -473,6 +495,7 @@ class FitLoop(LightningNames):
                 if has_updated and (run.module.automatic_optimization or run.hooks.on_validation_model_zero_grad):
                     run.hooks.always("on_validation_model_zero_grad")()
                 EvaluationPass(run, RunningStage.VALIDATING).run(progress.windows - has_updated, progress.notified)
+        self._statistics.restart_clock()
         state.stage = RunningStage.TRAINING
         progress.validated_after = progress.total_batches
         self.validation.restart_clock()

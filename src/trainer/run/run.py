@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ...data.feed import Feed
 from ...strategies import Strategy
 from ..metrics import Metrics
+from ..metrics.statistics import Statistics
 from ..module import LightningModule
 from ..optimizers import LRSchedulerConfig, read_optimizers
 from ..state.identity import Identity
@@ -30,9 +31,11 @@ class Run:
         ckpt_path: The checkpoint that it has loaded.
         identity: Which run the latest `fit` is.
         weights_only: Its argument of that name.
+        statistics: Those of the latest `fit`, once it has begun to train.
         build_optimizers: Set after a spawned run: the parent builds its optimizers only if someone asks for them.
     """
 
+    statistics: Statistics | None = None
     datamodule: Any = None
     ckpt_path: str | None = None
     identity = Identity()
@@ -48,7 +51,9 @@ class Run:
         self.data = {kind: DataSplit(self, kind) for kind in ("train", "val", "test", "predict")}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("hooks", "build_optimizers")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("hooks", "build_optimizers", "statistics")
+        }
 
     def begin(self) -> None:
         """Forget what belonged to the call before. Progress stays, so that a further `fit` goes on."""
