@@ -10,7 +10,7 @@ SOURCE = Path(__file__).parent.parent / "src"
 # The estimator and the analysis of CUDA graphs look inside of torch throughout.
 ALLOWED_FOLDERS = ("integrations", "estimator", "trainer/graphs")
 
-OF_PYTHON = {"_asdict", "_exit", "_fields", "_getframe", "_replace"}
+OF_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 
 # Fulmen's classes have attributes of these names too, so only `self` shows whose they are.
 ALSO_OF_TORCH = {"_parameters", "_buffers", "_modules"}

@@ -10,6 +10,7 @@ from .version import __version__
 if TYPE_CHECKING:
     from .estimator.estimate import estimate
     from .fabric import Fabric
+    from .planner.search import plan
     from .trainer.callbacks.callback import Callback
     from .trainer.datamodule import LightningDataModule
     from .trainer.module import LightningModule
@@ -27,6 +28,7 @@ __all__ = [
     "__version__",
     "estimate",
     "load_weights",
+    "plan",
     "save_weights",
     "seed_everything",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "Trainer": ".trainer.trainer",
     "estimate": ".estimator.estimate",
     "load_weights": ".weights.loading",
+    "plan": ".planner.search",
     "save_weights": ".weights.saving",
     "seed_everything": ".utils.random_state",
 }

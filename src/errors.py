@@ -17,6 +17,19 @@ def without_passwords(text: str) -> str:
     return _SIGNATURE.sub(r"\1", text)
 
 
+def is_lost_connection(error: BaseException) -> bool:
+    """Whether an error only says that another rank has gone."""
+    text = str(error).lower()
+    symptoms = "connection (closed|reset|refused|to another rank is lost)|broken pipe|remote process exited"
+    return isinstance(error, RuntimeError) and bool(re.search(symptoms, text))
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether it says that other ranks have not come to a collective in time."""
+    symptoms = r"timed out waiting \d+ms|timeout caused pair closure|the timeout has passed while ranks waited"
+    return isinstance(error, RuntimeError) and bool(re.search(symptoms, str(error).lower()))
+
+
 class _WithoutPasswords(Exception):
     """Messages name paths, and a path may be a URL."""
 

@@ -4,6 +4,7 @@ import atexit
 import multiprocessing.util
 import os
 import runpy
+import select
 import subprocess
 import sys
 import threading
@@ -29,6 +30,12 @@ class ForkedScript:
         return self._process.exitcode
 
     returncode = property(poll)
+
+    def read_so_far(self):
+        """What it has printed since the last call. `communicate` gives only the rest."""
+        if not select.select([self._output], [], [], 0)[0]:
+            return ""
+        return os.read(self._output.fileno(), 2**16).decode()
 
     def communicate(self, timeout):
         """Standard output and error as one text, once every process that inherited them has ended."""
@@ -62,4 +69,5 @@ def _run(command, variables, output):
         runpy.run_path(command[1], run_name="__main__")
     except Exception as error:
         sys.last_value = error  # as the interpreter leaves it for exit handlers
-        raise
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)

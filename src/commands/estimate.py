@@ -1,6 +1,7 @@
-"""`fulmen estimate`: the memory that the run of a `fulmen fit` config would need."""
+"""`fulmen estimate` and `fulmen plan`: what the run of a `fulmen fit` config would need, and how it would fit."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from ..cli.lightning_cli import LightningCLI
@@ -9,8 +10,12 @@ from ..errors import MisconfigurationException
 from ..estimator.estimate import estimate
 from ..estimator.results import Estimates
 from ..estimator.trial import FIXED_FLAGS
+from ..planner.results import Plans
+from ..planner.search import plan
 from ..trainer.module import LightningModule
 from ..utils.messages import rank_zero_warn
+
+_SEARCHED = ("activation_checkpointing", "micro_batch_size", "fused_loss")
 
 
 class _Config(LightningCLI):
@@ -46,6 +51,15 @@ class _Config(LightningCLI):
 
 def estimate_config(words: list[str], **options: Any) -> Estimates:
     """Estimate what `fulmen fit` would run with these arguments. `options` are those of `estimate`, and win."""
+    return _on_config(estimate, words, options)  # type: ignore[no-any-return]
+
+
+def plan_config(words: list[str], **options: Any) -> Plans:
+    """The same for `plan`, which passes over the config's strategy."""
+    return _on_config(plan, words, options)  # type: ignore[no-any-return]
+
+
+def _on_config(function: Callable[..., Any], words: list[str], options: dict[str, Any]) -> Any:
     config = _Config(words)
     flags = {name: value for name, value in vars(config.section("trainer")).items() if not name.startswith("__")}
     per_node = flags.pop("devices")
@@ -57,7 +71,10 @@ def estimate_config(words: list[str], **options: Any) -> Estimates:
         options = {"devices": int(per_node) * nodes, "devices_per_node": int(per_node), **options}
     options.setdefault("accelerator", "cpu" if flags["accelerator"] == "cpu" else "cuda")
     kept = {name: value for name, value in flags.items() if name not in FIXED_FLAGS}
-    results = estimate(functools.partial(_module, words), config.section("data"), **kept | options)
+    if function is plan:
+        del kept["strategy"]
+        kept = {name: value for name, value in kept.items() if value or name not in _SEARCHED}
+    results = function(functools.partial(_module, words), config.section("data"), **kept | options)
     if changing := [name for name in ("compile", "cuda_graph", "sync_batchnorm") if flags[name]]:
         rank_zero_warn(f"The estimate leaves out {' and '.join(changing)}, with which memory can differ.")
     return results

@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> int:
 
             finder.install()  # the classes that a config names may import Lightning
             LightningCLI(args=argv, parser_kwargs={"prog": "fulmen"})
-        elif command == "estimate":
+        elif command in ("estimate", "plan"):
             _estimate(*_parser().parse_known_args(argv))
         else:
             args = _parser().parse_args(argv)
@@ -68,6 +68,17 @@ def _parser() -> argparse.ArgumentParser:
     estimate.add_argument("--memory", metavar="SIZE", help="that of one card, such as 80GB, to be told what fits")
     estimate.add_argument("--rank", type=_number_or_word, help="a number, each, or fullest (the default)")
     estimate.add_argument("--devices-per-node", type=int, metavar="N", help="default: 8 with --devices")
+
+    plan = commands.add_parser(
+        "plan",
+        help="list the set-ups under which a config's run fits",
+        epilog=estimate.epilog,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    plan.add_argument("--memory", metavar="SIZE", required=True, help="that of one card, such as 80GB")
+    plan.add_argument("--devices", type=int, metavar="N", help="over all nodes (default: the config's)")
+    plan.add_argument("--devices-per-node", type=int, metavar="N", help="default: 8 with --devices")
 
     inspect = commands.add_parser("inspect", help="print what a checkpoint holds")
     inspect.set_defaults(action=_inspect)
@@ -107,9 +118,10 @@ def _number_or_word(text: str) -> int | str:
 
 
 def _estimate(args: argparse.Namespace, of_fit: list[str]) -> None:
-    from .estimate import estimate_config
+    from .estimate import estimate_config, plan_config
 
-    print(estimate_config(of_fit, **{name: value for name, value in vars(args).items() if name != "command"}))
+    run = plan_config if args.command == "plan" else estimate_config
+    print(run(of_fit, **{name: value for name, value in vars(args).items() if name != "command"}))
 
 
 def _inspect(args: argparse.Namespace) -> None:

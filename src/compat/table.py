@@ -54,6 +54,7 @@ _SHARED = {
     "plugins.environments": "ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment "
     "KubeflowEnvironment LSFEnvironment MPIEnvironment XLAEnvironment",
     "plugins.environments.cluster_environment": "ClusterEnvironment",
+    "plugins.environments.kubeflow": "KubeflowEnvironment",
     "plugins.environments.lightning": "LightningEnvironment",
     "plugins.environments.mpi": "MPIEnvironment",
     "plugins.environments.slurm": "SLURMEnvironment",
@@ -75,7 +76,7 @@ _SHARED = {
     "plugins.precision.precision": "Precision",
     "plugins.precision.transformer_engine": "TransformerEnginePrecision",
     "plugins.precision.xla": "XLAPrecision",
-    "strategies": "* DeepSpeedStrategy SingleDeviceXLAStrategy XLAStrategy",
+    "strategies": "* SingleDeviceXLAStrategy XLAStrategy",
     "strategies.ddp": "DDPStrategy",
     "strategies.deepspeed": "DeepSpeedStrategy",
     "strategies.fsdp": "FSDPStrategy",
@@ -177,7 +178,9 @@ PYTORCH = _SHARED | {
     "tuner.tuning": "Tuner",
     "utilities.combined_loader": "CombinedLoader",
     "utilities.compile": "from_compiled to_uncompiled",
-    "utilities.deepspeed": "convert_zero_checkpoint_to_fp32_state_dict ds_checkpoint_dir",
+    "utilities.deepspeed": _from(
+        "trainer.checkpoints.deepspeed", "convert_zero_checkpoint_to_fp32_state_dict ds_checkpoint_dir"
+    ),
     "utilities.grads": "grad_norm",
     "utilities.memory": "garbage_collection_cuda is_oom_error recursive_detach "
     + _helpers("is_cuda_out_of_memory is_cudnn_snafu is_out_of_cpu_memory"),
@@ -247,10 +250,7 @@ ROOTS = {
 ABSENT = {
     name: advice
     for names, advice in {
-        "DeepSpeedStrategy DeepSpeedPrecision": "Use strategy='fsdp', which shards weights and optimizer state.",
-        "convert_zero_checkpoint_to_fp32_state_dict ds_checkpoint_dir": (
-            "The checkpoints of strategy='fsdp' load as they are."
-        ),
+        "DeepSpeedPrecision": "Pass precision='bf16-mixed' or '16-mixed'.",
         "from_compiled to_uncompiled": "Give the Trainer what torch.compile returns, or pass compile=True.",
         "ServableModule ServableModuleValidator": "Serve the module as a plain nn.Module.",
         "XLAAccelerator XLAStrategy XLAFSDPStrategy SingleDeviceXLAStrategy XLAPrecision XLACheckpointIO "
@@ -258,7 +258,7 @@ ABSENT = {
             "Use accelerator='cuda' or 'cpu', with strategy='ddp' or 'fsdp'."
         ),
         "BitsandbytesPrecision TransformerEnginePrecision FSDPPrecision": "Use precision='bf16-mixed' or 'bf16-true'.",
-        "KubeflowEnvironment LSFEnvironment MPIEnvironment": "Use torchrun, SLURM or your own ClusterEnvironment.",
+        "LSFEnvironment MPIEnvironment": "Use torchrun, SLURM or your own ClusterEnvironment.",
         "LayerSync TorchSyncBatchNorm": "Use Trainer(sync_batchnorm=True).",
         "ModelPruning": "Call torch.nn.utils.prune from a Callback.",
         "LitLogger NeptuneLogger": "Use WandbLogger, MLFlowLogger or CometLogger, or subclass Logger.",

@@ -16,6 +16,7 @@ from . import rendezvous, shared_groups
 from .gathering import SyncedGathers
 from .groups import new_mesh
 from .shipping import ForOwnGPU
+from .stalls.watchdog import Watchdog
 from .step_flags import StepFlags
 from .topology import CONTEXT, DATA, EXPERT, Topology
 
@@ -261,11 +262,27 @@ class Ranks:
         """Whether all ranks, or `count`, call this for `place` in time."""
         if not self.is_distributed:
             return True
-        return rendezvous.all_arrive(self.host_group.get_group_store(), self._key(place), count or self.size, seconds)
+        store = self.host_group.get_group_store()
+        return rendezvous.all_arrive(store, self._key(place), count or self.size, seconds, lambda: bool(_deadlock()))
 
     def all_call(self, place: str, count: int | None = None) -> bool:
         """The same for a method of the user's that a strategy has made collective."""
         return self.all_arrive(place, rendezvous.patience_of(self.rank), count)
+
+    def where_else(self, place: str, count: int) -> str | None:
+        """`None` if that many ranks come to `place`, however late. If they never will, it says where they are."""
+        if Watchdog.current() is None:
+            return None if self.all_call(place, count) else ""
+        reports = [""]
+
+        def gives_up() -> bool:
+            reports[0] = _deadlock() or ""
+            return bool(reports[0])
+
+        seconds = (self.timeout or dist.default_pg_timeout).total_seconds()
+        if rendezvous.all_arrive(self.host_group.get_group_store(), self._key(place), count, seconds, gives_up):
+            return None
+        return reports[0]
 
     def decline(self, place: str) -> None:
         """Say that this rank will not come to `place`, so that none waits for it."""
@@ -274,6 +291,11 @@ class Ranks:
 
     def _key(self, place: str) -> str:
         return f"fulmen/{self._run_number}/{place}"
+
+
+def _deadlock() -> str | None:
+    watchdog = Watchdog.current()
+    return None if watchdog is None else watchdog.find_deadlock()
 
 
 def _sendable(error: Exception) -> Exception:

@@ -1,6 +1,7 @@
 """A barrier with a timeout, through a store. Unlike a collective, it is safe if some ranks never come."""
 
 import time
+from collections.abc import Callable
 
 from torch.distributed import Store  # type: ignore[attr-defined]
 
@@ -15,15 +16,18 @@ def patience_of(rank: int) -> float:
     return 30 * PATIENCE_SECONDS
 
 
-def all_arrive(store: Store, key: str, count: int, seconds: float) -> bool:
-    """Whether that many ranks call this for the key in time. All that do get the same answer."""
+def all_arrive(store: Store, key: str, count: int, seconds: float, gives_up: Callable[[], bool] = bool) -> bool:
+    """Whether that many ranks call this for the key in time. All that do get the same answer.
+
+    `gives_up` is asked meanwhile whether waiting is of no use.
+    """
     start = time.monotonic()
     arrived = store.add(key, 1)
     while arrived < count:
         waited = time.monotonic() - start
-        if waited >= seconds or store.check([f"{key}/verdict"]):
+        if waited >= seconds or store.check([f"{key}/verdict"]) or (waited > 1 and gives_up()):
             break
-        time.sleep(min(0.002 + waited / 20, 1.0))
+        time.sleep(min(0.0005 + waited / 20, 1.0))
         arrived = store.add(key, 0)
     # The first verdict stands, so a rank that comes late cannot disagree with one that gave up.
     return bool(store.compare_set(f"{key}/verdict", "", str(arrived == count)) == b"True")

@@ -4,6 +4,7 @@ import copy
 import itertools
 import multiprocessing
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,6 +26,23 @@ from .trial import FIXED_FLAGS, Trial, run_rank
 
 _USABLE_SHARE = 0.9  # of a card, after fragmentation
 _RESERVED_BYTES = 5 * 10**8  # for CUDA's context
+
+
+@dataclass(frozen=True)
+class Card:
+    """The memory of one device."""
+
+    memory: float
+    is_cuda: bool
+
+    @property
+    def room(self) -> float:
+        """What of it can be used."""
+        return self.memory * _USABLE_SHARE - _RESERVED_BYTES * self.is_cuda
+
+    def needed(self, peak: float, communicators: float) -> float:
+        """What of that a rank takes."""
+        return peak + communicators * self.is_cuda
 
 
 def estimate(
@@ -58,23 +76,26 @@ def estimate(
     counts = [
         whole("devices", each, 1) for each in (devices if isinstance(devices, list | tuple | range) else [devices])
     ]
-    card = None if memory is None else byte_count(memory, "memory")
-    _check(build, strategies, counts, whole("devices_per_node", devices_per_node, 1), accelerator, flags)
+    card = None if memory is None else Card(byte_count(memory, "memory"), accelerator == "cuda")
+    check_inputs(build, strategies, counts, whole("devices_per_node", devices_per_node, 1), accelerator, flags)
     _check_rank(rank, min(counts))
-    if card is None:
-        room = None
-    else:
-        room = card * _USABLE_SHARE - _RESERVED_BYTES * (accelerator == "cuda")
     results = Estimates()
     for (name, each), count in itertools.product(strategies, counts):
-        for found in _run(Trial(build, data, flags, each, count, devices_per_node, accelerator == "cuda"), rank):
-            if room is None:
-                fits = None
-            else:
-                fits = "refusal" not in found and found["peak"] + found["communicators"] <= room
-            results.append(Estimate(name, count, fits=fits, **found))
+        trial = Trial(build, data, flags, each, count, devices_per_node, accelerator == "cuda")
+        results += estimate_trial(trial, name, card, rank)
     if all(each.refusal for each in results):
         raise MisconfigurationException(results[0].refusal)
+    return results
+
+
+def estimate_trial(trial: Trial, name: str, card: Card | None, rank: int | str) -> list[Estimate]:
+    """One for each rank that is asked for."""
+    results = []
+    for found in _run(trial, rank):
+        fits = None
+        if card is not None:
+            fits = "refusal" not in found and card.needed(found["peak"], found["communicators"]) <= card.room
+        results.append(Estimate(name, trial.devices, fits=fits, **found))
     return results
 
 
@@ -95,7 +116,10 @@ def _check_rank(rank: Any, ranks: int) -> None:
         )
 
 
-def _check(build: Any, strategies: list[Any], counts: list[int], per_node: int, accelerator: str, flags: Any) -> None:
+def check_inputs(
+    build: Any, strategies: list[Any], counts: list[int], per_node: int, accelerator: str, flags: Any
+) -> None:
+    """Raise for what no trial could run."""
     if isinstance(build, torch.nn.Module) or not callable(build):
         raise MisconfigurationException(
             f"estimate builds the module itself, without memory for its weights, but got a {type(build).__name__}. "
@@ -130,23 +154,33 @@ class _ThisMachine(LightningEnvironment):
         return 0
 
 
+def in_own_processes(count: int, function: Callable[..., Any], *args: Any) -> Any:
+    """What the function returns in the first of that many processes. They may change themselves at will."""
+    before = process_rank(), Launcher.spawned_by
+    environment = _ThisMachine()
+    environment.set_world_size(count)
+    is_fresh = not (torch.cuda.is_initialized() or dist.is_initialized())
+    method = "fork" if is_fresh and "fork" in multiprocessing.get_all_start_methods() else "spawn"
+    try:
+        return SpawnLauncher(method, count, environment).launch(function, *args)
+    finally:
+        set_process_rank(before[0])
+        Launcher.spawned_by = before[1]
+
+
 def _run(trial: Trial, rank: int | str) -> list[dict[str, Any]]:
     """The fields of an `Estimate` for each rank that is asked for."""
-    before = process_rank(), Launcher.spawned_by
+    own_rank = process_rank()
     try:
         layout = build_strategy(**copy.deepcopy(trial.hardware(rank=0)))
         if layout.world_size != trial.devices:
             return [{"refusal": f"{type(layout).__name__} runs its devices in one process, which cannot be estimated."}]
         ranks = representatives(layout.topology, rank if isinstance(rank, int) else 0)
-        (environment := _ThisMachine()).set_world_size(processes := len(set(ranks)))
-        is_fresh = not (torch.cuda.is_initialized() or dist.is_initialized())
-        method = "fork" if is_fresh and "fork" in multiprocessing.get_all_start_methods() else "spawn"
-        found = SpawnLauncher(method, processes, environment).launch(run_rank, trial, ranks)
+        found = in_own_processes(len(set(ranks)), run_rank, trial, ranks)
     except MisconfigurationException as error:
         return [{"refusal": str(error).rpartition("MisconfigurationException: ")[2].strip()}]  # without a traceback
     finally:
-        set_process_rank(before[0])
-        Launcher.spawned_by = before[1]
+        set_process_rank(own_rank)
     warnings = tuple(dict.fromkeys(warning for each in found for warning in each["warnings"]))
     sizes = {name: size for name, size in layout.topology.sizes.items() if size > 1}
     if rank == "fullest":

@@ -116,6 +116,8 @@ class FakeTensors(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.is_view or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return func(*args, **kwargs)
+        if func is _aten._local_scalar_dense.default and not isinstance(args[0], Tensor):
+            return args[0]  # a Python number that autograd has saved, and that a mode is given as such
         if func.namespace in NAMESPACES:
             self.sent += sent_by(func, args, kwargs)
         if func.namespace == "c10d":

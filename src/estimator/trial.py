@@ -44,7 +44,7 @@ FIXED_FLAGS = {
     **dict.fromkeys(("limit_val_batches", "num_sanity_val_steps"), 0),
     **dict.fromkeys(("compile", "cuda_graph", "sync_batchnorm", "barebones", "fast_dev_run", "detect_anomaly"), False),
     **dict.fromkeys(("num_nodes", "default_root_dir", "profiler", "limit_train_batches", "max_time"), None),
-    **dict.fromkeys(("val_check_interval", "deterministic"), None),
+    **dict.fromkeys(("val_check_interval", "deterministic", "report_stall_after"), None),
     "overfit_batches": 0.0,
     "use_distributed_sampler": False,
 }
@@ -56,7 +56,7 @@ _PR_SET_THP_DISABLE = 41
 
 @dataclass
 class Trial:
-    """What to run, and on what hardware."""
+    """What to run, and on what hardware. With `samples`, the batch is cut down to that many."""
 
     build: Callable[[], LightningModule]
     data: Any
@@ -65,6 +65,7 @@ class Trial:
     devices: int
     devices_per_node: int
     is_for_cuda: bool
+    samples: int | None = None
 
     def hardware(self, rank: int) -> dict[str, Any]:
         """The Trainer's flags for one rank, on the CPU."""
@@ -78,11 +79,16 @@ class Trial:
         return {"accelerator": "cpu", "strategy": self.strategy, "plugins": plugins, **sizes}
 
 
+def trial_store() -> Any:
+    """That through which the processes of a trial talk."""
+    return TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(minutes=10))
+
+
 def run_rank(trial: Trial, representatives: list[int]) -> list[dict[str, Any]]:
     """The fields of an `Estimate` for each rank that is run."""
     run_ranks = sorted(set(representatives))
     own = int(os.environ["LOCAL_RANK"])
-    store: Any = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(minutes=10))
+    store = trial_store()
     with tempfile.TemporaryDirectory() as folder:
         result = _measure(trial, run_ranks[own], FakeRanks(run_ranks[own], representatives, store), folder)
     store.set(f"result/{own}", pickle.dumps(result))
@@ -90,46 +96,75 @@ def run_rank(trial: Trial, representatives: list[int]) -> list[dict[str, Any]]:
 
 
 def _measure(trial: Trial, rank: int, fake_ranks: FakeRanks, folder: str) -> dict[str, Any]:
-    _take_over_process(trial.is_for_cuda)
-    mode = FakeTensors(fake_ranks)
-    tracker = MemoryTracker()
-    monitor = StepMonitor(tracker, mode.sent)
-    mode.before_backward = monitor.note_backward
-    flags = {"max_epochs": None if "max_steps" in trial.flags else 1, **trial.flags, **FIXED_FLAGS}
-    flags |= trial.hardware(rank) | {"callbacks": [*_that_train(flags.get("callbacks")), monitor]}
-    flags["default_root_dir"] = folder
-    trainer = Trainer(**flags)
-    if getattr(plugin := trainer.strategy.precision_plugin, "device", "cpu") != "cpu":
+    run = FakeRun(trial, rank, fake_ranks)
+    monitor = StepMonitor(run.tracker, run.mode.sent)
+    run.mode.before_backward = monitor.note_backward
+    strategy = run.fit(monitor, folder)
+    warnings = monitor.warnings() + [
+        f"The step calls {name} on what the model computes, so its shapes depend on values. Zeros stood in."
+        for name in sorted(run.mode.guessed)
+    ]
+    is_offloaded = trial.is_for_cuda and bool(getattr(strategy, "cpu_offload", False))
+    if trial.is_for_cuda and strategy.plan.offloads_optimizer:
+        warnings.append("The optimizer's state is counted as if it were on the device, so the peak is too high.")
+    traffic = described(monitor.sent(run.accumulated), strategy.topology.sizes, trial.devices_per_node)
+    sizes = monitor.sizes(is_offloaded)
+    sizes["communicators"] = run.communicators.count * COMMUNICATOR_BYTES if trial.is_for_cuda else 0
+    return {"rank": rank, **sizes, "traffic": traffic, "warnings": tuple(warnings)}
+
+
+class FakeRun:
+    """A `fit` without its arithmetic. It changes this process for good.
+
+    Attributes:
+        accumulated: The batches of an update, of which two at most are run.
+    """
+
+    accumulated: int
+    communicators: Communicators
+
+    def __init__(self, trial: Trial, rank: int, fake_ranks: FakeRanks) -> None:
+        _take_over_process(trial.is_for_cuda)
+        self._trial = trial
+        self._rank = rank
+        self._fake_ranks = fake_ranks
+        self.mode = FakeTensors(fake_ranks)
+        self.tracker = MemoryTracker()
+
+    def fit(self, monitor: Callback, folder: str) -> Strategy:
+        """Train until `monitor` raises `Measured`."""
+        trial = self._trial
+        flags = {"max_epochs": None if "max_steps" in trial.flags else 1, **trial.flags, **FIXED_FLAGS}
+        flags |= trial.hardware(self._rank) | {"callbacks": [*_that_train(flags.get("callbacks")), monitor]}
+        flags["default_root_dir"] = folder
+        trainer = Trainer(**flags)
+        if getattr(plugin := trainer.strategy.precision_plugin, "device", "cpu") != "cpu":
+            raise MisconfigurationException(
+                f"This {type(plugin).__name__} would not act on the CPU, where the estimate runs. Give the precision "
+                "by its name, or the plugin device='cpu'."
+            )
+        self.accumulated = trainer.accumulate_grad_batches
+        trainer.accumulate_grad_batches = min(self.accumulated, 2)  # more batches take no more memory
+        self._fake_ranks.join()
+        self.communicators = Communicators(trial.devices)
+        _count_from_placing(trainer.strategy, self.mode, self.tracker)
+        try:
+            with self.mode:
+                with trainer.init_module():
+                    module = trial.build()
+                if not isinstance(module, LightningModule):
+                    raise MisconfigurationException(
+                        f"estimate needs a LightningModule, but got a {type(module).__name__}."
+                    )
+                module.save_trained_only = False
+                of_module = module.configure_callbacks
+                vars(module)["configure_callbacks"] = lambda: _that_train(of_module())
+                trainer.fit(module, **_data_arguments(module, trial, self.tracker))
+        except Measured:
+            return trainer.strategy
         raise MisconfigurationException(
-            f"This {type(plugin).__name__} would not act on the CPU, where the estimate runs. Give the precision by "
-            "its name, or the plugin device='cpu'."
+            "Training ended before its second step. Raise max_steps, or remove what stops it."
         )
-    accumulated = trainer.accumulate_grad_batches
-    trainer.accumulate_grad_batches = min(accumulated, 2)  # more batches take no more memory
-    fake_ranks.join()
-    communicators = Communicators(trial.devices)
-    _count_from_placing(trainer.strategy, mode, tracker)
-    try:
-        with mode:
-            with trainer.init_module():
-                module = trial.build()
-            if not isinstance(module, LightningModule):
-                raise MisconfigurationException(f"estimate needs a LightningModule, but got a {type(module).__name__}.")
-            module.save_trained_only = False
-            of_module = module.configure_callbacks
-            vars(module)["configure_callbacks"] = lambda: _that_train(of_module())
-            trainer.fit(module, **_data_arguments(module, trial.data, tracker))
-    except Measured:
-        warnings = monitor.warnings() + [
-            f"The step calls {name} on what the model computes, so its shapes depend on values. Zeros stood in."
-            for name in sorted(mode.guessed)
-        ]
-        is_offloaded = trial.is_for_cuda and bool(getattr(trainer.strategy, "cpu_offload", False))
-        traffic = described(monitor.sent(accumulated), trainer.strategy.topology.sizes, trial.devices_per_node)
-        sizes = monitor.sizes(is_offloaded)
-        sizes["communicators"] = communicators.count * COMMUNICATOR_BYTES if trial.is_for_cuda else 0
-        return {"rank": rank, **sizes, "traffic": traffic, "warnings": tuple(warnings)}
-    raise MisconfigurationException("Training ended before its second step. Raise max_steps, or remove what stops it.")
 
 
 def _take_over_process(is_for_cuda: bool) -> None:
@@ -172,8 +207,9 @@ def _that_train(callbacks: Any) -> list[Callback]:
     return [each for each in listed if not isinstance(each, Checkpoint | ProgressBar | ModelSummary)]
 
 
-def _data_arguments(module: LightningModule, data: Any, tracker: MemoryTracker) -> dict[str, Any]:
+def _data_arguments(module: LightningModule, trial: Trial, tracker: MemoryTracker) -> dict[str, Any]:
     """Have `fit` read real data, and repeat its first batch."""
+    data = trial.data
     is_datamodule = isinstance(data, LightningDataModule)
     owner: Any = data if is_datamodule else module
     load = owner.train_dataloader if is_datamodule or data is None else lambda: data
@@ -183,6 +219,8 @@ def _data_arguments(module: LightningModule, data: Any, tracker: MemoryTracker) 
     @_with_values
     def train_dataloader() -> list[Any]:
         batch = apply_to_collection(_first_batch(load()), Tensor, _own_copy, tracker)
+        if trial.samples is not None:  # as views, so that the whole batch still counts
+            batch = module.slice_batch(batch, 0, trial.samples)
         return [batch] * _BATCHES
 
     vars(owner)["train_dataloader"] = train_dataloader

@@ -19,6 +19,7 @@ from ..plugins.precision import Precision
 from ..strategies import build_strategy
 from ..strategies.from_flags import set_language_model_flags
 from ..strategies.strategy import Strategy
+from ..strategies.watching import DEFAULT_SECONDS, checked_seconds
 from ..utils.messages import rank_zero_warn
 from ..utils.nesting import map_nested
 from ..utils.random_state import seed_everything
@@ -47,6 +48,8 @@ class Fabric(Ranks):
         fused_loss: Whether a language model's output layer and loss run together in chunks, so that the logits
             never exist whole.
         skip_padding: Whether the blocks of a Hugging Face model that is given a padding mask run on real tokens alone.
+        report_stall_after: When several ranks make no progress for this many seconds, a report says where each is.
+            `None` turns that off.
     """
 
     def __init__(
@@ -62,10 +65,11 @@ class Fabric(Ranks):
         loggers: Any = None,
         fused_loss: bool = False,
         skip_padding: bool = False,
+        report_stall_after: float | None = DEFAULT_SECONDS,
     ) -> None:
         built = build_strategy(accelerator, strategy, devices, num_nodes, precision, plugins)
         set_language_model_flags(built, fused_loss, skip_padding)
-        super().__init__(built, _listed(loggers))
+        super().__init__(built, _listed(loggers), checked_seconds(report_stall_after))
         self._callbacks = _listed(callbacks)
         self._start_empty()
 

@@ -20,6 +20,7 @@ from ..errors import MisconfigurationException
 from ..loggers.folder import FolderLogger
 from ..parallel.explanations import explaining
 from ..strategies import Strategy
+from ..strategies.watching import watch_until_exit, watching
 from ..utils.nesting import map_nested
 
 T = TypeVar("T")
@@ -30,8 +31,9 @@ _NUMBER_DTYPES = {bool: torch.uint8, int: torch.int32, float: torch.float32}
 class Ranks:
     """Launching, ranks and collectives."""
 
-    def __init__(self, strategy: Strategy, loggers: list[Any]) -> None:
+    def __init__(self, strategy: Strategy, loggers: list[Any], report_stall_after: float | None) -> None:
         self._strategy = strategy
+        self._report_stall_after = report_stall_after
         self._loggers = loggers
         self._launched_in: int | None = None
         self._meetings = 0
@@ -123,11 +125,14 @@ class Ranks:
             strategy.ranks.end_run()  # a loop of the user's sends no step flags, and has no teardown
             shared_groups.end_at_exit_unless_failed()
             self._launched_in = os.getpid()
+            watch_until_exit(strategy, self._report_stall_after)
             atexit.register(_leave, self._launched_in, self._loggers, strategy.checkpoint_io)
             if strategy.ranks.is_distributed and strategy.plan.subgroup is None:
                 self._agree_on_log_folders()
-        with explaining(strategy.plan):
-            return None if job is None else job()
+        if job is None:
+            return None
+        with explaining(strategy.plan), watching(strategy, self._report_stall_after, is_own_loop=True):
+            return job()
 
     def _work_and_leave(self, job: Callable[[], T] | None) -> T | None:
         """In a spawned process, which runs no exit handlers."""

@@ -44,7 +44,7 @@ RELIED_ON = {
         *_names("torch.nn.modules.batchnorm", "_BatchNorm", "_NormBase"),
         *_names("torch.optim.optimizer", "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"),
         *_names("torch:Tensor", "_version", "_is_view", "_indices", "_values", "_make_wrapper_subclass"),
-        *_names("torch", "_foreach_mul_", "_foreach_lerp_"),
+        *_names("torch", "_foreach_mul_", "_foreach_lerp_", "_disable_dynamo"),
         *_names("torch._C", "_disabled_torch_function_impl", "_autograd._profiler_enabled", "_current_graph_task_id"),
         *_uses("torch.nn:Module", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_metadata"),
         *_uses("torch.nn:Module", "_forward_hooks", "_forward_pre_hooks", "_call_impl", "_compiled_call_impl"),
@@ -72,6 +72,9 @@ RELIED_ON = {
     "'dp'": ["torch.nn.parallel.replicate:replicate uses _former_parameters"],
     "Training on several ranks": [
         "torch.distributed.distributed_c10d:_get_default_store",
+        "torch.distributed.distributed_c10d:_World.pg_map",
+        "torch.distributed:ProcessGroup._get_sequence_number_for_group",
+        "torch.autograd.graph:_engine_run_backward",
         *_names(_NODE, "_sequence_nr", "_set_sequence_nr"),
     ],
     "DDP": [
@@ -121,7 +124,7 @@ RELIED_ON = {
         "torch._C:_autograd._top_saved_tensors_default_hooks",
     ],
     "fused_loss or skip_padding": [
-        *_names("torch", "_disable_dynamo", "_assert_async"),
+        "torch:_assert_async",
         *_names("torch._C", "_DisableTorchDispatch", "_dispatch_has_kernel_for_dispatch_key", "_is_fwd_grad_enabled"),
         "torch._C:_autograd._top_saved_tensors_default_hooks",
         *_uses("torch.nn:Module", "_backward_hooks", "_backward_pre_hooks"),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..distributed.stalls.watchdog import Watchdog
 from ..integrations.dtensor import local_part
 from ..integrations.fsdp.units import is_unit
 from ..integrations.replacing import replacing
@@ -111,6 +112,8 @@ class ParallelModel(Placement):
 
     def run(self, method: str, trains: bool, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the module, through its transforms and in the precision's context."""
+        if not torch.compiler.is_compiling():
+            Watchdog.calls += 1
         precision = self.strategy.precision_plugin
         if method in self.replaced_steps:
             function = self.replaced_steps[method]

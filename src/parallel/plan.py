@@ -20,11 +20,13 @@ class DDPPlan:
         subgroup: The ranks that train together, if the user has chosen only some.
         syncs_buffers: Whether all ranks evaluate with rank zero's buffers, such as batch statistics.
         shards_optimizer: Whether each rank keeps the optimizer's state of only some parameters (ZeRO stage 1).
+        offloads_optimizer: Whether it steps those on the host, and keeps their state there.
     """
 
     subgroup: ProcessGroup | None = None
     syncs_buffers: bool = True
     shards_optimizer: bool = False
+    offloads_optimizer: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,10 @@ class ParallelPlan:
         if self.ddp is None:
             return None
         return self.ddp.subgroup
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.ddp is not None and self.ddp.offloads_optimizer
 
     @property
     def syncs_buffers(self) -> bool:

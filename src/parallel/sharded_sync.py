@@ -4,6 +4,7 @@ Between steps every parameter is sharded. Gradients are reduced in every backwar
 window, where holding them back would take the memory of a whole model.
 """
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -20,6 +21,7 @@ from ..integrations.fsdp.recurrent import keep_weights_in_place
 from ..integrations.fsdp.units import is_unit
 from ..utils.nesting import tensors_by_place
 from ..utils.shards import broadcast_part, count_parts
+from .call_guard import CallGuard
 from .explanations import explaining
 from .fsdp.auxiliary_losses import follow_auxiliary_losses
 from .fsdp.exports import gather_for_exports
@@ -27,6 +29,8 @@ from .fsdp.lockstep import Lockstep
 from .fsdp.order import CollectiveOrder
 from .transform import Call, GradientSync, Placement, Transform
 from .wrappers import runs_own_backward
+
+_guard_numbers = itertools.count()
 
 
 class ShardedSync(Transform, GradientSync):
@@ -40,6 +44,7 @@ class ShardedSync(Transform, GradientSync):
         self._order: CollectiveOrder | None = None
         self._edits: InPlaceEdits | None = None
         self._outside_calls: OutsideCalls | None = None
+        self._guard: CallGuard | None = None
         self._hooks = ExitStack()
 
     def apply(self, training: bool) -> None:
@@ -80,6 +85,24 @@ class ShardedSync(Transform, GradientSync):
         if (inner_units or experts) and ranks.is_distributed and not stage_group:
             self._order = CollectiveOrder({model.wrapper: "the root", **inner_units}, ranks, hooks)
         gather_for_exports(model.module, ranks, model.reshard, hooks)
+        self._guard_calls(hooks)
+
+    def _guard_calls(self, stack: ExitStack) -> None:
+        model = self.model
+        ranks = model.ranks
+        split = model.plan.model_parallel
+        if not ranks.is_distributed:
+            return
+        if split is None:
+            members = dist.get_process_group_ranks(ranks.mesh.get_group(ranks.mesh.ndim - 1))
+        elif model.units or split.expert_size > 1:
+            members = list(range(ranks.size))
+        else:
+            members = ranks.topology.model_parallel_ranks
+        if len(members) > 1:
+            self._guard = CallGuard(str(next(_guard_numbers)), ranks, members)
+            blocks = [] if model.split_of_model is None else model.split_of_model.own_blocks
+            self._guard.attach(model.module, set(blocks), stack)
 
     def undo(self) -> None:
         lockstep = self._lockstep
@@ -90,6 +113,7 @@ class ShardedSync(Transform, GradientSync):
         model = self.model
         if model.sharded is not None and not model.sharded.was_whole:  # it stays sharded
             gather_for_exports(model.module, model.ranks, lambda: None, model.sharded.after_run)
+            self._guard_calls(model.sharded.after_run)
         if lockstep is not None:
             lockstep.check_last_step()
 
@@ -97,7 +121,7 @@ class ShardedSync(Transform, GradientSync):
         self._hooks.close()  # first, as they were put on top of the lockstep's
         if self._lockstep is not None:
             self._lockstep.release()
-        self._lockstep = self._order = self._edits = self._outside_calls = None
+        self._lockstep = self._order = self._edits = self._outside_calls = self._guard = None
         self.model.units = ()
 
     # Forward
@@ -108,7 +132,7 @@ class ShardedSync(Transform, GradientSync):
         if lockstep is not None:
             lockstep.begin_training_step()
         in_step = nullcontext() if self._outside_calls is None else self._outside_calls.in_step()
-        with explaining(self.model.plan), self._in_order(call.method), in_step:
+        with explaining(self.model.plan), self._guarded(call), self._in_order(call.method), in_step:
             yield
         if self._edits is not None:
             self._edits.check_shards()
@@ -116,6 +140,20 @@ class ShardedSync(Transform, GradientSync):
             lockstep.end_training_step()
         if not self._backward_follows(call):  # which would free the gathered parameters
             self.model.reshard()
+
+    @contextmanager
+    def _guarded(self, call: Call) -> Iterator[None]:
+        guard = self._guard
+        if guard is None:
+            yield
+            return
+        if not (guard.depth or call.trains or self.model.is_connected):  # a loop's evaluation may be on one rank alone
+            guard.meet(type(self.model.module).__name__)
+        guard.depth += 1
+        try:
+            yield
+        finally:
+            guard.depth -= 1
 
     def _backward_follows(self, call: Call) -> bool:
         if not call.trains or runs_own_backward(self.model.module):

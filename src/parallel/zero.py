@@ -5,6 +5,7 @@ import itertools
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from ..integrations.optimizers import InnermostStepHooks
 from ..integrations.tensors import write_count
 from ..plugins.transfer import move_data_to_device
 from ..utils.shards import broadcast_part
+from .offload import on_host
 from .optimizer_rules import GroupAgreement, own_methods
 
 _names = itertools.count()
@@ -40,8 +42,10 @@ class OptimizerShard:
     one that steps, so its groups, hooks and schedulers work as written.
     """
 
-    def __init__(self, optimizer: Optimizer, ranks: Ranks, strategy_name: str) -> None:
+    def __init__(self, optimizer: Optimizer, ranks: Ranks, strategy_name: str, offloads: bool) -> None:
         self._ranks = ranks
+        self._offloads = offloads
+        self._offloaded = ExitStack()
         self._agreement = GroupAgreement(optimizer, ranks, strategy_name)
         self._calls: Counter[str] = Counter()
         self._unshared: set[str] = set()
@@ -60,15 +64,25 @@ class OptimizerShard:
             vars(optimizer)[name] = functools.partial(self._call, optimizer, name)
 
     def release(self) -> None:
+        self._offloaded.close()  # after a step that has failed
         self._hooks.remove()
         self._senders = []
 
-    def own_state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """A state dict without the states of other ranks' parameters."""
+    def _where_state_is(self) -> AbstractContextManager[None]:
+        """The context in which this rank's parameters are on the same device as their state."""
+        if not self._offloads:
+            return nullcontext()
+        own = [each for each in _parameters(self._optimizer) if each not in self.foreign and each.requires_grad]
+        return on_host(self._optimizer, own)
+
+    def load_state(self, saved: dict[str, Any]) -> None:
+        """Load a state dict, but not the states of other ranks' parameters."""
         indices = [index for group in saved["param_groups"] for index in group["params"]]
         parameters = zip(indices, _parameters(self._optimizer), strict=False)
         dropped = {index for index, parameter in parameters if parameter in self.foreign}
-        return {**saved, "state": {key: value for key, value in saved["state"].items() if key not in dropped}}
+        own = {key: value for key, value in saved["state"].items() if key not in dropped}
+        with self._where_state_is():
+            self._optimizer.load_state_dict({**saved, "state": own})
 
     def _deal(self, optimizer: Optimizer) -> None:
         """Give the parameters that are new to the optimizer an owner."""
@@ -93,7 +107,8 @@ class OptimizerShard:
         was_in_method = self._is_in_method
         self._is_in_method = True
         try:
-            result = getattr(type(optimizer), name)(optimizer, *args, **kwargs)
+            with nullcontext() if is_inner else self._where_state_is():
+                result = getattr(type(optimizer), name)(optimizer, *args, **kwargs)
         finally:
             self._is_in_method = was_in_method
         has_moved = name in ("train", "eval") or versions != _versions(parameters)
@@ -127,12 +142,14 @@ class OptimizerShard:
         self._hidden = {parameter: parameter.grad for parameter in self.foreign if parameter.grad is not None}
         for parameter in self._hidden:
             parameter.grad = None
+        self._offloaded.enter_context(self._where_state_is())
         return args, kwargs
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
         if self._depth:
             return
+        self._offloaded.close()
         self._agreement.check()
         while self._hidden:
             parameter, gradient = self._hidden.popitem()

@@ -161,6 +161,41 @@ class TorchElasticEnvironment(ClusterEnvironment):
         return super().fitted(devices, self.layout()[1] if may_restart else num_nodes)
 
 
+class KubeflowEnvironment(TorchElasticEnvironment):
+    """The pods of a Kubeflow `PyTorchJob`, each with one process. Pass it in `plugins`, as it is not detected."""
+
+    @staticmethod
+    def detect() -> bool:
+        return False  # any other pod of Kubernetes may have the same variables
+
+    def world_size(self) -> int:
+        return _variable_of_pod("WORLD_SIZE")
+
+    def global_rank(self) -> int:
+        return _variable_of_pod("RANK")
+
+    def local_rank(self) -> int:
+        return 0
+
+    def node_rank(self) -> int:
+        return self.global_rank()
+
+    def layout(self) -> tuple[int, int]:
+        return 1, self.world_size()
+
+    def fitted(self, devices: Any, num_nodes: int) -> tuple[Any, int]:
+        return ClusterEnvironment.fitted(self, devices, self.world_size() if num_nodes == 1 else num_nodes)
+
+
+def _variable_of_pod(name: str) -> int:
+    if not os.environ.get(name, "").isdecimal():
+        raise MisconfigurationException(
+            f"KubeflowEnvironment needs the variable {name}, which a PyTorchJob gives each of its pods. Outside of "
+            "one, leave that plugin out."
+        )
+    return int(os.environ[name])
+
+
 class SLURMEnvironment(LightningEnvironment):
     """A SLURM job. The tasks of `srun` are the ranks, but a task that is alone on its node may start that node's.
 

@@ -13,11 +13,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..integrations.pytree import tree_leaves
 
 _TAKE_ONLY_DTYPE_OR_DEVICE = ("new", "to", "type_as")
+_REORDERING = ("randperm", "flip", "roll", "batch_norm", "sort", "argsort")  # as mixup does
 
 
 class _Operation(NamedTuple):
     """`sources` are the indices of the operations that have made its inputs."""
 
+    index: int
     name: str
     sources: list[int]
     input_shapes: list[torch.Size]
@@ -43,6 +45,7 @@ class Recording(torch.overrides.TorchFunctionMode):
             if name.partition("_")[0] in _TAKE_ONLY_DTYPE_OR_DEVICE or name in _TAKE_ONLY_DTYPE_OR_DEVICE:
                 inputs = [] if name.startswith("new") else inputs[:1]
             operation = _Operation(
+                len(self._operations),
                 name,
                 sources=[self._made_by[each] for each in inputs if each in self._made_by],
                 input_shapes=[each.shape for each in inputs],
@@ -69,6 +72,27 @@ class Recording(torch.overrides.TorchFunctionMode):
             if reduces_samples and not own.has_gradient:
                 return own.name
         return None
+
+    def keeps_samples_apart(self, other: "Recording", ratio: float) -> bool:
+        """Whether no sample's part of the loss depends on another, given a run on `ratio` times the samples.
+
+        It is false wherever shapes cannot show that.
+        """
+        own_way = self._way_to_loss()
+        other_way = other._way_to_loss()
+        if [each.name for each in own_way] != [each.name for each in other_way] or self.statistic_in_loss(other):
+            return False
+        of_batch: set[int] = set()  # the operations whose results all samples have gone into
+        for own, others in reversed(list(zip(own_way, other_way, strict=True))):
+            has_samples = own.output_shapes != others.output_shapes
+            is_of_batch = not of_batch.isdisjoint(own.sources)
+            pairs = zip(own.output_shapes, others.output_shapes, strict=False)
+            has_pairs = any(more.numel() > 1.01 * ratio * fewer.numel() for fewer, more in pairs)
+            if has_samples and (is_of_batch or has_pairs or own.name in _REORDERING):
+                return False
+            if is_of_batch or (own.input_shapes != others.input_shapes and not has_samples):
+                of_batch.add(own.index)
+        return True
 
     def _way_to_loss(self) -> list[_Operation]:
         needed = {self._loss}

@@ -4,6 +4,7 @@ from ..distributed.topology import Topology
 from ..parallel.model import ParallelModel as PlacedModel
 from ..utils.placeholder import is_on_this_rank
 from .ddp import DDPStrategy
+from .deepspeed import DeepSpeedStrategy
 from .dp import DataParallelStrategy
 from .from_flags import build_strategy
 from .fsdp import FSDPStrategy
@@ -18,6 +19,7 @@ __all__ = [
     "DDPShardedStrategy",
     "DDPStrategy",
     "DataParallelStrategy",
+    "DeepSpeedStrategy",
     "FSDPStrategy",
     "ModelParallelStrategy",
     "ParallelStrategy",

@@ -2,6 +2,7 @@
 
 from ..plugins.registry import Registry
 from .ddp import DDPStrategy
+from .deepspeed import DeepSpeedStrategy
 from .dp import DataParallelStrategy
 from .fsdp import FSDPStrategy
 from .model_parallel import ModelParallelStrategy
@@ -18,5 +19,5 @@ class _StrategyRegistry(Registry):
 StrategyRegistry = _StrategyRegistry("strategy", "fulmen.strategies", "register_strategies")
 
 _WHOLE_WEIGHTS = (SingleDeviceStrategy, DataParallelStrategy, DDPStrategy, DDPShardedStrategy)
-for _strategy in (*_WHOLE_WEIGHTS, FSDPStrategy, ModelParallelStrategy):
+for _strategy in (*_WHOLE_WEIGHTS, FSDPStrategy, ModelParallelStrategy, DeepSpeedStrategy):
     _strategy.register_strategies(StrategyRegistry)

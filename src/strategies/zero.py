@@ -54,18 +54,20 @@ class DDPShardedStrategy(DDPStrategy):
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, LBFGS):
             raise needs_all_parameters(optimizer)
-        if self.ranks.is_distributed and optimizer not in self._shares:
+        offloads = self.plan.offloads_optimizer
+        if (self.ranks.is_distributed or offloads) and optimizer not in self._shares:
             check_takes_hooks(optimizer, type(self).__name__)
             check_uncoupled(optimizer, self.models, "strategy='ddp'")
-            self._shares[optimizer] = OptimizerShard(optimizer, self.ranks, type(self).__name__)
+            self._shares[optimizer] = OptimizerShard(optimizer, self.ranks, type(self).__name__, offloads)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return full_state(optimizer, self.ranks)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         if optimizer in self._shares:
-            state = self._shares[optimizer].own_state(state)
-        optimizer.load_state_dict(state)
+            self._shares[optimizer].load_state(state)
+        else:
+            optimizer.load_state_dict(state)
 
     def teardown(self) -> None:
         while self._shares:

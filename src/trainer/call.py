@@ -13,6 +13,7 @@ from ..errors import MisconfigurationException, PossibleUserWarning
 from ..integrations.compiler import without_compile_wrapper
 from ..loggers.folder import FolderLogger
 from ..parallel.explanations import explaining
+from ..strategies.watching import watching
 from ..utils.messages import advice_if_lightnings, rank_zero_info, rank_zero_warn
 from ..utils.random_state import isolate_rng
 from ..utils.secrets import hiding_passwords
@@ -195,6 +196,7 @@ def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
             with ExitStack() as stack:
                 stack.enter_context(explaining(strategy.plan))
                 strategy.setup_environment()
+                stack.enter_context(watching(strategy, trainer.report_stall_after))
                 if trainer.cuda_graph and call.fn == TrainerFn.FITTING:
                     from .graphs.graphing import graphing  # a run without the flag need not import it
 
@@ -214,7 +216,8 @@ def _in_each_process(trainer: Trainer, run: Run, call: Call) -> Any:
         except BaseException as error:
             _fail(run, error)
             raise
-        _tear_down(run, call.fn)
+        with watching(strategy, trainer.report_stall_after):
+            _tear_down(run, call.fn)
     except BaseException:
         state.status = TrainerStatus.INTERRUPTED
         raise

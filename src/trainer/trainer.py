@@ -16,6 +16,7 @@ from ..plugins.accelerators import Accelerator
 from ..plugins.precision import Precision
 from ..strategies import Strategy
 from ..strategies.from_flags import build_strategy, set_language_model_flags
+from ..strategies.watching import DEFAULT_SECONDS, checked_seconds
 from ..utils import storage
 from ..utils.messages import rank_zero_info
 from ..utils.secrets import hiding_passwords
@@ -94,6 +95,8 @@ class Trainer(TrainerProperties):
         fused_loss: Whether a language model's output layer and loss run together in chunks, so that the logits
             never exist whole.
         skip_padding: Whether the blocks of a Hugging Face model that is given a padding mask run on real tokens alone.
+        report_stall_after: When several ranks make no progress for this many seconds, a report says where each is.
+            `None` turns that off.
     """
 
     @flags.completing_flags
@@ -146,6 +149,7 @@ class Trainer(TrainerProperties):
         micro_batch_size: int | Literal["auto"] | None = None,
         fused_loss: bool = False,
         skip_padding: bool = False,
+        report_stall_after: float | None = DEFAULT_SECONDS,
     ) -> None:
         self.barebones: bool = flags.switch("barebones", barebones, False)
         if barebones:
@@ -212,6 +216,7 @@ class Trainer(TrainerProperties):
         self.enable_autolog_hparams: bool = flags.switch("enable_autolog_hparams", enable_autolog_hparams, True)
         flags.set_determinism(deterministic, flags.switch("benchmark", benchmark))
 
+        self.report_stall_after = checked_seconds(report_stall_after)
         self.compile_options = compile_options(compile, self.strategy)
         self.cuda_graph = cuda_graph
         if cuda_graph is not False:

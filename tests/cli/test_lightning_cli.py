@@ -169,7 +169,7 @@ STOPPING = "trainer: {callbacks: [{class_path: EarlyStopping, init_args: {monito
         ("model:\n\tlr: 1", "Line 2: a tab"),
         ("- 1", "is a mapping"),
         (b"model: {note: \xfc}", "not UTF-8"),
-        ("trainer: {strategy: {class_path: lightning.pytorch.strategies.DeepSpeedStrategy}}", "strategy='fsdp'"),
+        ("trainer: {strategy: {class_path: lightning.pytorch.strategies.XLAStrategy}}", "strategy='ddp' or 'fsdp'"),
         pytest.param(LAUGHS, "100,000 values", id="aliases"),
         pytest.param("[" * 5000, "50 levels", id="nesting"),
         pytest.param("#" * 1_000_001, "1,000,000 bytes", id="size"),

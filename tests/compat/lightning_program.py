@@ -9,7 +9,7 @@ import lightning as L
 import pytest
 import pytorch_lightning as pl
 import torch
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.strategies import DDPStrategy, XLAStrategy
 from lightning_fabric.utilities.cloud_io import _load
 from pytorch_lightning.callbacks.early_stopping import EarlyStopping
 from pytorch_lightning.trainer.connectors.accelerator_connector import _AcceleratorConnector
@@ -60,12 +60,12 @@ def check_names():
 
 
 def check_what_is_absent():
-    class Mine(DeepSpeedStrategy):
+    class Mine(XLAStrategy):
         pass
 
-    assert not isinstance(DDPStrategy(), DeepSpeedStrategy)
-    with pytest.raises(NotImplementedError, match="strategy='fsdp'"):
-        Mine(stage=3)
+    assert not isinstance(DDPStrategy(), XLAStrategy)
+    with pytest.raises(NotImplementedError, match="strategy='ddp' or 'fsdp'"):
+        Mine()
 
 
 FABRIC_NAMES = {

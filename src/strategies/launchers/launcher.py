@@ -26,6 +26,9 @@ class Launcher:
     returns_from_other_process = False
     """Whether the function works on copies of its arguments, so that only its result reaches the caller."""
 
+    watches_ranks = False
+    """Whether a process of Fulmen's has started this node's ranks, and so sees when one of them dies."""
+
     spawned_by: ClassVar[str | None] = None
     """The start method with which this process last spawned ranks."""
 
@@ -92,13 +95,6 @@ def describe_failure(rank: int, exit_code: int | None, traceback: str) -> str:
         hint = " The system may have run out of memory." if -exit_code == signal.SIGKILL else ""
         return f"Rank {rank} was killed by {signal.Signals(-exit_code).name}.{hint}"
     return f"Rank {rank} exited with code {exit_code} before the run was over. Its output is above."
-
-
-def is_lost_connection(error: BaseException) -> bool:
-    """Whether an error only says that another rank has gone."""
-    text = str(error).lower()
-    symptoms = ("connection closed", "connection reset", "broken pipe", "remote process exited", "connection refused")
-    return isinstance(error, RuntimeError) and any(symptom in text for symptom in symptoms)
 
 
 def flush_output() -> None:

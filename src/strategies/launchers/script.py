@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ...errors import Preempted, RankError
+from ...errors import Preempted, RankError, is_lost_connection
 from ...plugins.environments import ClusterEnvironment
 from .command import command_and_folder
 from .launcher import (
@@ -29,7 +29,6 @@ from .launcher import (
     flush_output,
     host_meeting_point,
     is_alive,
-    is_lost_connection,
     mixed_launchers,
 )
 
@@ -56,6 +55,10 @@ class ScriptLauncher(Launcher):
     def __init__(self, processes: int, environment: ClusterEnvironment) -> None:
         self.processes = processes
         self.environment = environment
+
+    @property
+    def watches_ranks(self) -> bool:  # type: ignore[override]
+        return _PARENT in os.environ or ScriptLauncher._family is not None
 
     def launch(self, function: Callable[..., T], *args: Any) -> T:
         ScriptLauncher._calls += 1

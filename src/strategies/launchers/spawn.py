@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from ...distributed import shipping
-from ...errors import MisconfigurationException, Preempted, RankError
+from ...errors import MisconfigurationException, Preempted, RankError, is_lost_connection
 from ...integrations.compiler import DYNAMO
 from ...plugins.environments import ClusterEnvironment
 from ...utils.random_state import RandomState
@@ -28,7 +28,6 @@ from .launcher import (
     describe_failure,
     exit_with_parent,
     host_meeting_point,
-    is_lost_connection,
     mixed_launchers,
 )
 
@@ -46,6 +45,7 @@ class SpawnLauncher(Launcher):
     """
 
     returns_from_other_process = True
+    watches_ranks = True
 
     def __init__(
         self, start_method: str, processes: int, environment: ClusterEnvironment, devices: Sequence[torch.device] = ()

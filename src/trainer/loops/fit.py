@@ -6,6 +6,7 @@ from typing import Any
 
 from ...data.source import END
 from ...data.waiting import DataWaits
+from ...distributed.stalls.watchdog import Watchdog
 from ...errors import MisconfigurationException
 from ...parallel.language_costs import advise_flags
 from ...step.schedule import NO_BATCH
@@ -288,6 +289,7 @@ class FitLoop(LightningNames):
         # The batch counts before any hook can save, so that a resumed run does not repeat it.
         progress.batches += 1
         progress.total_batches += 1
+        Watchdog.calls += 1  # a replayed CUDA graph shows no other progress
         progress.due += (Task.SAVE_AFTER_BATCH, Task.CLOSE_BATCH) if hooks.save_after_batch else (Task.CLOSE_BATCH,)
         if is_last:  # before validation and the epoch's end, whose checkpoints hold the next epoch's rate
             step_schedulers(run, "epoch", False)

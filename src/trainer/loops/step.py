@@ -164,6 +164,8 @@ class AutomaticStep(Step):
         return factor
 
     def _can_skip_on_device(self) -> bool:
+        if self.strategy.placed.plan.offloads_optimizer:
+            return False
         return all(each.is_possible(self.strategy.root_device) for each in self._skippers)
 
     def _join_ranks(self, window: Window) -> tuple[float, Any]:

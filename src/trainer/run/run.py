@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ...data.feed import Feed
-from ...strategies import Strategy
+from ...strategies import DeepSpeedStrategy, Strategy
 from ..metrics import Metrics
 from ..metrics.statistics import Statistics
 from ..module import LightningModule
@@ -122,6 +122,10 @@ class Run:
         hooks = self.hooks
         strategy = self.strategy
         self.build_optimizers = None
+        if isinstance(strategy, DeepSpeedStrategy):
+            configured = strategy.optimizers_from(hooks.configure_optimizers)
+        else:
+            configured = hooks.configure_optimizers()
         strategy.optimizers, strategy.lr_scheduler_configs = read_optimizers(
-            hooks.configure_optimizers(), self.module.automatic_optimization, bool(hooks.lr_scheduler_step)
+            configured, self.module.automatic_optimization, bool(hooks.lr_scheduler_step)
         )

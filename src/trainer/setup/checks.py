@@ -3,6 +3,7 @@
 import inspect
 
 from ...errors import MisconfigurationException, PossibleUserWarning
+from ...strategies import DeepSpeedStrategy
 from ...utils.messages import nearest, rank_zero_warn
 from ..module import LightningModule
 from ..run.hooks import is_overridden
@@ -32,6 +33,8 @@ def check_run(run: Run, fn: TrainerFn) -> None:
     def defines(method: str) -> bool:
         return is_overridden(method, module, LightningModule)
 
+    if isinstance(run.strategy, DeepSpeedStrategy) and run.strategy.has_optimizer:
+        methods = [method for method in methods if method != "configure_optimizers"]
     for method in methods:
         if not defines(method):
             hint = nearest(method, set(dir(type(module))) - set(dir(LightningModule)))
