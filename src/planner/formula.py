@@ -6,7 +6,7 @@ from ..estimator.communicators import COMMUNICATOR_BYTES
 from .profile import Profile
 from .set_ups import Layout, SetUp
 
-_WHOLE_UNDER_TENSOR = 0.25  # of a block's activations: the inputs of its norms and of its first layers
+_WHOLE_UNDER_TENSOR = 0.36  # of a Llama block's activations: those of its norms, and the inputs of its first layers
 
 
 class Guess(NamedTuple):
