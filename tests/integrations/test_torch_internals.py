@@ -23,7 +23,7 @@ ENTRIES = [entry for entries in RELIED_ON.values() for entry in entries]
 # Private names in the source that are not torch's, and text that only looks like one.
 OF_OTHERS = {
     "omegaconf": "_get_root",
-    "Python": "_asdict _exit _fields _getframe _replace _SimpleCData _winapi",
+    "Python": "_asdict _current_frames _exit _fields _getframe _replace _SimpleCData _winapi",
     "jsonargparse": "_actions _check_type _check_type_ _check_value_key _group_actions _links_group _typehint",
     "torchmetrics": "_defaults _forward_cache _reductions _to_sync _update_count _sync_dist",
     "transformers": "_attn_implementation _init_weights _keys_to_ignore_on_load_unexpected _tp_plan "

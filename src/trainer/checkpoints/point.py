@@ -99,6 +99,7 @@ class ResumePoint:
         rank["modes"] = (self._before_validation or rank)["modes"]  # `on_validation_end` runs in evaluation mode
         counters = progress.state_dict() | {"evaluation_steps": rank.pop("evaluation_steps")}
         logs = rank.pop("logs")
+        norm = strategy.placed.clipped_norm
         keeps_gradients = (progress.window.batches and not progress.in_backward) or not module.automatic_optimization
         rank |= {
             "train": run.data["train"].state_dict(progress.batches if progress.in_epoch else None),
@@ -109,6 +110,7 @@ class ResumePoint:
             "window_surplus": move_data_to_device(progress.window.surplus, "cpu"),
             "gradients": move_data_to_device(strategy.placed.get_gradients(), "cpu") if keeps_gradients else {},
             "strategy": move_data_to_device(strategy.state_dict(), "cpu"),
+            "clipped_norm": None if norm is None else norm.to("cpu", copy=True),  # its step may be yet to log
             "buffers": own_buffers(strategy, module),
             "host_state": strategy.placed.sync.host_state if progress.window.batches else None,
         }

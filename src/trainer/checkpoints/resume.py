@@ -133,6 +133,8 @@ class SavedRun:
         if own is not None and (is_same or not ranks[1:]):
             strategy.load_state_dict(own.get("strategy", {}))
             strategy.placed.padding_findings.load_state_dict(own.get("padding", {}))
+            if own.get("clipped_norm") is not None:
+                strategy.placed.clipped_norm = own["clipped_norm"].to(strategy.root_device, copy=True)
         if own is not None and is_same:
             load_own_buffers(module, own.get("buffers", {}))
         if own is not None and gradients is not None:

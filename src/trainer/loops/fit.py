@@ -85,10 +85,11 @@ class FitLoop(LightningNames):
         self.validation = ValidationTiming(run)
         self._epoch_end = EpochEnd(run)
         self._waits = DataWaits()
+        self._has_advised = True  # until `run`, which a trial run does not call
         self._empty_epochs: deque[int] = deque(maxlen=_MOST_EMPTY_EPOCHS)
 
     def __getstate__(self) -> dict[str, Any]:
-        of_one_process = ("step", "transfer", "_optimizers", "_batch_result")
+        of_one_process = ("step", "transfer", "_optimizers", "_batch_result", "_statistics")
         return {name: value for name, value in vars(self).items() if name not in of_one_process} | {
             "new_step": new_step
         }
@@ -129,6 +130,7 @@ class FitLoop(LightningNames):
         """Look up all that a step needs. It has to run again when the callbacks or optimizers change."""
         self.step, self.transfer = self.new_step(self._run), batch_transfer(self._run)
         self._optimizers = list(self._run.optimizers)
+        self._statistics = self._run.statistics = Statistics(self._run.strategy)
 
     def _follow_changes(self) -> None:
         """User code may replace callbacks and optimizers at any time."""
@@ -177,7 +179,6 @@ class FitLoop(LightningNames):
         announce_start(run)
         self._waits = DataWaits()
         self._has_updated = False
-        self._statistics = run.statistics = Statistics(run.strategy)
         self._has_advised = False
         if saved is not None:
             saved.settle_cut(goes_on=not self.done)
