@@ -111,7 +111,8 @@ class Rows(Logger):
         pass
 
     def log_metrics(self, metrics, step=None):
-        self.rows.append({**metrics, "step": step})
+        of_the_machine = ("peak_memory_gb", "tokens_per_second")
+        self.rows.append({name: each for name, each in metrics.items() if name not in of_the_machine} | {"step": step})
 
 
 class Witness(L.Callback):

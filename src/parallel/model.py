@@ -103,6 +103,7 @@ class ParallelModel(Placement):
         for transform in reversed(self._transforms):
             transform.release()
         self.wrapper = self.module
+        self.clipped_norm = None
 
     # Forward
 

@@ -134,16 +134,18 @@ class OptimizerShard:
         self._depth += 1
         if self._depth > 1:  # a subclass's step calls its parent's
             return None
-        if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": _evaluated(kwargs["closure"], optimizer)}
-        elif len(args) > 1 and callable(args[1]):
-            args = (args[0], _evaluated(args[1], optimizer), *args[2:])
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        loss = closure() if callable(closure) else None  # now, while all gradients are in view
         self._deal(optimizer)
         self._hidden = {parameter: parameter.grad for parameter in self.foreign if parameter.grad is not None}
         for parameter in self._hidden:
             parameter.grad = None
         self._offloaded.enter_context(self._where_state_is())
-        return args, kwargs
+        if not callable(closure):
+            return args, kwargs
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": _repeating(loss, optimizer)}
+        return (args[0], _repeating(loss, optimizer), *args[2:]), kwargs
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
@@ -188,9 +190,9 @@ def _is_empty(state: Any) -> bool:
     return isinstance(state, dict) and not state
 
 
-def _evaluated(closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
-    """Run the closure now, while all gradients are in view, and return one that repeats its result."""
-    results = [closure()]
+def _repeating(loss: Any, optimizer: Optimizer) -> Callable[[], Any]:
+    """A closure that gives the loss that was computed already: once, and only for the weights as they are now."""
+    results = [loss]
     versions = _versions(_parameters(optimizer))
 
     def repeat() -> Any:

@@ -67,6 +67,28 @@ def test_each_name_gives_a_plain_loops_weights_and_resumes(accelerator):
             torch.testing.assert_close(torch.load(f"{name}.pt")["state_dict"], converted["state_dict"])
 
 
+class Wrapping(torch.optim.Optimizer):
+    """It shares its groups with the optimizer inside, which has the state."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner = inner
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+@pytest.mark.gpu
+@ranks(2)
+def test_an_optimizer_inside_another_keeps_its_state_on_the_host():
+    class Wrapped(Net):
+        def configure_optimizers(self):
+            return Wrapping(torch.optim.Adam(self.parameters(), 0.01))
+
+    fit(model := Wrapped(), "deepspeed_stage_2_offload", 2, accelerator="cuda")
+    assert_same_weights(model, plain_loop(Wrapped()))
+
+
 class WithoutOptimizer(Net):
     configure_optimizers = L.LightningModule.configure_optimizers
 
@@ -127,7 +149,7 @@ def test_precision_from_the_config_and_a_loop_under_fabric(accelerator):
             optimizer.zero_grad()
             fabric.backward(torch.nn.functional.mse_loss(model(rows), rows[:, 5:]))
             optimizer.step()
-        assert_same_weights(model, plain_loop(Net()))
+        assert_same_weights(model.cpu(), plain_loop(Net()))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,9 @@ def test_a_file_gets_whole_lines_now_and_then(accelerator, clock, capsys):
     )
     trainer.fit(model := taking(clock, 2), kit.numbers(*range(50)))
     trainer.test(model, kit.numbers(1, 2), verbose=False)
-    lines = capsys.readouterr().out.split("\n")
+    text, peaks = re.subn(r", peak_memory_gb=[^,\n]+", "", capsys.readouterr().out)
+    assert bool(peaks) == (accelerator == "cuda")
+    lines = text.split("\n")
     assert lines[0] == "Epoch 0: 6% (3/50), step 3, 2.0 s/batch, 0:03:14 left, done=3"
     assert [int(step) for line in lines for step in re.findall(r"step (\d+)", line)] == [3, 8, 18, 38, 50, 80, 100]
     assert lines[-3:] == [
