@@ -17,9 +17,9 @@ _REORDERING = ("randperm", "flip", "roll", "batch_norm", "sort", "argsort")  # a
 
 
 class _Operation(NamedTuple):
-    """`sources` are the indices of the operations that have made its inputs."""
+    """`sources` are the positions of the operations that have made its inputs."""
 
-    index: int
+    position: int
     name: str
     sources: list[int]
     input_shapes: list[torch.Size]
@@ -91,7 +91,7 @@ class Recording(torch.overrides.TorchFunctionMode):
             if has_samples and (is_of_batch or has_pairs or own.name in _REORDERING):
                 return False
             if is_of_batch or (own.input_shapes != others.input_shapes and not has_samples):
-                of_batch.add(own.index)
+                of_batch.add(own.position)
         return True
 
     def _way_to_loss(self) -> list[_Operation]:
