@@ -72,7 +72,8 @@ def test_the_wheel_trains_in_a_clean_environment(tmp_path):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (packages / top).exists():
                 (packages / top).symlink_to(distribution.locate_file(top))
-    code, output = run(*pip, "--python", "clean/bin/python", "install", "--no-index", wheel)
+    # With dependencies, pip could install another torch, through the link and over the one that the tests run on.
+    code, output = run(*pip, "--python", "clean/bin/python", "install", "--no-index", "--no-deps", wheel)
     assert code == 0, output
 
     Path("train.py").write_text(PROGRAM)

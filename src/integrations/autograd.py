@@ -1,7 +1,6 @@
 """The state of autograd's engine, and the order in which it runs the nodes of a graph."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,25 +32,6 @@ def may_run_again() -> bool:
     if torch.is_inference_mode_enabled():
         return False
     return in_backward() or innermost_checkpoint() != (None, False)
-
-
-@contextmanager
-def converting_function_inputs(convert: Callable[[type, tuple[Any, ...]], tuple[Any, ...]]) -> Iterator[None]:
-    """The context in which each `autograd.Function` gets `convert(its class, arguments)`. No mode sees those calls."""
-    base: Any = torch.autograd.function._SingleLevelFunction  # which `Function.apply` ends by calling
-    before = vars(base).get("apply")
-
-    def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-        return super(base, kind).apply(*convert(kind, args), **kwargs)
-
-    base.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        if before is None:
-            del base.apply
-        else:
-            base.apply = before
 
 
 def after_backward(callback: Callable[[], None]) -> None:

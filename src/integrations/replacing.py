@@ -16,3 +16,17 @@ def replacing(entries: dict[str, Any], /, **values: Any) -> Iterator[None]:
         for name in values.keys() - before.keys():
             entries.pop(name, None)
         entries.update(before)
+
+
+@contextmanager
+def replacing_on_class(owner: type, name: str, value: Any) -> Iterator[None]:
+    """The same for an attribute of a class, whose dict cannot be written to."""
+    before = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)

@@ -117,7 +117,7 @@ RELIED_ON = {
         "torch.distributed.tensor:DTensor.__create_chunk_list__",
         "torch.autograd:Variable._execution_engine",
         "torch.autograd:_get_sequence_nr",
-        "torch.autograd.function:_SingleLevelFunction",
+        "torch.autograd.function:FunctionMeta uses _forward_cls",
         "torch.nn:Module._register_state_dict_hook",
         "torch.nn:RNNBase._init_flat_weights uses flatten_parameters",
         *_names("torch._C", "_autograd._get_sequence_nr", "_is_fwd_grad_enabled"),

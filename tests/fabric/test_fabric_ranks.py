@@ -64,7 +64,8 @@ def test_a_script_goes_on_in_each_rank_and_its_logs_are_written_at_exit(starter)
     pathlib.Path("script.py").write_text(SCRIPT)
     command = [sys.executable, *starter, "-m", "fulmen", "run", "script.py"]
     ended = subprocess.run(command, capture_output=True, text=True)
-    assert (ended.returncode, ended.stdout) == (0, "logs fulmen.fabric.fabric\n") and (starter or not ended.stderr)
+    assert (ended.returncode, ended.stdout) == (0, "logs fulmen.fabric.fabric\n"), ended.stderr
+    assert starter or not ended.stderr
     assert rows_in("logs/own/version_0") == [{"sum": "3", "step": "0"}]
 
 

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import fulmen
 from fulmen.errors import MisconfigurationException
 from fulmen.integrations import torch_internals
+from fulmen.integrations.function_inputs import converting_function_inputs
 from fulmen.integrations.torch_internals import RELIED_ON, holds, require
 
 ENTRIES = [entry for entries in RELIED_ON.values() for entry in entries]
@@ -106,6 +107,22 @@ def test_autograd_runs_the_newest_ready_node_first():
         leaf.register_hook(lambda _, index=index: order.append(index))
     torch.stack(terms).sum().backward()
     assert order == [1, 0, 2]
+
+
+def test_a_function_makes_its_context_in_python_before_it_looks_up_forward():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, first, scale, second):
+            return first * second
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient, None, gradient
+
+    apply, first, second = Product.apply, torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    with converting_function_inputs(lambda each: each is second, lambda each: 2 * each, lambda each, _: 3 * each):
+        (product := apply(first, 1.0, second)).backward()
+    assert (product, first.grad, second.grad, apply(first, 1.0, second)) == (2, 1, 3, 1)
 
 
 def test_a_callback_that_a_callback_queues_runs_after_all_others():

@@ -24,6 +24,7 @@ def is_first_rank():
     return torch.distributed.get_rank() == 0
 
 
+@pytest.mark.long(but_for=["cpu", "fsdp-cuda", "[t-cuda"])
 @on(2)
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "t", "p", "c", "e"])
 @in_ranks(2)
@@ -83,6 +84,7 @@ class OwnFusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(context, hidden, weight, labels):
+        assert weight.requires_grad
         of_weight = torch.zeros_like(weight)
         logits = hidden @ weight.t()
         counts = (labels >= 0) / (labels >= 0).sum()
@@ -94,6 +96,28 @@ class OwnFusedLoss(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         return *(gradient * each for each in context.saved_tensors), None
+
+
+class WithSetUpContext(torch.autograd.Function):
+    """In the newer style, with an input that is no tensor before the weight, which the backward pass uses."""
+
+    @staticmethod
+    def forward(hidden, scale, weight):
+        return scale * hidden @ weight.t()
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        hidden, context.scale, weight = inputs
+        context.save_for_backward(hidden, weight)
+
+    @staticmethod
+    def backward(context, gradient):
+        hidden, weight = context.saved_tensors
+        return context.scale * gradient @ weight, None, context.scale * gradient.t() @ hidden
+
+
+def with_own_product(hidden, weight, labels):
+    return F.cross_entropy(WithSetUpContext.apply(hidden, 0.5, weight), labels)
 
 
 class WithOwnLoss(Tuned):
@@ -111,8 +135,8 @@ def in_chunks(hidden, weight, labels):
 @pytest.mark.parametrize("name", breadth(["t"], ["t", "c", "fsdp"]))
 @in_ranks(2)
 def test_a_fused_loss_of_the_user_s_on_the_output_layer_s_weight(accelerator, name):
-    for fused in (OwnFusedLoss.apply, lambda *args: OwnFusedLoss.apply(*args), in_chunks):
-        models = [WithOwnLoss("qwen3"), WithOwnLoss("qwen3")]
+    for fused in (OwnFusedLoss.apply, with_own_product, in_chunks):
+        models = [WithOwnLoss("qwen3", tie_word_embeddings=fused is with_own_product) for _ in range(2)]
         for model, strategy, devices in zip(models, ("ddp", name), (2, 2), strict=True):
             model.fused = fused
             trainer = trainer_for(strategy, devices, accelerator, **BOTH)

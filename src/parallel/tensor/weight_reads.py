@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...distributed.topology import TENSOR
-from ...integrations.autograd import converting_function_inputs
 from ...integrations.dtensor import is_sharded
+from ...integrations.function_inputs import converting_function_inputs
 from ...integrations.pytree import tree_leaves, tree_map_only
 
 _WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
@@ -37,7 +37,8 @@ class WeightReads(TorchFunctionMode):
         return self._module.training, torch.is_grad_enabled()
 
     def _watch(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self, converting_function_inputs(self._inputs_of_function):
+        # A function of the user's, such as a fused loss, has to get the full weight, for which it returns a gradient.
+        with self, converting_function_inputs(_is_split, self._gathered, _split_like):
             output = method(*args, **kwargs)
         self._watched_modes.add(self._mode())
         return output
@@ -57,15 +58,16 @@ class WeightReads(TorchFunctionMode):
             return self._gathered(result)
         return result
 
-    def _inputs_of_function(self, kind: type, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """One of the user's, such as a fused loss, has to get the full weight, for which it returns a gradient."""
-        if kind.__module__.partition(".")[0] in ("torch", "fulmen"):
-            return args
-        return tuple(self._gathered(each) if _is_split(each) else each for each in args)
-
     def _gathered(self, tensor: Any) -> Any:
         self._has_read = True
         return tensor.full_tensor()
+
+
+def _split_like(gradient: Tensor, weight: Any) -> Tensor:
+    """All ranks have computed the same full gradient, so each keeps its part."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    return DTensor.from_local(gradient, weight.device_mesh, [Replicate()]).redistribute(placements=weight.placements)
 
 
 def _is_split(value: Any) -> bool:
