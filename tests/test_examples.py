@@ -1,5 +1,6 @@
 """Each example runs, and learns."""
 
+import inspect
 import re
 import sys
 from functools import cache, partial
@@ -19,11 +20,12 @@ ROOT = Path(__file__).parents[1]
 def forked_ranks(monkeypatch):
     """Every name starts its ranks by forking, as the test is no script to run again. Launchers have their own tests."""
     for entry in StrategyRegistry.values():
-        if "start_method" in entry["init_params"] or entry["strategy_name"].startswith("fsdp"):
+        if "start_method" in {*entry["init_params"], *inspect.signature(entry["strategy"]).parameters}:
             monkeypatch.setitem(entry["init_params"], "start_method", "fork")
 
 
 NAMES = [name for name in StrategyRegistry if "find_unused" not in name or "ddp_find" in name]
+NAMES = [name for name in NAMES if not name.startswith("expert_parallel")]  # which refuses a model without experts
 ALIKE_WHEN_FORKED = re.compile("_(spawn|fork|notebook|false)$")
 
 

@@ -154,21 +154,21 @@ class SeenSamples:
     def __init__(self, size: int) -> None:
         self._seen = np.zeros(size, dtype=bool) if size <= _LARGEST_TRACKED else None
 
-    def add(self, indices: Any) -> None:
+    def add(self, indices: Any, is_used: bool = True) -> None:
         """Mark a batch. Indices that are not positions end the tracking."""
         if self._seen is not None:
             try:
-                self._seen[indices] = True
+                self._seen[indices] = is_used
             except (IndexError, TypeError, ValueError):
                 self._seen = None
 
-    def packed(self, also: Any = None) -> torch.Tensor | None:
-        """One bit for each sample, with the batch `also` marked too."""
+    def packed(self, latest: Any = None, is_used: bool = True) -> torch.Tensor | None:
+        """One bit for each sample, in which those of the batch `latest` are set to `is_used`."""
         marked = self
-        if also is not None and self._seen is not None:
+        if latest is not None and self._seen is not None:
             marked = SeenSamples(0)
             marked._seen = self._seen.copy()
-            marked.add(also)
+            marked.add(latest, is_used)
         if marked._seen is None:
             return None
         return torch.from_numpy(np.packbits(marked._seen))

@@ -302,11 +302,15 @@ class Source:
             "moments": {**self._moments, "now": RandomState(self._generators)},
             "own": copy.deepcopy(self.loader.state_dict()) if self._has_own_state and self.passes else None,
             "ahead": list(issued),
+            "first": self._first,
+            "latest": self.latest_indices,
         }
 
     def state_dict(self, position: dict[str, Any], repeats_latest: bool) -> dict[str, Any]:
         """A `position` in the form for a checkpoint. With `repeats_latest`, the latest batch counts as not consumed."""
-        repeated = [self.latest_indices] if repeats_latest and self.latest_indices is not None else []
+        position = dict(position)
+        latest = position.pop("latest")  # the source itself may have fetched a batch ahead since
+        repeated = [latest] if repeats_latest and latest is not None else []
         ahead = [plain_indices(indices) for indices in (*repeated, *position["ahead"])]
         is_tracked = self._indices is not None and self._sample_count
         return {
@@ -314,11 +318,10 @@ class Source:
             "consumed": max(position["consumed"] - repeats_latest, 0),
             "moments": {name: moment.state_dict() for name, moment in position["moments"].items()},
             "ahead": [] if None in ahead else ahead,
-            "seen": self._seen.packed(None if repeats_latest else self.latest_indices) if is_tracked else None,
+            "seen": self._seen.packed(latest, is_used=not repeats_latest) if is_tracked else None,
             "left_out": self._left_out,
             "left_out_draws": self._left_out_draws,
             "layout": self.layout,
-            "first": self._first,
         }
 
     def load_state_dict(self, state: dict[str, Any], is_open: bool) -> None:

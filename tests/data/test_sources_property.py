@@ -52,6 +52,10 @@ def check_all(ranks):
     assert not faults, "\n".join(faults)
 
 
+def test_a_shorter_loader_has_started_over_for_the_batch_that_is_fetched_ahead():
+    check(share_done=3 / COUNT, source="stream", combined="shorter")
+
+
 @pytest.mark.long(but_for=["1"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_each_sample_once_and_the_same_after_a_resume(ranks):

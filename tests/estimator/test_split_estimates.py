@@ -142,16 +142,20 @@ def test_the_bytes_along_each_of_four_dimensions():
     rows, length, pieces, strategy = 2, 1024, 2, sized(data=8, tensor=4, pipeline=2, context=2)
     first, last = found = L.estimate(Transformer, tokens(rows, length), strategy=strategy, devices=128, rank="each")
     blocks, hidden = DEPTH // 2, 4 * rows * (length // 2) * WIDTH  # on one rank
-    block, ends = 4 * (12 * WIDTH // 4 + 2) * WIDTH, 4 * 2 * WORDS * WIDTH
+    block, ends = 4 * (12 * WIDTH // 4 + 2) * WIDTH, 4 * 2 * WORDS * WIDTH // 4
     for stage in found:
         assert stage.weights == pytest.approx((blocks * block + ends) / 16, abs=4 * 512)  # a norm's shard is rounded up
         assert not stage.warnings
-        # Attention and the MLP each sum their output, and the gradient of their input.
-        assert sent_along(stage, "tensor") == pytest.approx(blocks * 4 * hidden * 2 * 3 / 4, rel=0.01)
         assert sent_along(stage, "pipeline") == pytest.approx(hidden + ends / 16, rel=0.03)
         # For each piece, a block is gathered twice and the rest once, and the gradients are scattered.
         expected = pieces * (3 * blocks * block + 2 * ends) * 15 / 16
         assert sent_along(stage, "data", "context") == pytest.approx(expected, rel=0.01)
+    # Attention and the MLP each sum their output, and the gradient of their input. The embedding sums whole rows.
+    summed = (blocks * 4 * hidden + 2 * hidden) * 2 * 3 / 4
+    assert sent_along(first, "tensor") == pytest.approx(summed, rel=0.01)
+    # The output layer gathers the logits, and sums the gradient of its input.
+    of_head = 4 * rows * length * WORDS * 3 / 4 + 2 * hidden * 2 * 3 / 4
+    assert sent_along(last, "tensor") == pytest.approx(summed + of_head, rel=0.01)
     # Query, key, value and result are traded both ways. The last stage also joins the sequence, and sums its gradient.
     assert sent_along(first, "context") == pytest.approx(traded := blocks * 8 * (hidden / 4) / 2, rel=0.01)
     assert sent_along(last, "context") == pytest.approx(traded + hidden + 2 * hidden, rel=0.01)
@@ -164,4 +168,6 @@ def test_names_take_the_number_of_devices_and_a_split_that_cannot_be_made_is_a_r
     names = ["tensor_parallel", "context_parallel", "pipeline_parallel"]
     tensor, context, pipeline = L.estimate(Transformer, tokens(1), strategy=names, devices=8)
     assert (tensor.layout, context.layout) == ({"tensor_parallel": 8}, {"context_parallel": 8})
-    assert 0 < context.weights < tensor.weights and "8 stages need as many blocks" in pipeline.refusal
+    whole = sum(each.nbytes for each in Transformer().parameters())
+    assert [tensor.weights, context.weights] == pytest.approx([whole / 8] * 2, rel=0.01)
+    assert "8 stages need as many blocks" in pipeline.refusal

@@ -97,9 +97,8 @@ def save(checkpoint: dict[str, Any], path: Path, group: Any = None, storage_opti
         planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # buffers may differ, and rank zero's count
         # To copy ahead, torch takes a stream of this thread's GPU, even if no tensor is there.
         copies_ahead = any(local_part(tensor).is_cuda for tensor in tensors.values())
-        if not copies_ahead:
-            options = {**options, "per_thread_copy_ahead": 0}
-        writer = shard_writer(partial, token, storage.move, sync_files=storage.is_local(partial), **options)
+        settings = {"sync_files": storage.is_local(partial)} | ({} if copies_ahead else {"per_thread_copy_ahead": 0})
+        writer = shard_writer(partial, token, storage.move, **settings, **options)
         writer.finish = _followed_by(writer.finish, commit)
         state_dict_saver.save(tensors, storage_writer=writer, planner=planner, process_group=group)
     except CheckpointException as error:  # not an `Exception`

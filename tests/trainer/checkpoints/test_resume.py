@@ -118,14 +118,14 @@ class Collector(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
-def collect(data, batch_size, ckpt_path=None, devices=1, **flags):
+def collect(data, batch_size, ckpt_path=None, devices=1, sampler=None, **flags):
     model = Collector()
     saver = ModelCheckpoint("saved", every_n_train_steps=1, save_last=True, save_top_k=0)
     strategy = DDPStrategy(start_method="fork") if devices > 1 else "auto"
     trainer = L.Trainer(
         max_epochs=1, logger=False, callbacks=[saver], devices=devices, strategy=strategy, **QUIET, **flags
     )
-    trainer.fit(model, DataLoader(data, batch_size, shuffle=True), ckpt_path=ckpt_path)
+    trainer.fit(model, DataLoader(data, batch_size, shuffle=sampler is None, sampler=sampler), ckpt_path=ckpt_path)
     return model.seen
 
 
@@ -153,6 +153,19 @@ def test_another_layout_goes_on_with_the_unused_samples(first, second, change, r
     if second[0] == 1:
         (warning,) = [str(each.message) for each in recwarn if "cannot be exactly" in str(each.message)]
         assert change in warning
+
+
+class WithoutLength:
+    def __iter__(self):
+        return iter(range(48))
+
+
+def test_a_batch_that_was_only_fetched_ahead_is_not_left_out_under_another_batch_size():
+    before = collect(Counted(48), 4, sampler=WithoutLength(), max_steps=3)
+    with pytest.warns(UserWarning, match="batch size was 4 and is 6"):
+        after = collect(Counted(48), 6, "last", sampler=WithoutLength())
+
+    assert before + after == list(range(48))
 
 
 def test_a_longer_data_set_is_named_and_nothing_is_repeated():
