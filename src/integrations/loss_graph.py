@@ -86,6 +86,20 @@ def is_mean_over_tokens(loss: Tensor) -> bool:
     return node is not None and _count_of(node, output) is not None
 
 
+def has_several_terms(loss: Tensor) -> bool:
+    """Whether the loss is a sum or difference of numbers that each have a gradient."""
+
+    def kind_of(node: Any) -> str:
+        return str(node.name().partition("Backward")[0])
+
+    def is_end(node: Any) -> bool:
+        return kind_of(node) not in (*_SAME_VALUE, "Add", "Sub", "Rsub", "Neg", "Mul", "Div")
+
+    sums = [node for node in nodes_behind([loss], is_end) if kind_of(node) in ("Add", "Sub", "Rsub")]
+    is_sum = any(all(following is not None for following, _ in node.next_functions) for node in sums)
+    return is_sum and not is_mean_over_tokens(loss)  # which label smoothing makes a sum
+
+
 def _origin(edge: Edge, is_one_sample: bool = False) -> Edge:
     """Where a scalar was computed, before it was only copied, reshaped, shifted or handed on."""
     node, output = edge

@@ -10,7 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..integrations.loss_graph import Term, is_mean_over_tokens, nodes_behind, selects_by_mask, terms_of, tokens_of_mean
+from ..integrations.loss_graph import (
+    Term,
+    has_several_terms,
+    is_mean_over_tokens,
+    nodes_behind,
+    selects_by_mask,
+    terms_of,
+    tokens_of_mean,
+)
 from ..integrations.replacing import replacing
 from ..integrations.torchmetrics.metric import is_metric
 from ..parallel.checks.probing import NoDropout, compares_values
@@ -71,6 +79,7 @@ class _Pass:
     loss: float
     weight: float
     selects: bool
+    has_terms: bool
     recording: Recording | None
     output: Tensor | None = None
     gradient: Tensor | None = None
@@ -84,13 +93,16 @@ class Finding:
         difference: Why micro-batches would not give the whole batch's result.
         faults: Why the model cannot be cut into stages at all.
         has_failed: Whether the step has raised, so that `faults` may be incomplete.
-        shows_nothing: Whether a part had no loss or no weight, so that it could not have shown a difference.
+        shows_nothing: Whether a part had no loss or no weight, so that it may have hidden a difference.
+        has_even_counts: Whether a loss of several terms had counts in proportion to the samples. A term that is a mean
+            over the samples then adds up, as it would not with other counts.
     """
 
     difference: str | None = None
     faults: list[str] = field(default_factory=list)
     has_failed: bool = False
     shows_nothing: bool = False
+    has_even_counts: bool = False
 
 
 class CutCheck:
@@ -120,8 +132,12 @@ class CutCheck:
         if self._placed.pipeline.is_last and finding.difference is None:
             counted = [each for each in found if each is not None and each.weight]
             finding.shows_nothing = expected is None or len(counted) < len(found)
-            if expected is not None and not finding.shows_nothing:
-                finding.difference = self._difference(expected, counted)
+            # A part without weight is dropped, so the whole must not have a term from its samples either.
+            comparable = [each for each in found if each is not None and (each.weight or each.gradient is not None)]
+            if expected is not None and counted and len(comparable) == len(found):
+                finding.difference = self._difference(expected, comparable)
+                per_sample = {each.weight / each.form.samples for each in comparable}
+                finding.has_even_counts = expected.form.has_count and expected.has_terms and len(per_sample) == 1
         for name, value in changes.items():  # what only the first run has changed is a cache
             if finding.difference is None and not self._are_close(value, expected_changes.get(name)):
                 finding.difference = f"the step would leave {name} with another value"
@@ -173,6 +189,7 @@ class CutCheck:
             float(loss.detach()),
             float(samples if weight is None else weight),
             selects,
+            has_several_terms(loss),
             None if has_weight else recording,
         )
         if output is not None and loss.requires_grad:
@@ -194,7 +211,7 @@ class CutCheck:
         if whole.output is not None and not self._are_close(_joined(outputs, whole.output), whole.output):
             return "the model's output for a sample depends on the other samples, or on chance"
         total = sum(each.weight for each in parts)
-        loss = sum(each.loss * each.weight / total for each in parts)
+        loss = sum(each.loss * each.weight / total for each in parts if each.weight)
         if not self._are_close(total, whole.weight) or not self._are_close(loss, whole.loss):
             return "their losses do not add up to the whole batch's"
         if whole.gradient is not None:

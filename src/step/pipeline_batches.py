@@ -17,7 +17,7 @@ from .cut_check import UNKNOWN_WEIGHTS, CutCheck, Finding, LossForm, StepFunctio
 
 _MICRO_BATCHES_A_STAGE = 4
 """With these, a stage is idle for under a fifth of a batch's time."""
-_MOST_TRIES = 8  # to find samples that have weight
+_MOST_TRIES = 8  # to find samples that have weight, and uneven counts
 
 
 class PipelineBatches:
@@ -51,6 +51,8 @@ class PipelineBatches:
         self._forms: list[LossForm] = []
         self._size: int | None = None
         self._has_chosen = self._has_dropped = False
+        self._has_seen_only_even_counts = False
+        self._counts: list[tuple[Any, int]] = []
 
     def choose_size(self, batch: Any, given: int | None, step: StepFunction) -> int | None:
         """The size to cut this batch to, or `None` to run it whole. It may run `step` in trials, with all ranks.
@@ -69,6 +71,7 @@ class PipelineBatches:
         if self._has_just_tried and not self._pipeline.takes_turns:
             self._choose_schedule()
         self._forms = []
+        self._counts = []
         self._has_dropped = False
         return self._size
 
@@ -81,6 +84,8 @@ class PipelineBatches:
         if self._has_chosen:
             form = LossForm.of(loss, weight, samples)
             self._forms.append(form)
+            if self._has_seen_only_even_counts and weight is not None:
+                self._counts.append((weight, samples))
             # A term may have been too small to show in the check, so that is repeated as its weight grows.
             self._pipeline.ways.add(tuple(_order_of_magnitude(term.weight) for term in form.terms or ()))
 
@@ -89,6 +94,7 @@ class PipelineBatches:
         ways = self._pipeline.ways
         forms = self._forms
         is_new = not (self._has_just_tried or ways <= self._known_ways)
+        is_new |= len({float(count) / samples for count, samples in self._counts}) > 1
         self._known_ways |= ways
         is_uneven = len(forms) > 1 and not all(forms[0].goes_with(each) for each in forms[1:])
         # The step has left out a part of the batch. With counts, it may be a part without any.
@@ -137,6 +143,8 @@ class PipelineBatches:
     def _choose(self, batch: Any, samples: int, step: StepFunction) -> None:
         finding = self._compare(batch, samples, step)
         if finding is None:
+            if self._has_just_tried:  # its samples showed nothing, so it runs whole, and the next one is checked
+                self._may_cut = False
             return
         if finding.has_failed:  # perhaps the model cannot be cut into stages at all
             self._size = None
@@ -167,12 +175,16 @@ class PipelineBatches:
         else:
             first = 2
             second = 3
-        starts = range(0, fewest - first - second + 1, first + second)
+        starts = range(fewest - first - second + 1)
+        best = None
         for start in starts[:: math.ceil(len(starts) / _MOST_TRIES)]:
             finding = self._compare_at(batch, start, first, second, step)
             if finding.difference is not None or not finding.shows_nothing:
-                return finding
-        return None
+                best = finding
+                self._has_seen_only_even_counts = finding.has_even_counts
+                if finding.difference is not None or not finding.has_even_counts:
+                    break
+        return best
 
     def _compare_at(self, batch: Any, start: int, first: int, second: int, step: StepFunction) -> Finding:
         middle = start + first
@@ -188,7 +200,8 @@ class PipelineBatches:
         self._is_tried |= not has_failed
         self._has_just_tried = not has_failed
         difference = next((each.difference for each in findings if each.difference), None)
-        return Finding(difference, [], has_failed, any(each.shows_nothing for each in findings))
+        shows_nothing = any(each.shows_nothing for each in findings)
+        return Finding(difference, [], has_failed, shows_nothing, any(each.has_even_counts for each in findings))
 
     def _try_out(self, batch: Any, samples: int, step: StepFunction) -> None:
         """Run a micro-batch on all stages together, and raise on all ranks if the model cannot be cut."""

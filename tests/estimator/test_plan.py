@@ -121,6 +121,7 @@ def test_bad_arguments():
 
 @pytest.mark.long
 def test_the_command_plans_a_config(capsys, monkeypatch):
+    monkeypatch.setattr("fulmen.compat.finder.install", lambda: None)  # other tests have imported Lightning
     monkeypatch.syspath_prepend(Path(__file__).parent)
     Path("run.yaml").write_text("model: {class_path: test_plan.Model}\ntrainer: {strategy: ddp, accelerator: cpu}\n")
     assert main(["plan", "--config", "run.yaml", "--devices", "4", "--memory", "25MB"]) == 0

@@ -99,6 +99,10 @@ class Draw:
         """Whether parts of a batch are promised to give the whole, until a further term begins."""
         return self.counts_tokens or self.kind == "mean"
 
+    @property
+    def stops_adding_up(self):
+        return self.adds_up and self.later in LATER_TERMS and (self.kind, self.later) != ("mean", "a mean")
+
     def skips(self, batch_idx):
         return self.later == "skipping" and batch_idx >= self.start * self.accumulate and batch_idx % 2 == 0
 
@@ -157,11 +161,9 @@ def promised_loss(model, window):
         return None
     if draw.adds_up and draw.term_at(indices[0]) is None:
         return model.loss(torch.cat(inputs), torch.cat(masks), indices[0])
-    weights = [int(mask.sum()) if draw.counts_tokens else 1 for mask in masks]
-    parts = [
-        model.loss(*batch) * weight / sum(weights) for batch, weight in zip(window, weights, strict=True) if weight
-    ]
-    return sum(parts) if parts else 0 * sum(each.sum() for each in model.parameters())
+    weights = [int(mask.sum()) if draw.counts_tokens and has_tokens else 1 for mask in masks]
+    pairs = zip(window, weights, strict=True)
+    return sum(model.loss(*batch) * weight / sum(weights) for batch, weight in pairs if weight)
 
 
 def plain_loop(draw, batches, updates):
@@ -189,8 +191,7 @@ def outcome(name, draw, accelerator):
         try:
             trainer.fit(model, batches[trainer.global_rank if name == "ddp" else 0])
         except MisconfigurationException as error:
-            assert name == "pipeline" and draw.adds_up and "micro_batch_size" in str(error)
-            assert draw.later in LATER_TERMS and (draw.kind, draw.later) != ("mean", "a mean")
+            assert name == "pipeline" and draw.stops_adding_up and "micro_batch_size" in str(error)
             result = "refused"
     assert trainer.global_step == (draw.start if result == "refused" else UPDATES)
     expected = plain_loop(draw, batches, trainer.global_step)
@@ -198,7 +199,8 @@ def outcome(name, draw, accelerator):
     own = {key: each.detach().cpu() for key, each in model.named_parameters() if is_on_this_rank(each)}
     assert own and (result == "refused" or own.keys() == expected.keys())
     torch.testing.assert_close(own, {key: expected[key] for key in own}, rtol=1e-5, atol=1e-5)
-    if name == "pipeline" and trainer.is_global_zero:
+    # Where a term begins with a batch that is checked beforehand, batches run whole from there on.
+    if name == "pipeline" and trainer.is_global_zero and not draw.stops_adding_up:
         assert any("runs each batch whole" in str(each.message) for each in caught) != draw.adds_up
     return result
 
@@ -225,6 +227,14 @@ def test_in_one_process():
 
 def test_on_ranks():
     on_ranks(2, check_on_ranks, breadth(12, 18), "cpu")
+
+
+def check_seeds(*seeds):
+    return [outcome("pipeline", Draw.of(seed), "cpu") for seed in seeds]
+
+
+def test_a_later_term_is_seen_among_rows_without_tokens_or_with_equally_many():
+    assert on_ranks(2, check_seeds, 157, 158, 445, 529) == ["equal", "refused", "refused", "equal"]
 
 
 @pytest.mark.gpu(count=2)

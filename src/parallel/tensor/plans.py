@@ -127,7 +127,8 @@ def _untie(root: nn.Module, plan: Plan, fixed: Plan) -> None:
         layers = {layer for layer, _ in unlike[0]}
         dropped = [module for module in plan if module not in fixed and not layers.isdisjoint(module.modules())]
         if not dropped:
-            first, second = (f"{names[layer]}.{name}" for layer, name in unlike[0][:2])
+            by_dimension = {split_dimension(at, styles.get(at), key): f"{names[at]}.{key}" for at, key in unlike[0]}
+            first, second, *_ = by_dimension.values()
             raise MisconfigurationException(
                 f"{first} and {second} are one tensor, but tensor_parallel_plan does not split them alike. Give an "
                 f"embedding the style {ROWS!r} and its output layer {COLUMNS_GATHERED!r}, or both {WHOLE!r}."
