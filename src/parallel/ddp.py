@@ -93,6 +93,9 @@ class DDP(Transform, GradientSync):
     def release(self) -> None:
         if self._entry is not None and isinstance(self.model.wrapper, DistributedDataParallel):
             remove_gradient_hooks(self.model.wrapper)
+            for parameter in self.model.module.parameters() if self.model.wrapper.gradient_as_bucket_view else ():
+                if parameter.grad is not None:  # a view would keep its bucket on the device when it leaves
+                    parameter.grad = parameter.grad.detach()
         self.model.wrapper = self._known_wrapper = self.model.module
         self._known_entry = None
 

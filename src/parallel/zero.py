@@ -140,6 +140,8 @@ class OptimizerShard:
         self._hidden = {parameter: parameter.grad for parameter in self.foreign if parameter.grad is not None}
         for parameter in self._hidden:
             parameter.grad = None
+            # A state that was prepared for a fused kernel would be saved in the place of the owner's.
+            optimizer.state.pop(parameter, None)
         self._offloaded.enter_context(self._where_state_is())
         if not callable(closure):
             return args, kwargs

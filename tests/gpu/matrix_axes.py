@@ -165,6 +165,8 @@ def _novelty(traits):
 def _all_cases():
     """Each case is the one that adds most to those before it."""
     chosen, seen = [Case("data_parallel_mesh")], set()  # one file with weights that were sharded and ones that were not
+    chosen.append(Case("ddp_sharded", step="weighted"))  # a fused kernel's state, which is divided
+    chosen.append(Case("ddp_unused", step="manual"))  # gradients that are left in DDP's buckets
     for strategy in STRATEGIES:
         product = itertools.product([strategy], TOLERANCES, CHECKPOINTS, STEPS, CALLBACK_SETS)
         offered = {case: _traits(case) for values in product if (case := Case(*values)).is_offered}
