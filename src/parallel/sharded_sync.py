@@ -46,6 +46,7 @@ class ShardedSync(Transform, GradientSync):
         self._outside_calls: OutsideCalls | None = None
         self._guard: CallGuard | None = None
         self._hooks = ExitStack()
+        self._is_in_backward = False
 
     def apply(self, training: bool) -> None:
         model = self.model
@@ -118,6 +119,9 @@ class ShardedSync(Transform, GradientSync):
             lockstep.check_last_step()
 
     def release(self) -> None:
+        if self._is_in_backward:  # it has failed: the gradients are incomplete, and other streams may still write them
+            self.model.module.zero_grad()
+            self._is_in_backward = False
         self._hooks.close()  # first, as they were put on top of the lockstep's
         if self._lockstep is not None:
             self._lockstep.release()
@@ -205,8 +209,17 @@ class ShardedSync(Transform, GradientSync):
             return joined
         if order is None or order.is_open:  # under manual optimization, backward is a part of the step
             return self._lockstep.join(joined, loss is None, lambda: None)
-        joined = self._lockstep.join(joined, loss is None, order.end)
-        joined.register_hook(lambda _: order.begin("backward"))
+
+        def begin(gradient: Tensor) -> None:
+            self._is_in_backward = True
+            order.begin("backward")
+
+        def end() -> None:
+            order.end()
+            self._is_in_backward = False
+
+        joined = self._lockstep.join(joined, loss is None, end)
+        joined.register_hook(begin)
         return joined
 
     def check_ranks_agree(self) -> None:

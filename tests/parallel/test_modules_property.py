@@ -187,6 +187,16 @@ def test_on_gpus():
     on_ranks(2, check, tuple(ON_RANKS), 12, "cuda")
 
 
+@pytest.mark.gpu(count=2)
+def test_a_refusal_inside_a_backward_pass_reads_no_gradient_that_is_being_reduced():
+    assert on_ranks(2, outcome, "fsdp", replace(Draw.of(49), hidden=7), "cuda") == "refused"
+
+
+@pytest.mark.long
+def test_a_tie_that_the_plan_breaks_is_named_among_three_layers():
+    assert on_ranks(2, outcome, "tensor_parallel", replace(Draw.of(89), hidden=8), "cpu") == "refused"
+
+
 @pytest.mark.long
 @pytest.mark.gpu(count=2)
 def test_split_on_gpus():
