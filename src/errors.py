@@ -4,8 +4,12 @@ import re
 import signal
 
 _PASSWORD = re.compile(r"""(://[^\s/:@'"]*):(?!\d*/)[^\s@'"]*(?:@[^\s/@'"]*)*@""")
-_TOKEN_AS_USER = re.compile(r"(?<=://)(?:hf_|gh[pousr]_|github_pat_|glpat-)[\w-]{20,}@")
-_SIGNATURE = re.compile(r"""([?&](?:[\w-]*(?:signature|token|password|api_key)|sig)=)[^\s&'"]+""", re.IGNORECASE)
+_TOKEN_AS_USER = re.compile(r"(?<=://)(?:(?:hf_|gh[pousr]_|github_pat_|glpat-)[\w-]{20,}|[\da-f]{32,64})@")
+_SECRET_PARAMETER = re.compile(
+    r"""([?&;](?:[\w-]{0,40}(?:signature|token|password|secret|api[_-]?key)|sig|pwd)="""
+    r"""|[?&](?:key|code)=(?=[\w%=-]{20,}(?:[\s&'"]|$)))[^\s&;'"]+""",
+    re.IGNORECASE,
+)
 
 
 def without_passwords(text: str) -> str:
@@ -14,7 +18,7 @@ def without_passwords(text: str) -> str:
         return text
     text = _PASSWORD.sub(r"\1@", text)
     text = _TOKEN_AS_USER.sub("", text)
-    return _SIGNATURE.sub(r"\1", text)
+    return _SECRET_PARAMETER.sub(r"\1", text)
 
 
 def is_lost_connection(error: BaseException) -> bool:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import MisconfigurationException
-from ..integrations.compiled_losses import counting_compiled_tokens
+from ..integrations.checkpointed_losses import counting_checkpointed_tokens
+from ..integrations.compiled_losses import count_compiled_tokens
 from ..integrations.gradient_masks import dropping_without_weight
 from ..integrations.loss_graph import leaves_behind
 from ..parallel.pipeline.stage import StageEnd
@@ -41,6 +42,7 @@ class MicroBatchStep:
         self.placed = placed
         self.strategy = strategy
         self.cutter = Cutter()
+        count_compiled_tokens()
         group = LossGroup(strategy, is_pipelined=placed.pipeline is not None)
         self.tokens = TokenWeights(group, may_overflow=str(strategy.precision_plugin.precision).startswith("16"))
         self.pipeline_batches: PipelineBatches | None = None
@@ -218,7 +220,7 @@ class _Passes:
         if step.placed.pipeline is not None:
             step.placed.pipeline.seed_step()
         try:
-            with counting_compiled_tokens():
+            with counting_checkpointed_tokens():
                 loss = _checked(whole.loss_fn(batch))
         except StageEnd:
             return None

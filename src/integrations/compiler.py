@@ -56,6 +56,19 @@ def never_compiled(function: _Function) -> _Function:
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
+def never_a_frame(function: Callable[..., Any]) -> None:
+    """The compiler may trace through it, but does not compile it, or what it calls, after a graph break."""
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+
+
+def compilations() -> int:
+    """How many frames the compiler has begun on in this process, each version counted."""
+    converter = sys.modules.get(f"{DYNAMO}.convert_frame")
+    return 0 if converter is None else int(converter.FRAME_COMPILE_COUNTER.total())
+
+
 def is_jit_trace_under_way() -> bool:
     """Whether `torch.jit.trace` was called on a module. Unlike `is_tracing`, it holds while that is inspected too."""
     return torch.jit._trace._trace_module_map is not None

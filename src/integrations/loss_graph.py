@@ -39,32 +39,47 @@ def leaves_behind(loss: Tensor) -> list[Tensor]:
 # Cross-entropies
 
 
+Summands = list[Tensor | None]
+"""What a loss is the sum of: the count of each mean cross-entropy in it, and `None` for each other term."""
+
+
 def note_tokens(loss: Tensor, tokens: Tensor) -> None:
     """Say that a loss is a mean over that many tokens, where its graph does not show that."""
+    note_summands(loss, [tokens])
+
+
+def note_summands(loss: Tensor, summands: Summands) -> None:
+    """The same for a sum."""
     node: Any = loss.grad_fn
-    if node is not None:
-        node.metadata["tokens", loss.output_nr] = tokens
+    if node is not None and any(each is not None for each in summands):
+        node.metadata["summands", loss.output_nr] = summands
 
 
-def tokens_of_mean(loss: Tensor) -> Tensor | None:
-    """What the loss's cross-entropy was divided by, if it is one such mean, alone or with other terms added.
-
-    One that was multiplied by something does not count: the step may have weighted it, or turned it into a sum.
-    """
-    counts = []
+def summands_of(loss: Tensor) -> Summands:
+    """A cross-entropy that was multiplied by something is another term: the step may have weighted it, or summed it."""
+    summands: Summands = []
     edges: list[Edge] = [(loss.grad_fn, loss.output_nr)]
     seen = set()
     while edges:
         node, output = _origin(edges.pop())
         if node is None:
             continue
-        count = _count_of(node, output)
-        if count is not None:
-            counts.append(count)
+        known = _known_summands(node, output)
+        if known is not None:
+            summands += known
         elif node.name() in ("AddBackward0", "SubBackward0") and node not in seen:
             seen.add(node)
             is_plain_sum = node.name() == "AddBackward0" and node._saved_alpha == 1
             edges += node.next_functions if is_plain_sum else node.next_functions[:1]
+            summands += [] if is_plain_sum else [None]
+        else:
+            summands.append(None)
+    return summands
+
+
+def tokens_of_mean(loss: Tensor) -> Tensor | None:
+    """What the loss's cross-entropy was divided by, if it is one such mean, alone or with other terms added."""
+    counts = [each for each in summands_of(loss) if each is not None]
     return local_part(counts[0]) if len(counts) == 1 else None
 
 
@@ -83,7 +98,7 @@ def positions_of_mean(loss: Tensor) -> int:
 def is_mean_over_tokens(loss: Tensor) -> bool:
     """Whether the loss is one mean cross-entropy and nothing else."""
     node, output = _origin((loss.grad_fn, loss.output_nr))
-    return node is not None and _count_of(node, output) is not None
+    return node is not None and len(_known_summands(node, output) or ()) == 1
 
 
 def has_several_terms(loss: Tensor) -> bool:
@@ -103,7 +118,7 @@ def has_several_terms(loss: Tensor) -> bool:
 def _origin(edge: Edge, is_one_sample: bool = False) -> Edge:
     """Where a scalar was computed, before it was only copied, reshaped, shifted or handed on."""
     node, output = edge
-    while node is not None and ("tokens", output) not in node.metadata:
+    while node is not None and ("summands", output) not in node.metadata:
         name = node.name()
         if name in _OF_WRAPPERS:
             node, output = node.next_functions[output]
@@ -122,8 +137,9 @@ def _keeps_value(node: Any) -> bool:
     return node.name().partition("Backward")[0] in _SAME_VALUE or _reduced_count(node) == 1
 
 
-def _count_of(node: Any, output: int) -> Tensor | None:
-    noted: Tensor | None = node.metadata.get(("tokens", output))
+def _known_summands(node: Any, output: int) -> Summands | None:
+    """Those that were noted, or the count of a node that is itself a mean cross-entropy."""
+    noted: Summands | None = node.metadata.get(("summands", output))
     if noted is not None:
         return noted
     if node.name() == "AddBackward0":  # label smoothing: torch scales two terms by numbers, as Python code cannot
@@ -132,8 +148,7 @@ def _count_of(node: Any, output: int) -> Tensor | None:
             return None
         node = terms[0].next_functions[0][0]
     if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN:
-        count: Tensor = node._saved_total_weight
-        return count
+        return [node._saved_total_weight]
     return None
 
 

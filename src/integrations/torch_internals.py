@@ -62,6 +62,9 @@ RELIED_ON = {
         *_names(_NODES, "MeanBackward0._saved_self_sym_sizes", "SumBackward0._saved_self_sym_sizes"),
         *_names(_NODES, "AddBackward0._saved_alpha", "MulBackward0._saved_other", "MulBackward1"),
         *_names(_NODES, "MseLossBackward0._saved_self", "IndexBackward0._saved_indices"),
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+        "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER",
+        *_names("torch._C:_dynamo.eval_frame", "_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy"),
     ],
     "A gradient scaler": [
         *_uses("torch.amp:GradScaler", "_scale", "_growth_tracker", "_per_optimizer_states"),

@@ -52,7 +52,8 @@ def _mean(values: Sequence[Any], weights: Sequence[Any]) -> Any:
     # The mean over a part without weight may be NaN.
     if isinstance(total, Tensor) and not total.is_cpu:  # reading these weights would make the host wait
         shares = [weight / (total + (total == 0)) for weight in weights]
-        return sum(torch.where(share != 0, value, 0.0) * share for value, share in zip(values, shares, strict=True))
+        mean = sum(torch.where(share != 0, value, 0.0) * share for value, share in zip(values, shares, strict=True))
+        return torch.where(total == 0, values[0], mean)
     counted = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
     if counted:
         return sum(value * (weight / total) for value, weight in counted)

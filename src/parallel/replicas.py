@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import MisconfigurationException
-from ..integrations.gradient_masks import drop_part_without_weight
 from ..integrations.modules import buffer_dict, parameter_dict, replicated_parameters
 from ..integrations.replacing import replacing
 from ..integrations.tensors import sparse_indices, sparse_values
@@ -75,8 +74,7 @@ class Replicas(Transform):
         replay_logs(self.model.module, recorders, sizes, device)
         if method != "training_step":
             return merge_outputs(outputs, sizes)
-        for output in outputs:
-            _drop_without_weight(output)
+        outputs = [_with_weight_on_host(output) for output in outputs]
         return merge_training_outputs(outputs, sizes, [tokens_of(loss_in(output), device) for output in outputs])
 
     def _run_part(self, method: str, recorder: LogRecorder, rest: tuple[Any, ...], replica: Any, part: Any) -> Any:
@@ -113,12 +111,11 @@ class Replicas(Transform):
         return [move_data_to_device(output, self.model.ranks.device) for output in outputs]
 
 
-def _drop_without_weight(output: Any) -> None:
-    """A part whose weight is zero must stay out of the backward pass, as its gradients may be NaN."""
-    loss = loss_in(output)
-    weight = output.get("loss_weight") if isinstance(output, Mapping) else None
-    if loss is not None and isinstance(weight, Tensor) and not weight.is_cpu:
-        drop_part_without_weight(loss, weight, is_shared=lambda node: node.name() == "BroadcastBackward")
+def _with_weight_on_host(output: Any) -> Any:
+    """A part whose weight is zero must stay out of the backward pass: its gradients may be NaN, or its alone."""
+    if isinstance(output, Mapping) and isinstance(output.get("loss_weight"), Tensor):
+        return {**output, "loss_weight": output["loss_weight"].cpu()}
+    return output
 
 
 def _refuse_lost_numbers(before: dict[str, Any], after: dict[str, Any]) -> None:

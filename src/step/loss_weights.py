@@ -65,11 +65,11 @@ class LossWeights:
     def _by_weight(
         self, loss: Tensor | None, own: Number, mean: Number, window: Window, expected: float
     ) -> tuple[Tensor | None, Window]:
-        part = Window(weight=mean)
+        part = Window(weight=mean, own_count=own)
         divisor = window.divisor
         if divisor is None:
             divisor = or_one(mean) * expected
-            part = Window(weight=mean, divisor=divisor)
+            part = part._replace(divisor=divisor)
         if isinstance(own, Tensor):
             self.weight_on_device = own
         elif not own:  # the mean over nothing may be NaN

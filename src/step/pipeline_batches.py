@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
 
 from ..distributed.topology import PIPELINE
 from ..errors import MisconfigurationException
+from ..integrations.compiler import compilations
 from ..parallel.checks.probing import refuse_together
 from ..parallel.pipeline.trial import isolated
 from ..utils.messages import rank_zero_warn
 from .cut import Cutter
 from .cut_check import UNKNOWN_WEIGHTS, CutCheck, Finding, LossForm, StepFunction
+from .operations import Operations
 
 _MICRO_BATCHES_A_STAGE = 4
 """With these, a stage is idle for under a fifth of a batch's time."""
@@ -48,6 +50,7 @@ class PipelineBatches:
         self._giving_weights = giving_weights
         self._is_tried = self._may_cut = self._has_just_tried = self._tries_each_batch = False
         self._known_ways: set[Hashable] = set()
+        self._operations = Operations()
         self._forms: list[LossForm] = []
         self._size: int | None = None
         self._has_chosen = self._has_dropped = False
@@ -70,6 +73,8 @@ class PipelineBatches:
             self._try_out(batch, samples, step)
         if self._has_just_tried and not self._pipeline.takes_turns:
             self._choose_schedule()
+        self._operations = Operations()
+        self._pipeline.around_step = self._operations if self._has_chosen else nullcontext()
         self._forms = []
         self._counts = []
         self._has_dropped = False
@@ -91,7 +96,9 @@ class PipelineBatches:
 
     def check_batch(self, batch: Any, step: StepFunction) -> None:
         """Raise on all ranks if the batch's gradients may not be those of one process."""
-        ways = self._pipeline.ways
+        ways = self._pipeline.ways | self._operations.marks
+        if self._has_chosen:  # compiled code shows no operations, but is compiled anew for other ones
+            ways.add(("compilations", compilations()))
         forms = self._forms
         is_new = not (self._has_just_tried or ways <= self._known_ways)
         is_new |= len({float(count) / samples for count, samples in self._counts}) > 1

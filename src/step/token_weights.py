@@ -54,6 +54,7 @@ class TokenWeights:
         if loss is None or tokens is None or not share:
             return loss, part
         ratio = _ratio(tokens / share, per_batch)
+        part = part._replace(own_count=tokens)
         if not is_alone:  # else the ranks' surpluses add up to zero
             part = part._replace(surplus=share * (ratio - 1))
         if isinstance(ratio, Tensor) or ratio != 1:

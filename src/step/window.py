@@ -23,6 +23,7 @@ class Window(NamedTuple):
         divisor: What their weighted losses were divided by, or `None` without weights.
         tokens: Without weights, how many tokens of a cross-entropy count as one batch. All ranks have the same.
         surplus: How many batches more than `batches` this rank's cross-entropies have counted for, if it had any.
+        own_count: Of one batch: this rank's tokens or `loss_weight`, if its losses count by one.
     """
 
     batches: int = 0
@@ -31,19 +32,18 @@ class Window(NamedTuple):
     divisor: Number | None = None
     tokens: Number | None = None
     surplus: Number | None = None
+    own_count: Number | None = None
 
     def plus(self, part: "Window") -> "Window":
         """This window after a further batch."""
-        surplus = self.surplus
-        if part.surplus is not None:
-            surplus = part.surplus if surplus is None else surplus + part.surplus
         return Window(
             batches=self.batches + part.batches,
             without_loss=self.without_loss + part.without_loss,
             weight=self.weight + part.weight,
             divisor=part.divisor if self.divisor is None else self.divisor,
             tokens=part.tokens if self.tokens is None else self.tokens,
-            surplus=surplus,
+            surplus=_sum(self.surplus, part.surplus),
+            own_count=_sum(self.own_count, part.own_count),
         )
 
     def correction(
@@ -63,6 +63,12 @@ class Window(NamedTuple):
 
 
 EMPTY = Window()
+
+
+def _sum(one: Number | None, other: Number | None) -> Number | None:
+    if one is None or other is None:
+        return other if one is None else one
+    return one + other
 
 
 def or_one(weight: Number) -> Number:

@@ -25,6 +25,10 @@ _SERVICES = {
     *("cohere", "deepseek", "gemini", "google", "groq", "mistral", "openrouter", "together"),
 }
 _ISSUED = re.compile(r"hf_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|xox[abp]-[\w-]{20,}")
+# Whoever knows such a URL can post to it.
+_WEBHOOK = re.compile(r"https?://(hooks\.|api\.telegram\.org/bot|\S{1,200}/(webhooks?|webhookb2|bot/v2/hook)/)\S{20,}")
+_CONNECTION_STRING = re.compile(r"\w+( \w+)?=")
+_SECRET_PAIR = re.compile(r"(^|[;\s])(password|pwd|accountkey|sharedaccess(key|signature))=[^;\s]", re.IGNORECASE)
 _CODE = re.compile(r"(?=.*[\dA-Z])[\w.+/=:~-]{8,}", re.ASCII)  # unlike a word, as in token="character"
 _LONG_CODE = re.compile(r"(?=.*\d)[\w.+/=:~-]{20,}", re.ASCII)
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
@@ -41,7 +45,14 @@ def is_secret(name: object, value: object) -> bool:
         value = value.decode(errors="replace")
     if not isinstance(value, str):
         return False
-    return bool(_ISSUED.fullmatch(value)) or (isinstance(name, str) and _is_named_secret(name, value))
+    if _ISSUED.fullmatch(value) or _WEBHOOK.fullmatch(value) or _is_secret_connection_string(value):
+        return True
+    return isinstance(name, str) and _is_named_secret(name, value)
+
+
+def _is_secret_connection_string(text: str) -> bool:
+    """Such as `host=db user=me password=...`, or `AccountName=me;AccountKey=...`."""
+    return bool(_CONNECTION_STRING.match(text) and _SECRET_PAIR.search(text))
 
 
 def _is_named_secret(name: str, value: str) -> bool:
@@ -52,6 +63,8 @@ def _is_named_secret(name: str, value: str) -> bool:
         return False
     last = words[-1].removesuffix("s")
     if last in _SECRET_WORDS:
+        return True
+    if {"webhook", "webhooks"}.intersection(words) and "://" in value:
         return True
     if last not in ("token", "key") or _SPECIAL_TOKEN.fullmatch(value):
         return False

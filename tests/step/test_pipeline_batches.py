@@ -265,6 +265,46 @@ def test_what_begins_in_a_later_step_is_refused_before_its_update():
     assert "statistic of the batch" in check(Changing("centred"))
 
 
+class LaterStatistic(Stack):
+    """From its third batch on, which is not checked beforehand, its targets depend on the whole batch."""
+
+    def training_step(self, batch, batch_idx):
+        return F.mse_loss(self(batch[0]), self.targets(batch[0], is_later=batch_idx >= 2))
+
+    def targets(self, inputs, is_later):
+        if self.kind == "computed later":
+            return inputs - inputs.mean() if is_later else inputs
+        if self.kind == "used later":
+            centred = inputs - inputs.mean()
+            return centred if is_later else inputs
+        if self.kind == "a Python number":
+            mean = inputs.mean().item()
+            return inputs - (mean if is_later else 0.0)
+        return inputs.flip(-1) if is_later else inputs
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.long)])
+@in_ranks(2)
+def test_a_later_change_without_a_gradient_is_seen_in_its_step(is_compiled):
+    def model_of(kind):
+        model = LaterStatistic(kind)
+        if is_compiled:
+            torch.compiler.reset()
+            model.targets = torch.compile(model.targets, backend="aot_eager")
+            for block in model.blocks:
+                block.compile(backend="aot_eager")
+        return model
+
+    for kind in ("computed later", "used later", "a Python number"):
+        run = trainer_for("pipeline_parallel")
+        with pytest.raises(MisconfigurationException, match="no longer give the whole batch's result"):
+            run.fit(model_of(kind), make_batches())
+        assert run.global_step == 2, kind
+    run = trainer_for("pipeline_parallel")
+    run.fit(model := model_of("of each sample"), make_batches())
+    assert_same_weights(model, plain_loop(LaterStatistic("of each sample"), make_batches()).state_dict())
+
+
 @in_ranks(2)
 def test_under_fabric():
     for kind in ("tokens", "contrastive", "masked"):

@@ -13,10 +13,14 @@ from kit import trainer
 from split_kit import NAMES, Tuned, check_equal, in_ranks, on
 from strategy_kit import assert_same_weights, ranks, whole
 from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 import fulmen as L
 from fulmen.callbacks import LambdaCallback
-from fulmen.integrations.loss_graph import tokens_of_mean
+from fulmen.integrations.checkpointed_losses import counting_checkpointed_tokens
+from fulmen.integrations.compiled_losses import count_compiled_tokens
+from fulmen.integrations.loss_graph import is_mean_over_tokens, tokens_of_mean
 from fulmen.strategies import DDPStrategy
 
 WORDS, LENGTH = 7, 8
@@ -139,6 +143,90 @@ def test_compiled(what):
     run = trainer(accumulate_grad_batches=2, compile=options)
     run.fit(model, divided(run.strategy, 2))
     assert_same_weights(model, expected)
+
+
+def with_a_term(logits, labels):
+    loss = cross_entropy(logits, labels, CLASS_WEIGHTS.to(logits.device), label_smoothing=0.1).float()
+    loss += 0.1 * logits.square().mean()
+    return loss
+
+
+def across_a_graph_break(logits, labels):
+    loss = nn.CrossEntropyLoss()(logits, labels)
+    torch._dynamo.graph_break()
+    return logits.mean() + loss
+
+
+HIDDEN = {
+    "plain": (F.cross_entropy, 2),
+    "with a term": (with_a_term, 4),
+    "across a graph break": (across_a_graph_break, 2),
+    "checkpointed": (lambda *args: checkpoint(with_a_term, *args, use_reentrant=False), 4),
+    "ignoring a class": (lambda logits, labels: F.nll_loss(logits, labels.abs() % 7, ignore_index=0), 2),
+    "scaled": (lambda *args: 2 * cross_entropy(*args), None),
+    "scaled in place": (lambda *args: cross_entropy(*args).mul_(2), None),
+    "twice": (lambda logits, labels: cross_entropy(logits, labels) + cross_entropy(-logits, labels), None),
+    "summed": (lambda *args: cross_entropy(*args, reduction="sum"), None),
+    "probabilities": (lambda logits, labels: cross_entropy(logits, logits.detach().softmax(1)), None),
+}
+
+
+@pytest.mark.parametrize("kind", HIDDEN)
+def test_compiling_or_a_reentrant_checkpoint_hides_no_count(kind):
+    function, expected = HIDDEN[kind]
+    arguments = torch.randn(3, WORDS, requires_grad=True), torch.tensor([0, -100, 2])
+    count_compiled_tokens()
+    with counting_checkpointed_tokens():
+        checkpointed = checkpoint(function, *arguments, use_reentrant=True)
+    compiled = torch.compile(lambda *args: function(*args), backend="aot_eager")(*arguments)
+    torch.compiler.reset()
+    eager = function(*arguments)
+    for loss in (eager, checkpointed, compiled):
+        assert tokens_of_mean(loss) == expected
+        assert is_mean_over_tokens(loss) == is_mean_over_tokens(eager)
+        torch.testing.assert_close(loss, eager)
+
+
+class Checkpointed(Tagger):
+    def forward(self, batch):
+        def loss_of(hidden):
+            return cross_entropy(self.head(hidden).mT, batch[1]) + 0.1 * self.head.weight.square().sum()
+
+        return checkpoint(loss_of, self.embedding(batch[0]), use_reentrant=True)
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inside_a_reentrant_checkpoint(accelerator):
+    check(Checkpointed(), accumulate_grad_batches=2, accelerator=accelerator, devices=1)
+
+
+@pytest.mark.long
+@ranks(2)
+def test_compiled_with_a_term_over_ranks():
+    for name in ("ddp", "fsdp"):
+        check(Tagger(penalty=0.1), strategy=name, devices=2, compile=True)
+
+
+class Logging(Tagger):
+    def training_step(self, batch, batch_idx):
+        loss = self(batch)
+        self.log("loss", loss.detach(), on_epoch=True, sync_dist=True)
+        self.log("labels", (batch[1] >= 0).sum(), on_step=False, on_epoch=True)
+        return loss
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
+@ranks(2)
+def test_a_rank_without_tokens_does_not_spoil_the_logged_loss(accelerator):
+    batch = rows_with(0, 3, 0, 5)
+    expected = pytest.approx(Logging()(batch).item())
+    logged = check(Logging(), [batch], strategy="ddp", devices=2, accelerator=accelerator).callback_metrics
+    assert logged["loss_epoch"].item() == expected and logged["loss_step"].item() == expected
+    assert logged["labels"].item() == 4
+    batch = rows_with(0, 0, 3, 5)
+    flags = {"accelerator": accelerator, "devices": 1, "accumulate_grad_batches": 2, "micro_batch_size": 1}
+    logged = check(Logging(), [batch], **flags).callback_metrics
+    assert logged["loss_epoch"].item() == pytest.approx(Logging()(batch).item())
 
 
 def test_equal_counts_keep_the_bits_of_a_plain_loop():

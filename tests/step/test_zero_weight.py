@@ -85,9 +85,53 @@ def test_on_ranks():
         check(WithOwnUpdate(), accelerator="cuda", strategy=name, devices=2)
 
 
+class TwoHeads(Masked):
+    """Only a batch without weight uses the second."""
+
+    def __init__(self):
+        super().__init__()
+        self.other = nn.Linear(3, 1)
+
+    def training_step(self, batch, batch_idx=0):
+        output = super().training_step(batch)
+        if not batch[1].any():
+            output["loss"] = output["loss"] + self.other(batch[0]).mean()
+        return output
+
+
+HALF_EMPTY = updates((0, 0, 1, 1), (1, 1, 0, 0), (1, 0, 1, 0), (0, 0, 0, 1))
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_parameter_that_only_empty_batches_use_stays(accelerator):
+    for flags in ({"accumulate_grad_batches": 2}, {"accumulate_grad_batches": 4}, {"micro_batch_size": 1}):
+        check(TwoHeads(), HALF_EMPTY, accelerator=accelerator, devices=1, **flags)
+
+
+@pytest.mark.gpu(count=2)
+@ranks(2)
+def test_such_a_parameter_stays_on_ranks():
+    for name in ("ddp_find_unused_parameters_true", "fsdp"):
+        for accumulate in (1, 2):
+            flags = {"strategy": name, "devices": 2, "accumulate_grad_batches": accumulate}
+            check(TwoHeads(), HALF_EMPTY, accelerator="cuda", **flags)
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_lbfgs_takes_no_step_on_an_empty_batch(accelerator):
+    weights = []
+    for batches in (UPDATES[:3], UPDATES[1:3]):
+        model = Masked()
+        model.configure_optimizers = lambda model=model: torch.optim.LBFGS(model.parameters(), max_iter=2)
+        trainer(accelerator=accelerator, devices=1).fit(model, batches)
+        weights.append(model.layer.weight)
+    assert torch.equal(*weights) and not torch.equal(weights[0], Masked().layer.weight)
+
+
 @pytest.mark.gpu(count=2)
 def test_under_dp():
     check(Masked(), accelerator="cuda", strategy="dp", devices=2)
+    check(TwoHeads(), HALF_EMPTY, accelerator="cuda", strategy="dp", devices=2, accumulate_grad_batches=2)
 
 
 @pytest.mark.gpu

@@ -55,10 +55,38 @@ def test_names_of_secrets(name):
         ("password_file", "/run/password"),
         ("data", "hf://datasets/someone/set@main/train.csv"),
         ("server", "http://localhost:8080/models/a@b"),
+        ("dsn", "host=localhost dbname=runs user=me"),
+        ("prompt", "Explain why password=1234 is a bad idea"),
+        ("webhook_events", "train_end"),
+        ("data", "https://example.org/files?key=train&code=en"),
+        ("help", "https://example.org/webhooks/intro"),
     ],
 )
 def test_what_is_no_secret_stays(name, value):
     assert without_secrets(settings := {name: value}) is settings
+
+
+KEY = "0123456789abcdef" * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("notify", f"https://hooks.slack.com/services/T01/B02/{KEY}"),
+        ("notify", f"https://discord.com/api/webhooks/1234/{KEY}"),
+        ("notify", f"https://team.webhook.office.com/webhookb2/a@b/IncomingWebhook/{KEY}/c"),
+        ("notify", f"https://api.telegram.org/bot1234:{KEY}/sendMessage"),
+        ("notify", [f"https://chat.example.org/v1/spaces/a/messages?key={KEY}&token={KEY}"]),
+        ("webhook_url", f"https://chat.example.org/{KEY}"),
+        ("dsn", f"https://{KEY}@o1.ingest.example.org/2"),
+        ("database", f"host=localhost user=me password={KEY}"),
+        ("database", f"Data Source=db;User Id=me;Pwd={KEY};"),
+        ("database", f"jdbc:sqlserver://db:1433;user=me;password={KEY}"),
+        ("storage", f"DefaultEndpointsProtocol=https;AccountName=me;AccountKey={KEY}=="),
+    ],
+)
+def test_webhooks_and_connection_strings_lose_their_secret(name, value):
+    assert KEY not in repr(without_secrets({name: value}))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -49,6 +49,7 @@ class Pipeline:
         due: The micro-batch whose backward pass is about to run, on a stage that is not the last.
         ways: Marks of the code paths that this stage has taken in the latest batch. A new one calls for a trial.
         keeps_results: Whether a block has kept a tensor with a graph in that batch, such as an auxiliary loss.
+        around_step: Is entered for each micro-batch's forward pass.
     """
 
     def __init__(self, root: nn.Module, stages: Stages, ranks: Ranks) -> None:
@@ -78,6 +79,7 @@ class Pipeline:
         self.is_under_way = False
         self.ways: set[Hashable] = set()
         self.keeps_results = False
+        self.around_step: AbstractContextManager[Any] = nullcontext()
         self._seed = 0
         self._forwards_left = 0
         self._mirror: Mirror | None = None
@@ -162,7 +164,8 @@ class Pipeline:
         if self.takes_turns:
             return self._run_jointly(micro_batch, partial(step, *args, **kwargs))
         try:
-            output = step(*args, **kwargs)
+            with self.around_step:
+                output = step(*args, **kwargs)
         except StageEnd:
             output = None
         except MisconfigurationException as error:
@@ -193,7 +196,7 @@ class Pipeline:
         """All stages come to the end of the step, but only the last one's loss counts."""
         self._joint_pass.micro_batch = micro_batch
         try:
-            with self.joint_pass():
+            with self.joint_pass(), self.around_step:
                 output = step()
         finally:
             self._joint_pass.micro_batch = None

@@ -127,11 +127,11 @@ class Step:
     def update(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
         """Step an optimizer on behalf of user code."""
 
-        def mean_loss() -> Any:  # LBFGS branches on the loss, so ranks that saw different ones would part ways
+        def mean_loss() -> Any:  # LBFGS needs a loss, and ranks that saw different ones would part ways
             loss = closure and closure()
-            own = torch.zeros((), device=self.module.device) if loss is None else loss.detach().clone()
-            return self.strategy.reduce(own)
+            own = torch.zeros((), device=self.module.device) if loss is None else loss
+            return self.strategy.reduce(own.detach().clone()) if self.agreement.is_shared else own
 
-        if closure is not None and isinstance(optimizer, LBFGS) and self.agreement.is_shared:
+        if closure is not None and isinstance(optimizer, LBFGS):
             return self._optimizer_step(optimizer, model=self.module, closure=mean_loss, **kwargs)
         return self._optimizer_step(optimizer, model=self.module, closure=closure, **kwargs)

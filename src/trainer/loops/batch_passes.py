@@ -1,15 +1,16 @@
 """The forward and backward pass of one batch or micro-batch, under automatic optimization."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from torch import Tensor
 
-from ...integrations.compiled_losses import counting_compiled_tokens
+from ...integrations.checkpointed_losses import counting_checkpointed_tokens
 from ...integrations.gradient_masks import dropping_without_weight
 from ...parallel.pipeline.stage import StageEnd
 from ...step.schedule import NO_BATCH
+from ...step.unused_parameters import uses_other_parameters
 from ...step.window import EMPTY, Window
 from ...utils.nesting import map_nested
 from .base_step import MicroStep, Step
@@ -63,11 +64,9 @@ class BatchPasses:
         elif is_only_loss and not step.is_pipelined:  # the usual case pays for none of what the next one needs
             output = step.training_step(*arguments)
         else:
-            with counting_compiled_tokens(), padding_batch(step.run, self.drops_logs) if is_padding else nullcontext():
-                try:
-                    output = step.training_step(*arguments)
-                except StageEnd:  # the rest of it runs on later stages of a pipeline
-                    output = None
+            padding = padding_batch(step.run, self.drops_logs) if is_padding else nullcontext()
+            with counting_checkpointed_tokens(), padding, suppress(StageEnd):  # the rest runs on later stages
+                output = step.training_step(*arguments)
         step.metrics.hook = outer_hook
         if self.on_output is not None:
             self.on_output(output)
@@ -96,14 +95,35 @@ class BatchPasses:
     def _weigh(self, loss: Tensor | None, weight: Any, share: float, expected_losses: float) -> Tensor | None:
         """A rank without a loss does so too, as it can be a collective."""
         step = self._step
-        if isinstance(weight, Tensor) and step.strategy.ranks.synced_gathers.waiting:
-            weight = weight.cpu()  # other ranks' gradients pass through this one, so they cannot all be masked
+        if isinstance(weight, Tensor) and not self._can_mask_gradients():
+            weight = weight.cpu()
         window = self._micro_step.window.plus(self.part)
         accumulation_steps = self._micro_step.accumulation_steps
         loss, weighed = step.weights.weigh(loss, weight, window, accumulation_steps, share, expected_losses)
         if weighed is not EMPTY:
             self.part = self.part.plus(weighed)
+        if isinstance(weighed.weight, Tensor):
+            return self._unless_only_zeros(loss, window)
         return loss
+
+    def _unless_only_zeros(self, loss: Tensor | None, window: Window) -> Tensor | None:
+        """With weights on the device: drop what has none, where masking it could leave a parameter with only zeros."""
+        step = self._step
+        is_first = window.divisor is None
+        if not uses_other_parameters(loss, step.module, step.optimizer, step.weights.group, is_first):
+            return loss
+        if not (is_first or window.weight > 0 or step.progress.window.weight > 0):  # a CUDA graph's window has none
+            step.optimizer.zero_grad()
+        own = step.weights.weight_on_device
+        return loss if own is None or own > 0 else None
+
+    def _can_mask_gradients(self) -> bool:
+        """Whether a loss without weight may run its backward pass, so that the host need not read the weight."""
+        step = self._step
+        if step.strategy.ranks.synced_gathers.waiting:  # other ranks' gradients pass through this one
+            return False
+        # Earlier stages, and DDP's search for unused parameters, would take the zeros for gradients.
+        return not (step.is_pipelined or getattr(step.strategy.placed.wrapper, "find_unused_parameters", False))
 
     def backward(self, loss: Tensor | None, is_last: bool = True) -> None:
         """Add the loss's gradients. The step flags leave with the window's last ones."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from ...errors import MisconfigurationException
+from ...integrations.compiled_losses import count_compiled_tokens
 from ...integrations.direct_update import direct_update
 from ...plugins.precision import Precision, ScaledPrecision
 from ...step.gradients import scale_gradients
@@ -19,6 +20,7 @@ from ...step.schedule import NO_BATCH
 from ...step.window import EMPTY, Number, Window
 from ...step.zero_weight import UpdateSkipper
 from ...strategies.overrides import overrides
+from ..metrics.empty_means import drop_empty_means
 from ..optimizers import JointOptimizer, LightningOptimizer
 from ..run.run import Run
 from .base_step import Closure, MicroStep, Step, StepOutput
@@ -53,10 +55,16 @@ class AutomaticStep(Step):
         has_scaler = getattr(self.precision, "scaler", None) is not None
         self._skippers = [UpdateSkipper(each, is_sharded, self._needs_closure, has_scaler) for each in run.optimizers]
         self._skipping: ExitStack | None = None
+        count_compiled_tokens()
 
     def __call__(self, batch: Any, micro_step: MicroStep) -> Any:
         progress = self.progress
+        self.metrics.means_of_step = []
         outputs, part = self.compute(batch, micro_step)
+        logged, self.metrics.means_of_step = self.metrics.means_of_step, None
+        if part.own_count is not None:
+            drop_empty_means(logged, part.own_count)
+            part = part._replace(own_count=None)
         if micro_step.is_last:
             progress.window = EMPTY
             progress.global_step += 1

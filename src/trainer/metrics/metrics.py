@@ -17,6 +17,7 @@ from ..state.settings import Settings
 from ..state.states import RunningStage
 from .batch_size import batch_lengths, confirms_count
 from .buffer import LogBuffer, LogCall
+from .empty_means import Absorbed
 from .separation import SeparateStates
 from .series import ARGUMENT_NAMES, Series, new_series, scalar, weighted
 from .sync import gather_without_waiting
@@ -33,10 +34,12 @@ class Metrics:
         samples: How many samples the loader has put into `batch`, if it knows.
         buffer: What takes the calls of `log` for now, if anything.
         is_padding: Whether the training batch is another rank's, so that its values count for no mean or sum.
+        means_of_step: While a training step runs, what it has logged towards a mean over batches or ranks.
     """
 
     samples: int | None = None
     is_padding = False
+    means_of_step: list[Absorbed] | None = None
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
@@ -86,6 +89,8 @@ class Metrics:
         series.latest = value
         if (series.on_epoch or series.syncs_steps) and not self.is_padding:
             weight = self._weight(series, batch_size) if series.reduction == "mean" else 1
+            if self.means_of_step is not None and series.reduction == "mean":
+                self.means_of_step.append(Absorbed(series, value, weight, series.total, series.weight))
             if series.on_epoch and (type(weight) is not float or weight):  # the mean of nothing may be NaN
                 series.absorb(weighted(value, weight), weight)
             if series.syncs_steps:
@@ -377,11 +382,12 @@ class Metrics:
         self._set_aside = None
         self.batch = self.dataloader_idx = None
         self.is_padding = False
+        self.means_of_step = None
         self.clear()
 
     def move_to_host(self) -> None:
         """When a run is over: leave what was published on the CPU, and hold on to no batch."""
-        self.batch = None
+        self.batch = self.means_of_step = None
         self._judged.clear()
         for shown in (self.for_callbacks, self.for_loggers, self.for_progress_bar):
             shown.update({name: value.cpu() for name, value in shown.items() if isinstance(value, Tensor)})

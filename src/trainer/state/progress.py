@@ -74,7 +74,7 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         """A copy in plain values."""
         counters = {name: copy(getattr(self, name)) for name in _COUNTERS}
-        return counters | dict(zip(_WINDOW_KEYS, self.window, strict=True))
+        return counters | dict(zip(_WINDOW_KEYS, self.window, strict=False))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
@@ -85,5 +85,5 @@ class Progress:
 
 
 _COUNTERS = [each.name for each in fields(Progress) if each.name not in ("window", "in_backward")]
-# What checkpoints call the fields of a `Window`.
+# What checkpoints call the fields of a `Window`, but for the last, which only a batch has.
 _WINDOW_KEYS = ("window_batches", "window_absent", "window_weight", "window_divisor", "window_tokens", "window_surplus")
