@@ -1,13 +1,10 @@
 """The batches of one or several loaders, combined, limited, and with the last one known as such."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from ..errors import MisconfigurationException
-from ..utils.nesting import bytes_of, map_nested
+from ..utils.digests import batch_checksum
 from ..utils.random_state import RandomState
 from .sampling import is_stream
 from .source import END, Source
@@ -184,7 +181,7 @@ class Feed:
             "delivered": self.delivered - repeats,
             "offset": self._offset,
             "reserved": [each.state_dict() for each in self._reserved],
-            "next_batch": None if repeats or self._ahead is END else _fingerprint(self._ahead),
+            "next_batch": None if repeats or self._ahead is END else batch_checksum(self._ahead),
             "sources": [
                 source.state_dict(source.position() if is_complete else position, repeats)
                 for source, position in zip(self.sources, positions, strict=True)
@@ -205,7 +202,7 @@ class Feed:
             self.is_exhausted = True
             return True
         self._look_ahead()
-        is_next_same = state["next_batch"] is None or state["next_batch"] == _fingerprint(self._ahead)
+        is_next_same = state["next_batch"] is None or state["next_batch"] == batch_checksum(self._ahead)
         return is_next_same and all(source.is_in_saved_order for source in self.sources)
 
     def state_for_new_layout(self, states: list[dict[str, Any]], finished: int) -> tuple[dict[str, Any], bool]:
@@ -235,15 +232,3 @@ class Feed:
         }
         pairs = zip(self.sources, by_source, strict=True)
         return state, leaves_out or not has_more or all(source.keeps_position(saved) for source, saved in pairs)
-
-
-def _fingerprint(batch: Any) -> int:
-    """A checksum of the dense tensors in a batch."""
-    checksums = []
-
-    def add(tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and not tensor.is_nested:
-            checksums.append(zlib.crc32(bytes_of(tensor)))
-
-    map_nested(batch, torch.Tensor, add)
-    return zlib.crc32(repr(checksums).encode())

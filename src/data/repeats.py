@@ -16,7 +16,8 @@ import torch
 from ..distributed.topology import DATA
 from ..errors import MisconfigurationException
 from ..strategies import Strategy
-from ..utils.nesting import bytes_of, items_of, tensors_by_place
+from ..utils.digests import tensor_checksum
+from ..utils.nesting import items_of, tensors_by_place
 
 _ENOUGH_BATCHES = 8
 _MOST_COMPARED = 32
@@ -27,7 +28,7 @@ def checksum(batch: Any) -> int | None:
     if isinstance(batch, torch.Tensor):
         is_dense = batch.layout == torch.strided and not (batch.is_nested or batch.is_meta or batch.is_quantized)
         if is_dense and not hasattr(batch, "full_tensor"):
-            return zlib.crc32(bytes_of(batch))
+            return tensor_checksum(batch)
         return None
     if isinstance(batch, np.ndarray):
         if batch.dtype.hasobject:

@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler
 
 from ..errors import MisconfigurationException
 from ..strategies import Strategy
-from ..utils.nesting import bytes_of
+from ..utils.digests import tensor_checksum
 from .sampling import sampler_in_use
 
 
@@ -76,7 +76,7 @@ def _checksum(indices: Any) -> int:
     if isinstance(indices, range):
         return zlib.crc32(repr(indices).encode())
     if isinstance(indices, Tensor):
-        return zlib.crc32(bytes_of(indices))
+        return tensor_checksum(indices)
     if not isinstance(indices, list | tuple | np.ndarray):
         return 0
     try:

@@ -6,13 +6,10 @@ import pickle
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ..errors import CheckpointError
 from ..plugins.transfer import move_data_to_device
 from ..strategies import Strategy
-from ..utils.nesting import bytes_of
+from ..utils.digests import tensor_digest
 
 Place = tuple[Any, ...]
 """The keys that lead to a value."""
@@ -30,10 +27,8 @@ class _Digester(pickle.Pickler):
         self.arrays: list[str] = []
 
     def persistent_id(self, value: Any) -> str | None:
-        if type(value) is not Tensor or value.layout != torch.strided or value.is_meta or value.is_quantized:
-            return None
-        digest = f"{value.dtype} {tuple(value.shape)} {hashlib.sha256(bytes_of(value)).hexdigest()}"
-        if value.numel() > 1:
+        digest = tensor_digest(value)
+        if digest is not None and value.numel() > 1:
             self.arrays.append(digest)
         return digest
 

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -66,8 +65,3 @@ def tensors_by_place(data: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[t
         yield place, data
     for key, item in (items_of(data) or {}).items():
         yield from tensors_by_place(item, (*place, key))
-
-
-def bytes_of(tensor: Tensor) -> Any:
-    """A dense tensor's values as a buffer on the host, for hashing."""
-    return tensor.detach().cpu().resolve_conj().flatten().contiguous().view(torch.uint8).numpy()

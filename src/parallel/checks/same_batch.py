@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...errors import MisconfigurationException
-from ...utils.nesting import bytes_of, tensors_by_place
+from ...utils.digests import tensor_checksum
+from ...utils.nesting import tensors_by_place
 from ...utils.random_state import RandomState
 
 _COMPARED_BATCHES = 3
@@ -51,12 +52,10 @@ class SameBatch:
 def _random_digest(device: torch.device) -> int:
     of_numpy: Any = np.random.get_state()
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    digests = [zlib.crc32(each.data) for each in (of_numpy[1], *(state.numpy() for state in states))]
+    digests = [zlib.crc32(of_numpy[1].data), *map(tensor_checksum, states)]
     return hash((random.getstate()[1], of_numpy[2], *digests)) % 2**62
 
 
 def _batch_digest(arguments: Any) -> int:
     tensors = [each for _, each in tensors_by_place(arguments) if type(each) is Tensor and not each.is_sparse]
-    return (
-        hash(tuple((each.shape, zlib.crc32(bytes_of(each).data)) for each in tensors if not each.requires_grad)) % 2**62
-    )
+    return hash(tuple((each.shape, tensor_checksum(each)) for each in tensors if not each.requires_grad)) % 2**62

@@ -1,13 +1,13 @@
 """Keeping a checkpoint from growing with the number of ranks: what is equal on several is stored once."""
 
-import hashlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...strategies import Strategy
-from ...utils.nesting import bytes_of, map_nested, tensors_by_place
+from ...utils.digests import tensor_digest
+from ...utils.nesting import map_nested, tensors_by_place
 from ...utils.placeholder import is_on_this_rank
 from ...weights.state_dicts import clean_name
 
@@ -16,24 +16,18 @@ class _AsOnRankZero(str):
     """Travels in the place of a tensor, as its digest."""
 
 
-def _digest(tensor: Tensor) -> str | None:
-    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
-        return None
-    return f"{tensor.dtype} {tuple(tensor.shape)} {hashlib.sha256(bytes_of(tensor)).hexdigest()}"
-
-
 def gather_states(strategy: Strategy, own: dict[str, Any]) -> list[dict[str, Any]]:
     """As `gather_object`, but a tensor that rank zero has too is not sent, and is the same object in the result."""
     if not strategy.ranks.is_distributed:
         return [own]
     if strategy.is_global_zero:
-        known = {_digest(tensor): tensor for _, tensor in tensors_by_place(own)}
+        known = {tensor_digest(tensor): tensor for _, tensor in tensors_by_place(own)}
     else:
         known = {}
     digests = strategy.broadcast(set(filter(None, known)))
 
     def shortened(tensor: Tensor) -> Any:
-        if (digest := _digest(tensor)) in digests:
+        if (digest := tensor_digest(tensor)) in digests:
             return _AsOnRankZero(digest)
         return tensor
 
@@ -61,7 +55,7 @@ def own_buffers(strategy: Strategy, module: torch.nn.Module) -> dict[str, Tensor
     if not strategy.ranks.is_distributed:
         return {}
     buffers = {clean_name(name): buffer for name, buffer in module.named_buffers() if is_on_this_rank(buffer)}
-    digests = {name: _digest(buffer) for name, buffer in buffers.items()}
+    digests = {name: tensor_digest(buffer) for name, buffer in buffers.items()}
     of_rank_zero = strategy.broadcast(digests)
     return {name: buffers[name].to("cpu", copy=True) for name in digests if digests[name] != of_rank_zero.get(name)}
 

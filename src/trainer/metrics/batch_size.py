@@ -1,11 +1,12 @@
 """Telling the number of samples in a batch, by which an epoch's mean weighs it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+
+from ...utils.nesting import items_of
 
 
 def batch_lengths(batch: Any) -> Iterator[int]:
@@ -38,16 +39,13 @@ def _parts(batch: Any) -> Iterator[Any]:
     """Each tensor, list and tuple in a batch, in order."""
     if isinstance(batch, Tensor):
         yield batch
-    elif isinstance(batch, list | tuple):
+        return
+    if isinstance(batch, list | tuple):
         yield batch
-        for item in batch:
+    items = items_of(batch)
+    if items is not None:
+        for item in items.values():
             yield from _parts(item)
-    elif isinstance(batch, Mapping):
-        for item in batch.values():
-            yield from _parts(item)
-    elif is_dataclass(batch):
-        for field in fields(batch):
-            yield from _parts(getattr(batch, field.name, None))
     elif hasattr(batch, "__iter__") and not isinstance(batch, str | bytes | np.ndarray | Iterator):
         for item in batch:
             yield from _parts(item)
