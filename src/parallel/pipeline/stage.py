@@ -15,6 +15,7 @@ from ...distributed.ranks import Ranks
 from ...distributed.topology import PIPELINE
 from ...errors import MisconfigurationException
 from ...integrations.autograd import in_backward, next_node_number, node_number
+from ...integrations.compiler import never_compiled
 from ...integrations.loss_graph import nodes_behind
 from ...utils.nesting import tensors_by_place
 from ...utils.random_state import RandomState
@@ -326,7 +327,7 @@ class Pipeline:
             result.faults.append(fault)
         return result
 
-    # The hooks
+    # The hooks. They reseed generators and leave the step, which the compiler of a block cannot trace.
 
     def runs(self, layer: nn.Module) -> bool:
         """Whether this stage runs a block or an embedding."""
@@ -347,19 +348,23 @@ class Pipeline:
                 hooks.append(module.register_forward_hook(partial(self._share_random_numbers, number)))
         return hooks
 
+    @never_compiled
     def _before_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not in_backward():  # where a checkpoint runs the layer again
             self._pass_at(layer).before_layer(layer, args, kwargs)
 
+    @never_compiled
     def _end_inside(self, layer: nn.Module, *_: object) -> None:
         if not in_backward() and self._pass_at(layer) is self._joint_pass:
             self._joint_pass.end_inside()
 
+    @never_compiled
     def _after_layer(self, layer: nn.Module, args: tuple[Any, ...], output: object) -> object:
         if in_backward():
             return output
         return self._pass_at(layer).after_layer(layer, output)
 
+    @never_compiled
     def _layer_of_other_stage(
         self, layer: nn.Module, forward: Callable[..., object], /, *args: Any, **kwargs: Any
     ) -> object:
@@ -382,6 +387,7 @@ class Pipeline:
         last_blocks = {cut.blocks[-1] for cut in self._stages.lists}
         return [module for module in self._root.modules() if not last_blocks.isdisjoint(module.modules())]
 
+    @never_compiled
     def _share_random_numbers(self, number: int, *_: object) -> None:
         """The stages draw different amounts in one model, but have to draw the same inputs for the next."""
         if self._in_forward is not None and not self.takes_turns:
