@@ -45,6 +45,11 @@ def rebuild_buckets(wrapper: DistributedDataParallel) -> None:
     wrapper.reducer._rebuild_buckets()
 
 
+def forget_used_parameters(wrapper: DistributedDataParallel) -> None:
+    """Make DDP forget which parameters have got a gradient since the last sync. `expect_backward` has to follow."""
+    wrapper.reducer._reset_state()
+
+
 def expect_backward(wrapper: DistributedDataParallel, loss: Tensor) -> None:
     """Make the next backward pass reduce the gradients. Unused parameters are those that the loss does not reach."""
     wrapper.reducer.prepare_for_backward([loss])

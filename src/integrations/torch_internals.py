@@ -85,6 +85,7 @@ RELIED_ON = {
         *_names(_DDP, "_remove_autograd_hooks", "_set_ddp_runtime_logging_sample_rate"),
         *_uses(_DDP, "_ddp_params_and_buffers_to_ignore", "require_backward_grad_sync", "require_forward_param_sync"),
         *_names(f"{_C10D}:Reducer", "_rebuild_buckets", "_check_reducer_finalized", "prepare_for_backward"),
+        f"{_C10D}:Reducer._reset_state",
         f"{_DDP}._set_static_graph",
         "torch.nn.parallel.distributed:_DDPSink.backward uses _delay_all_reduce",
     ],

@@ -16,6 +16,7 @@ from ..errors import MisconfigurationException
 from ..integrations.ddp import (
     awaited_indices,
     expect_backward,
+    forget_used_parameters,
     names_ignored_by_ddp,
     rebuild_buckets,
     remove_gradient_hooks,
@@ -44,6 +45,7 @@ class DDP(Transform, GradientSync):
         self._synced_steps = 0
         self._finished_passes = 0
         self._is_armed = False
+        self._was_reset = False
         self._awaits_wrapper = False
         self._known_wrapper = model.module
         self._known_entry: DDPEntry | None = None
@@ -213,7 +215,8 @@ class DDP(Transform, GradientSync):
         is_free = not (self.model.is_connected or is_static) and (not self._is_armed or wrapper.find_unused_parameters)
         if is_free:  # or it would note the order of the gradients twice
             rebuild_buckets(wrapper)
-        if is_free or is_changed or runs_own_backward(self.model.module):
+        if is_free or is_changed or self._was_reset or runs_own_backward(self.model.module):
+            self._was_reset = False
             expect_backward(wrapper, loss)
         if self._entry is None or self._entry.step_flags is None:
             if sends_flags:
@@ -226,6 +229,11 @@ class DDP(Transform, GradientSync):
     def _is_reached_by(self, loss: Tensor) -> bool:
         trainable = (each for each in self.model.module.parameters() if each.requires_grad)
         return bool(reached_nodes(loss, {torch.autograd.graph.get_gradient_edge(each).node for each in trainable}))
+
+    def forget_gradients(self) -> None:
+        if getattr(self.model.wrapper, "find_unused_parameters", False):
+            forget_used_parameters(self.model.wrapper)
+            self._was_reset = True
 
     def sync_late(self) -> None:
         if self._entry is not None and not self._is_armed:

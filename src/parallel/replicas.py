@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import MisconfigurationException
+from ..integrations.gradient_masks import count_parameters_of_part, drop_part_without_weight
 from ..integrations.modules import buffer_dict, parameter_dict, replicated_parameters
 from ..integrations.replacing import replacing
 from ..integrations.tensors import sparse_indices, sparse_values
@@ -74,7 +75,7 @@ class Replicas(Transform):
         replay_logs(self.model.module, recorders, sizes, device)
         if method != "training_step":
             return merge_outputs(outputs, sizes)
-        outputs = [_with_weight_on_host(output) for output in outputs]
+        outputs = _drop_without_weight(outputs, self.model.module)
         return merge_training_outputs(outputs, sizes, [tokens_of(loss_in(output), device) for output in outputs])
 
     def _run_part(self, method: str, recorder: LogRecorder, rest: tuple[Any, ...], replica: Any, part: Any) -> Any:
@@ -111,8 +112,24 @@ class Replicas(Transform):
         return [move_data_to_device(output, self.model.ranks.device) for output in outputs]
 
 
+def _drop_without_weight(outputs: list[Any], module: nn.Module) -> list[Any]:
+    """A part whose weight is zero must stay out of the backward pass, as its gradients may be NaN."""
+    with_loss = [each for each in outputs if isinstance(each, Mapping) and loss_in(each) is not None]
+    on_device = [each for each in with_loss if getattr(each.get("loss_weight"), "is_cuda", False)]
+    trainable = sum(each.requires_grad for each in module.parameters())
+    if any(count_parameters_of_part(each["loss"], _is_broadcast) < trainable for each in on_device):
+        # Masking could leave a parameter with only zeros, so the host reads the weights.
+        return [_with_weight_on_host(each) for each in outputs]
+    for each in on_device:
+        drop_part_without_weight(each["loss"], each["loss_weight"], _is_broadcast)
+    return outputs
+
+
+def _is_broadcast(node: Any) -> bool:
+    return bool(node.name() == "BroadcastBackward")
+
+
 def _with_weight_on_host(output: Any) -> Any:
-    """A part whose weight is zero must stay out of the backward pass: its gradients may be NaN, or its alone."""
     if isinstance(output, Mapping) and isinstance(output.get("loss_weight"), Tensor):
         return {**output, "loss_weight": output["loss_weight"].cpu()}
     return output

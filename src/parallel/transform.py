@@ -232,6 +232,9 @@ class GradientSync:
         """After the backward pass that syncs."""
         self.model.strategy.sync_gradients(self.model.module)
 
+    def forget_gradients(self) -> None:
+        """The window's gradients so far have been cleared, between a forward pass and its backward pass."""
+
     def sync_late(self) -> None:
         """Share the gradients of passes that did not go through the strategy, as after a plain `loss.backward()`."""
         if self.model.ranks.is_distributed:

@@ -18,10 +18,11 @@ def uses_other_parameters(
     differs = False
     if loss is not None and (group.size > 1 or not is_first):
         used = {id(each) for each in leaves_behind(loss) if isinstance(each, nn.Parameter)}
-        trained = [each for each_group in optimizer.param_groups for each in each_group["params"] if each.requires_grad]
+        trained = [each for part in optimizer.param_groups for each in part["params"] if each.requires_grad]
+        has_earlier = not is_first and any(each.grad is not None for each in trained)
         if group.size > 1:  # they are only counted, as a loss uses gathered copies of sharded parameters
             differs = len(used) < sum(each.requires_grad for each in module.parameters())
-            differs |= not is_first and any(each.grad is None for each in trained)
-        else:
+            differs |= has_earlier and any(each.grad is None for each in trained)
+        elif has_earlier:
             differs = any((id(each) in used) == (each.grad is None) for each in trained)
     return bool(group.sum_on_host(differs)[0])

@@ -95,7 +95,8 @@ class BatchPasses:
     def _weigh(self, loss: Tensor | None, weight: Any, share: float, expected_losses: float) -> Tensor | None:
         """A rank without a loss does so too, as it can be a collective."""
         step = self._step
-        if isinstance(weight, Tensor) and not self._can_mask_gradients():
+        # Masking would not reach the gradients of earlier stages, or those of other ranks that pass through this one.
+        if isinstance(weight, Tensor) and (step.is_pipelined or step.strategy.ranks.synced_gathers.waiting):
             weight = weight.cpu()
         window = self._micro_step.window.plus(self.part)
         accumulation_steps = self._micro_step.accumulation_steps
@@ -103,27 +104,21 @@ class BatchPasses:
         if weighed is not EMPTY:
             self.part = self.part.plus(weighed)
         if isinstance(weighed.weight, Tensor):
-            return self._unless_only_zeros(loss, window)
-        return loss
+            is_first = window.divisor is None
+            needs_reading = uses_other_parameters(loss, step.module, step.optimizer, step.weights.group, is_first)
+        else:  # `dp` has read this weight for the same reason
+            needs_reading = isinstance(window.weight, Tensor) and step.strategy.placed.plan.replica_devices is not None
+        return self._unless_only_zeros(loss, window) if needs_reading else loss
 
     def _unless_only_zeros(self, loss: Tensor | None, window: Window) -> Tensor | None:
-        """With weights on the device: drop what has none, where masking it could leave a parameter with only zeros."""
+        """Read the weights on the device, and drop the loss, or the gradients so far, if they have none."""
         step = self._step
         is_first = window.divisor is None
-        if not uses_other_parameters(loss, step.module, step.optimizer, step.weights.group, is_first):
-            return loss
         if not (is_first or window.weight > 0 or step.progress.window.weight > 0):  # a CUDA graph's window has none
             step.optimizer.zero_grad()
+            step.strategy.placed.sync.forget_gradients()
         own = step.weights.weight_on_device
         return loss if own is None or own > 0 else None
-
-    def _can_mask_gradients(self) -> bool:
-        """Whether a loss without weight may run its backward pass, so that the host need not read the weight."""
-        step = self._step
-        if step.strategy.ranks.synced_gathers.waiting:  # other ranks' gradients pass through this one
-            return False
-        # Earlier stages, and DDP's search for unused parameters, would take the zeros for gradients.
-        return not (step.is_pipelined or getattr(step.strategy.placed.wrapper, "find_unused_parameters", False))
 
     def backward(self, loss: Tensor | None, is_last: bool = True) -> None:
         """Add the loss's gradients. The step flags leave with the window's last ones."""
