@@ -305,6 +305,42 @@ def test_a_later_change_without_a_gradient_is_seen_in_its_step(is_compiled):
     assert_same_weights(model, plain_loop(LaterStatistic("of each sample"), make_batches()).state_dict())
 
 
+class Projecting(Stack):
+    """From some batch on, only micro-batches without weight use a layer of the first stage."""
+
+    def __init__(self, begins_at):
+        super().__init__("masked, with its weight")
+        self.projection, self.begins_at = nn.Linear(WIDTH, WIDTH), begins_at
+
+    def training_step(self, batch, batch_idx):
+        inputs, mask = batch
+        is_projected = batch_idx >= self.begins_at and not mask.any()
+        return CUT[self.kind](self(self.projection(inputs) if is_projected else inputs), inputs, mask)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, weight_decay=0.1)
+
+
+@on(2)
+@in_ranks(2)
+def test_a_parameter_that_only_empty_micro_batches_use_is_not_moved(accelerator):
+    batches = make_batches(rows=4)
+    for _, mask in batches:
+        mask[:2] = False
+        mask[3] = True
+    run = trainer_for("pipeline_parallel", 2, accelerator, micro_batch_size=2)
+    run.fit(model := Projecting(begins_at=0), batches)
+    assert_same_weights(model, plain_loop(Projecting(begins_at=0), batches).state_dict())
+    run = trainer_for("pipeline_parallel", 2, accelerator, micro_batch_size=2)
+    if accelerator == "cpu":
+        run.fit(model := Projecting(begins_at=2), batches)
+        assert_same_weights(model, plain_loop(Projecting(begins_at=2), batches).state_dict())
+    else:  # the weights are no longer read by then
+        with pytest.raises(MisconfigurationException, match="Return the weight on the host"):
+            run.fit(Projecting(begins_at=2), batches)
+        assert run.global_step == 2
+
+
 @in_ranks(2)
 def test_under_fabric():
     for kind in ("tokens", "contrastive", "masked"):

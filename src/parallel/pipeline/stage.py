@@ -50,6 +50,7 @@ class Pipeline:
         due: The micro-batch whose backward pass is about to run, on a stage that is not the last.
         ways: Marks of the code paths that this stage has taken in the latest batch. A new one calls for a trial.
         keeps_results: Whether a block has kept a tensor with a graph in that batch, such as an auxiliary loss.
+        on_graph: Is given what each micro-batch's backward pass on this stage will start from.
         around_step: Is entered for each micro-batch's forward pass.
     """
 
@@ -81,6 +82,7 @@ class Pipeline:
         self.ways: set[Hashable] = set()
         self.keeps_results = False
         self.around_step: AbstractContextManager[Any] = nullcontext()
+        self.on_graph: Callable[[Tensor], None] = lambda loss: None
         self._seed = 0
         self._forwards_left = 0
         self._mirror: Mirror | None = None
@@ -219,6 +221,8 @@ class Pipeline:
     def keep(self, loss: Tensor | None) -> None:
         """Keep the loss from `run_stage` for the backward pass, once FSDP has put its hooks on it."""
         self._awaiting_backward[-1].loss = loss
+        if loss is not None:
+            self.on_graph(loss)
 
     def end_forward(self) -> None:
         """After the step has run for a micro-batch."""
@@ -294,6 +298,7 @@ class Pipeline:
 
     def note_loss(self, loss: Tensor) -> None:
         """On the last stage: add the operations between the last block and the latest loss to `ways`."""
+        self.on_graph(loss)
         tail_start = self._awaiting_backward[-1].tail_start
         nodes = nodes_behind([loss], lambda node: node_number(node) < tail_start)
         self.ways.add(frozenset(Counter(node.name() for node in nodes).items()))

@@ -9,6 +9,7 @@ from torch.optim import LBFGS, Optimizer
 
 from ...step.loss_group import LossGroup
 from ...step.loss_weights import LossWeights
+from ...step.unused_parameters import uses_other_parameters
 from ...step.window import Window
 from ...strategies.overrides import overrides, step_function
 from ..optimizers import LightningOptimizer
@@ -119,6 +120,10 @@ class Step:
         zero = self.strategy.placed.sync.join_backward(zero, sends_flags)
         if zero is not None:
             self._backward(self.precision.pre_backward(zero, self.module), self.module, None)
+
+    def must_read_weight(self, loss: Tensor | None, is_first: bool) -> bool:
+        """Whether a `loss_weight` on the device has to be read, rather than mask its loss. All ranks ask together."""
+        return uses_other_parameters(loss, self.module, self.optimizer, self.weights.group, is_first)
 
     def zero_grad(self, batch_idx: int) -> None:
         """Clear the gradients at the start of a window."""

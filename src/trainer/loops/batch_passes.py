@@ -10,7 +10,6 @@ from ...integrations.checkpointed_losses import counting_checkpointed_tokens
 from ...integrations.gradient_masks import dropping_without_weight
 from ...parallel.pipeline.stage import StageEnd
 from ...step.schedule import NO_BATCH
-from ...step.unused_parameters import uses_other_parameters
 from ...step.window import EMPTY, Window
 from ...utils.nesting import map_nested
 from .base_step import MicroStep, Step
@@ -95,17 +94,15 @@ class BatchPasses:
     def _weigh(self, loss: Tensor | None, weight: Any, share: float, expected_losses: float) -> Tensor | None:
         """A rank without a loss does so too, as it can be a collective."""
         step = self._step
-        # Masking would not reach the gradients of earlier stages, or those of other ranks that pass through this one.
-        if isinstance(weight, Tensor) and (step.is_pipelined or step.strategy.ranks.synced_gathers.waiting):
-            weight = weight.cpu()
+        if isinstance(weight, Tensor) and step.strategy.ranks.synced_gathers.waiting:
+            weight = weight.cpu()  # other ranks' gradients pass through this one, so they cannot all be masked
         window = self._micro_step.window.plus(self.part)
         accumulation_steps = self._micro_step.accumulation_steps
         loss, weighed = step.weights.weigh(loss, weight, window, accumulation_steps, share, expected_losses)
         if weighed is not EMPTY:
             self.part = self.part.plus(weighed)
         if isinstance(weighed.weight, Tensor):
-            is_first = window.divisor is None
-            needs_reading = uses_other_parameters(loss, step.module, step.optimizer, step.weights.group, is_first)
+            needs_reading = step.must_read_weight(loss, is_first=window.divisor is None)
         else:  # `dp` has read this weight for the same reason
             needs_reading = isinstance(window.weight, Tensor) and step.strategy.placed.plan.replica_devices is not None
         return self._unless_only_zeros(loss, window) if needs_reading else loss

@@ -11,6 +11,7 @@ from ...parallel.replica_results import loss_in
 from ...step.cut import Cut
 from ...step.pipeline_batches import PipelineBatches
 from ...step.schedule import NO_BATCH, in_turn, one_forward_one_backward
+from ...step.unused_parameters import ParametersOfStage
 from ..metrics.buffer import LogBuffer, LogCall
 from ..run.run import Run
 from .base_step import MicroStep, StepOutput
@@ -40,6 +41,8 @@ class PipelinedStep(MicroBatchStep):
             undoing=partial(padding_batch, run),
             giving_weights="return that number from training_step, as loss_weight",
         )
+        self._used_parameters = ParametersOfStage(self.strategy.ranks)
+        self.stage.on_graph = self._used_parameters.note_graph
 
     def _add_gradients(self, batch: Any, micro_step: MicroStep) -> StepOutput:
         sync = self.strategy.placed.sync
@@ -63,7 +66,11 @@ class PipelinedStep(MicroBatchStep):
 
         output = self._from_last_stage(micro_batches.merged(), logged.calls)
         self.batches.check_batch(own_batch, trial_step)
+        self._used_parameters.check_batch(self.weights.are_given, ends_window=micro_step.is_last)
         return output
+
+    def must_read_weight(self, loss: Tensor | None, is_first: bool) -> bool:
+        return self._used_parameters.must_read_weight(self.weights.weight_on_device)
 
     def _trial_step(self, batch_idx: int, micro_batch: Any) -> tuple[Tensor | None, Any]:
         arguments = (micro_batch, batch_idx) if self.takes_index else (micro_batch,)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...errors import MisconfigurationException
 from ...step.gradients import EarlierGradients
@@ -58,6 +59,10 @@ class RetryingStep(MicroBatchStep):
             self._sync_gradients()
         micro_batches.logs.commit()
         return micro_batches.merged()
+
+    def must_read_weight(self, loss: Tensor | None, is_first: bool) -> bool:
+        """The earlier gradients are set aside, so there is nothing to compare the loss with."""
+        return True
 
     def _undo(self) -> Callable[[], None]:
         """A function that takes back what an attempt does on the host."""
