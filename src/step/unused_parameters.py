@@ -22,7 +22,8 @@ def uses_other_parameters(
         used = {id(each) for each in leaves_behind(loss) if isinstance(each, nn.Parameter)}
         trained = [each for part in optimizer.param_groups for each in part["params"] if each.requires_grad]
         has_earlier = not is_first and any(each.grad is not None for each in trained)
-        if group.size > 1:  # they are only counted, as a loss uses gathered copies of sharded parameters
+        # Other ranks' parameters, and gathered copies of sharded ones, can only be counted.
+        if group.size > 1 or not used <= set(map(id, trained)):
             differs = len(used) < sum(each.requires_grad for each in module.parameters())
             differs |= has_earlier and any(each.grad is None for each in trained)
         elif has_earlier:
